@@ -1,0 +1,3 @@
+from brainscale.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Typed dataset specs and jobs."""

@@ -1,0 +1,132 @@
+"""From a YAML file and its overrides to a typed object, with mistakes explained."""
+
+import difflib
+import re
+from collections.abc import Sequence
+from typing import Annotated, Any, TypeVar
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError, model_validator
+
+from brainscale import storage
+from brainscale.errors import UserError
+
+Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, values: Any) -> Any:
+        for key in values if isinstance(values, dict) else ():
+            if key not in cls.model_fields:
+                close = difflib.get_close_matches(str(key).lower(), cls.model_fields, n=1)
+                remedy = (
+                    f"Did you mean {close[0]}?" if close else f"The keys are {', '.join(cls.model_fields)}."
+                )
+                raise _UnknownKey(key, remedy)
+        return values
+
+
+class _UnknownKey(ValueError):
+    pass
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves numbers as text for the schema to convert: YAML 1.1 would read subject 010 as 8, and NO as false."""
+
+    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        keys = [key.value for key, _ in node.value]
+        for position, (key, _) in enumerate(node.value):
+            if key.value in keys[:position]:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+for _tag, _pattern in {"null": "~|null|", "bool": "true|false", "merge": "<<"}.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"(?i)^({_pattern})$"), None)
+
+
+def _parse(text: str | bytes, origin: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(
+            f"{origin}{line}: {error.problem}. Correct the YAML: indent with spaces, and quote values "
+            "that start with *, { or another symbol."
+        ) from error
+    except yaml.YAMLError as error:
+        raise UserError(f"{origin} is not readable text. Save it as UTF-8.") from error
+
+
+def read_yaml(url: str) -> dict[str, Any]:
+    values = _parse(storage.read_input(url), url)
+    if not isinstance(values, dict):
+        raise UserError(f"{url} holds no `key: value` lines. Name a dataset spec or a job.")
+    return values
+
+
+def resolve(values: dict[str, Any], overrides: Sequence[str], origin: str) -> dict[str, Any]:
+    """Applies `dotted.key=value` overrides, then interpolations such as `${oc.env:NAME}`."""
+    try:
+        config = OmegaConf.create(values)
+        for override in overrides:
+            key, equals, text = override.partition("=")
+            if not equals or not key:
+                raise UserError(f"Cannot read the override {override}. Write it as dotted.key=value.")
+            OmegaConf.update(config, key, _parse(text, f"The override {key}"), merge=False)
+        return OmegaConf.to_container(config, resolve=True)  # type: ignore[return-value]
+    except OmegaConfBaseException as error:
+        cause = str(error).splitlines()[0]
+        if variable := re.search(r"Environment variable '(.*?)' not found", cause):
+            cause = f"the environment variable {variable[1]} is not set. Set it, or write the value here."
+        raise UserError(f"{origin}: {error.full_key}: {cause}") from error
+
+
+S = TypeVar("S", bound=Section)
+
+
+def validate(schema: type[S], values: dict[str, Any], origin: str) -> S:
+    try:
+        return schema.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        # Pydantic adds the names of a union's members to the path.
+        path = [str(part) for part in first["loc"] if not re.search(r"[\[(]|^constrained-", str(part))]
+        cause = first.get("ctx", {}).get("error")
+        if isinstance(cause, _UnknownKey):
+            problem = f"unknown key {'.'.join([*path, str(cause.args[0])])}. {cause.args[1]}"
+        elif first["type"] == "missing":
+            problem = f"{'.'.join(path)} is required. Add it."
+        else:
+            expected = "Input should be `key: value` pairs" if first["type"] == "model_type" else first["msg"]
+            detail = cause if isinstance(cause, ValueError) else f"{expected}, not {first['input']!r}."
+            problem = f"{'.'.join(path)}: {detail}" if path else str(detail)
+        raise UserError(f"{origin}: {problem}") from error
+
+
+def redacted(value: Any) -> Any:
+    """Settings without the passwords in their URLs, for writing down."""
+    if isinstance(value, dict):
+        return {key: redacted(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [redacted(item) for item in value]
+    return storage.redact(value) if isinstance(value, str) else value
+
+
+def differences(before: Any, after: Any, key: str = "") -> list[str]:
+    """One line for each dotted key whose value differs."""
+    if isinstance(before, dict) and isinstance(after, dict):
+        return [
+            line
+            for name in {**before, **after}
+            for line in differences(before.get(name), after.get(name), f"{key}.{name}" if key else name)
+        ]
+    return [] if before == after else [f"{key}: {before} -> {after}"]

@@ -1,0 +1,101 @@
+"""The dataset spec: which recordings, which units, and how they become samples."""
+
+import re
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from brainscale.config.loading import Section, Text, read_yaml, resolve, validate
+
+
+def _duration(value: Any) -> int | str:
+    text = str(value).strip().lower()
+    if re.fullmatch(r"-?\d+", text):
+        return int(text)
+    if seconds := re.fullmatch(r"(-?\d*\.?\d+) ?s", text):
+        return f"{float(seconds[1])}s"
+    raise ValueError(f"cannot read {value!r}. Write whole time points, such as 9, or seconds, such as 22.5s.")
+
+
+Duration = Annotated[int | str, BeforeValidator(_duration)]
+OneOrMore = Annotated[
+    list[Text], BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+]
+
+
+class Source(Section):
+    root: Text
+    recordings: Text
+    participants: OneOrMore | None = None
+    repetition_time: float | Text | None = Field(None, union_mode="left_to_right")
+    dataset: Text | None = None
+    space: Text | None = None
+    mask: Text | None = None
+    events: Text | None = None
+    where: dict[Text, OneOrMore] = Field(default_factory=dict)
+
+
+class UnitsSpec(Section):
+    mask: Text | None = None
+    table: Text | None = None
+    systems: Text | None = None
+
+    @model_validator(mode="after")
+    def _one_definition(self) -> Self:
+        if (self.mask is None) == (self.table is None):
+            raise ValueError("give either mask, for images, or table, for time series.")
+        return self
+
+
+class Clean(Section):
+    detrend: bool = True
+    standardize: Literal["unit", "recording", False] = "unit"
+    high_pass: PositiveFloat | None = None
+    low_pass: PositiveFloat | None = None
+
+    @field_validator("standardize", mode="before")
+    @classmethod
+    def _switch(cls, value: Any) -> Any:
+        words = {"true": "unit", "yes": "unit", "on": "unit", "false": False, "no": False, "off": False}
+        return words.get(str(value).lower(), value)
+
+    @model_validator(mode="after")
+    def _band(self) -> Self:
+        if self.high_pass and self.low_pass and self.high_pass >= self.low_pass:
+            raise ValueError("high_pass must be below low_pass. Both are in Hz.")
+        return self
+
+
+class Windows(Section):
+    length: Duration | None = None
+    stride: Duration | None = None
+    delay: Duration = 0
+    at: Literal["grid", "events"] = "grid"
+    per_sample: PositiveInt = 1
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.length is None and (self.per_sample > 1 or self.stride is not None):
+            raise ValueError("per_sample and stride need a length. Add it.")
+        if self.at == "grid" and str(self.delay).startswith("-"):
+            raise ValueError("a negative delay needs `at: events`.")
+        return self
+
+
+class Graph(Section):
+    neighbours: PositiveInt = 30
+    over: Literal["window", "recording"] | None = None
+
+
+class Spec(Section):
+    store: Text
+    source: Source
+    units: UnitsSpec
+    clean: Clean = Clean()
+    windows: Windows = Windows()
+    graph: Graph = Graph()
+
+
+def load_spec(url: str, overrides: Sequence[str] = ()) -> Spec:
+    return validate(Spec, resolve(read_yaml(url), overrides, url), url)

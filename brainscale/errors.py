@@ -1,0 +1,21 @@
+"""Failures that the command line reports as one message, without a traceback."""
+
+
+class BrainscaleError(Exception):
+    """A failure with a known cause, which running again unchanged would repeat."""
+
+    exit_code = 1
+
+
+class UserError(BrainscaleError):
+    """A mistake in the user's input. The message names the file, the key or row, and the remedy."""
+
+    exit_code = 2
+
+
+class DamagedError(BrainscaleError):
+    """Something we wrote is missing, short or fails its checksum."""
+
+
+class StorageError(BrainscaleError):
+    """A location cannot be read or written."""

@@ -1,0 +1,1 @@
+"""Splits, targets, scores and classical baselines."""

@@ -1,0 +1,65 @@
+"""The classical model that a head is scored beside. Its settings are fixed, so it needs no validation data."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from scipy import sparse
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from brainscale.evaluation.targets import Target
+from brainscale.features.components import components
+from brainscale.recordings.units import AXES
+from brainscale.shards.store import Sample, Store
+
+_MOST_COMPONENTS = 400
+# The features of the fitted samples are held in memory. Past this many values, the samples are thinned evenly.
+_MOST_VALUES = 2**29
+_READ_THREADS = 4
+
+
+def _unit_means(sample: Sample) -> np.ndarray:
+    return sample.signal.mean((0, 2), dtype=np.float32)
+
+
+def _connectivity(store: Store) -> Callable[[Sample], np.ndarray]:
+    system = np.unique(store.units.system.to_numpy(str), return_inverse=True)[1]
+    component = components(store.units[AXES].to_numpy(), system, _MOST_COMPONENTS)
+    pooling = sparse.csr_array((np.ones(len(component)), (component, np.arange(len(component)))))
+    upper = np.triu_indices(pooling.shape[0], 1)
+
+    def features(sample: Sample) -> np.ndarray:
+        pooled = pooling @ np.concatenate(sample.signal, 1).astype(float)
+        with np.errstate(invalid="ignore", divide="ignore"):  # a missing component has no connections
+            return np.nan_to_num(np.corrcoef(pooled)[upper]).astype(np.float32)
+
+    return features
+
+
+def baseline(store: Store, target: Target, fit: np.ndarray, test: np.ndarray) -> tuple[str, np.ndarray]:
+    """The baseline's name, and its probabilities or values for the test samples."""
+    at_events = store.manifest["spec"]["windows"]["at"] == "events"
+    features, name = (
+        (_unit_means, "unit means") if at_events else (_connectivity(store), "Pearson connectivity")
+    )
+    width = len(features(store[fit[0]]))
+    most = max(2, _MOST_VALUES // width)
+
+    def matrix(indices: np.ndarray) -> np.ndarray:
+        with ThreadPoolExecutor(_READ_THREADS) as pool:
+            return np.stack(list(pool.map(lambda index: features(store[index]), indices)))
+
+    if len(fit) > most:
+        by_label = fit[np.argsort(target.values[fit], kind="stable")]
+        name, fit = f"{name} of {most} samples", by_label[np.linspace(0, len(fit) - 1, most).astype(int)]
+    estimator = LogisticRegression(max_iter=1000) if target.classes else Ridge(alpha=1000.0)
+    model = make_pipeline(StandardScaler(), estimator).fit(matrix(fit), target.values[fit])
+    predict = model.predict_proba if target.classes else model.predict
+    outputs = np.concatenate([predict(matrix(test[i : i + most])) for i in range(0, len(test), most)])
+    if target.classes is None:
+        return f"ridge regression on {name}", outputs[:, None]
+    probabilities = np.zeros((len(test), len(target.classes)))
+    probabilities[:, estimator.classes_.astype(int)] = outputs
+    return f"logistic regression on {name}", probabilities

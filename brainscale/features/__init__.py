@@ -1,0 +1,1 @@
+"""Windows, graphs, components and connectivity: arrays in, arrays out."""

@@ -1,0 +1,58 @@
+"""Groups of units by position: systems, components and anchors. No randomness, so every worker agrees."""
+
+import numpy as np
+import pandas as pd
+
+_DEFAULT_SYSTEMS = 7
+# Up to this many units (ICA time courses, channels) are components already.
+_FEW_UNITS = 64
+
+
+def spatial_clusters(positions: np.ndarray, count: int) -> np.ndarray:
+    """Compact clusters of near-equal size, by cutting the widest axis again and again."""
+    count = min(count, len(positions))
+    cluster = np.zeros(len(positions), np.int64)
+    if count > 1:
+        order = np.argsort(positions[:, np.ptp(positions, axis=0).argmax()], kind="stable")
+        low, high = np.split(order, [len(order) * (count // 2) // count])
+        cluster[low] = spatial_clusters(positions[low], count // 2)
+        cluster[high] = spatial_clusters(positions[high], count - count // 2) + count // 2
+    return cluster
+
+
+def complete_systems(positions: np.ndarray, systems: pd.Series) -> pd.Series:
+    """Clusters the units without a system into further systems, about as large as the given ones."""
+    blank = systems.isna().to_numpy()
+    count = _DEFAULT_SYSTEMS if blank.all() else round(systems.nunique() * blank.sum() / (~blank).sum())
+    systems = systems.copy()
+    systems[blank] = [f"cluster-{index + 1}" for index in spatial_clusters(positions[blank], count)]
+    return systems
+
+
+def components(positions: np.ndarray, system: np.ndarray, count: int) -> np.ndarray:
+    """Each unit's component. Components lie within a system, and are numbered system by system."""
+    if len(positions) <= max(count, _FEW_UNITS):
+        return np.argsort(np.argsort(system, kind="stable"))
+    sizes = np.bincount(system)
+    if len(sizes) > count:
+        return spatial_clusters(positions, count)
+    shares = np.ones(len(sizes), np.int64)
+    for _ in range(count - len(sizes)):
+        shares[(sizes / shares).argmax()] += 1
+    component = np.empty(len(positions), np.int64)
+    for index, first in enumerate(shares.cumsum() - shares):
+        component[system == index] = first + spatial_clusters(positions[system == index], shares[index])
+    return component
+
+
+def anchor_distances(positions: np.ndarray, system: np.ndarray, count: int) -> np.ndarray:
+    """Each unit's distance to `count` well-spread units of its system, in radii of the brain."""
+    distances = np.empty((len(positions), count))
+    for index in np.unique(system):
+        members = positions[system == index]
+        nearest = np.linalg.norm(members - members.mean(0), axis=1)
+        for anchor in range(count):
+            distance = np.linalg.norm(members - members[nearest.argmax()], axis=1)
+            distances[system == index, anchor] = distance
+            nearest = np.minimum(nearest, distance) if anchor else distance
+    return distances / (np.sqrt(positions.var(0).sum()) or 1.0)

@@ -1,0 +1,43 @@
+"""Where a recording's samples lie, in time points."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+# A correlation over two points is always 1 or -1.
+SHORTEST = 3
+
+
+def to_points(seconds: float, repetition_time: float) -> int:
+    """The nearest time point. Halves round up, also where division leaves them a hair below."""
+    return math.floor(seconds / repetition_time + 0.5 + 1e-6)
+
+
+@dataclass(frozen=True)
+class Span:
+    """One sample: `count` windows of `length` time points, `stride` apart."""
+
+    start: int
+    length: int
+    stride: int
+    count: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + (self.count - 1) * self.stride + self.length
+
+    def fits(self, time_points: int) -> bool:
+        return self.start >= 0 and self.stop <= time_points and self.length >= SHORTEST
+
+    def cut(self, signal: np.ndarray) -> np.ndarray:
+        """From units × time to windows × units × length."""
+        starts = range(self.start, self.start + self.count * self.stride, self.stride)
+        return np.stack([signal[:, start : start + self.length] for start in starts])
+
+
+def grid(time_points: int, first: Span) -> list[Span]:
+    """`first`, and the samples that follow it at the same stride without sharing a window."""
+    last_start = time_points - (first.stop - first.start)
+    starts = range(first.start, last_start + 1, first.count * first.stride)
+    return [Span(start, first.length, first.stride, first.count) for start in starts]

@@ -1,0 +1,1 @@
+"""Trained models outside the run that made them."""

@@ -1,0 +1,182 @@
+"""A vector of eight float32 lanes for Numba, and the elementary functions that the kernels need.
+
+Explicit LLVM vectors keep the inner loops vectorised on any CPU, whatever the auto-vectoriser decides.
+Numba's cache watches only the file that defines a kernel: after editing this one, touch `cpu_loops.py`.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 8
+LOG2E = 1 / math.log(2)
+
+Vector = Any  # exists only in compiled code
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_INTS = ir.VectorType(ir.IntType(32), LANES)
+
+
+class _VectorType(types.Type):
+    def __init__(self) -> None:
+        super().__init__(name="float32x8")
+
+
+_vector = _VectorType()
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, _FLOATS)
+
+
+def _shuffle(builder: Any, value: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(value, value, ir.Constant(_INTS, lanes))
+
+
+def _lanewise(emit: Callable[..., Any], *argument_types: Any) -> Any:
+    """The signature and code of an operation whose scalar arguments are broadcast to every lane."""
+
+    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vectors = []
+        for value, numba_type in zip(arguments, signature.args, strict=True):
+            if numba_type != _vector:
+                scalar = context.cast(builder, value, numba_type, types.float32)
+                first = builder.insert_element(ir.Constant(_FLOATS, None), scalar, ir.IntType(32)(0))
+                value = _shuffle(builder, first, [0] * LANES)
+            vectors.append(value)
+        return emit(builder, *vectors)
+
+    return _vector(*argument_types), codegen
+
+
+def _define_operator(python_operator: Any, instruction: str) -> None:
+    @intrinsic
+    def apply(_: Any, a: Any, b: Any) -> Any:
+        # "contract" allows fused multiply-add and nothing else, so NaN and infinity propagate.
+        return _lanewise(lambda builder, x, y: getattr(builder, instruction)(x, y, flags=["contract"]), a, b)
+
+    @overload(python_operator, strict=False)
+    def select(a: Any, b: Any) -> Any:
+        return (lambda a, b: apply(a, b)) if _vector in (a, b) else None
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
+
+
+@intrinsic
+def splat(_: Any, scalar: Any) -> Any:
+    return _lanewise(lambda builder, x: x, scalar)
+
+
+@intrinsic
+def at_least(_: Any, value: Any, bound: Any) -> Any:
+    return _lanewise(lambda b, x, low: b.select(b.fcmp_ordered(">", low, x), low, x), value, bound)
+
+
+@intrinsic
+def at_most(_: Any, value: Any, bound: Any) -> Any:
+    return _lanewise(lambda b, x, high: b.select(b.fcmp_ordered("<", high, x), high, x), value, bound)
+
+
+@intrinsic
+def _two_to_low_bits(_: Any, value: Any) -> Any:
+    """The float whose exponent field is the lowest bits of `value`."""
+    shift = ir.Constant(_INTS, [23] * LANES)
+    return _lanewise(lambda b, x: b.bitcast(b.shl(b.bitcast(x, _INTS), shift), _FLOATS), value)
+
+
+def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    """A pointer to `array[index]`. The array's last axis must be contiguous."""
+    array = context.make_array(signature.args[0])(context, builder, arguments[0])
+    index = cgutils.unpack_tuple(builder, arguments[1])
+    strides = [*cgutils.unpack_tuple(builder, array.strides)[:-1], context.get_constant(types.intp, 4)]
+    offset = context.get_constant(types.intp, 0)
+    for position, numba_type, stride in zip(index, signature.args[1], strides, strict=True):
+        position = context.cast(builder, position, numba_type, types.intp)
+        offset = builder.add(offset, builder.mul(position, stride))
+    return builder.gep(builder.bitcast(array.data, cgutils.voidptr_t), [offset])
+
+
+@intrinsic
+def load(_: Any, array: Any, index: Any) -> Any:
+    """Eight values along the last axis, from `index` on. Bounds are not checked."""
+
+    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address = _address(context, builder, signature, arguments)
+        return builder.load(builder.bitcast(address, _FLOATS.as_pointer()), align=4)
+
+    return _vector(array, index), codegen
+
+
+@intrinsic
+def item(_: Any, array: Any, index: Any) -> Any:
+    """`array[index]`, without Numba's handling of negative indices."""
+
+    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address = _address(context, builder, signature, arguments)
+        return builder.load(builder.bitcast(address, ir.FloatType().as_pointer()))
+
+    return types.float32(array, index), codegen
+
+
+@intrinsic
+def store(_: Any, array: Any, index: Any, value: Any) -> Any:
+    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address = _address(context, builder, signature, arguments)
+        builder.store(arguments[2], builder.bitcast(address, _FLOATS.as_pointer()), align=4)
+        return context.get_dummy_value()
+
+    return types.void(array, index, value), codegen
+
+
+@intrinsic
+def total(_: Any, value: Any) -> Any:
+    """The sum of the lanes, in a fixed order."""
+
+    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vector = arguments[0]
+        for distance in (4, 2, 1):
+            vector = builder.fadd(vector, _shuffle(builder, vector, [i ^ distance for i in range(LANES)]))
+        return builder.extract_element(vector, ir.IntType(32)(0))
+
+    return types.float32(value), codegen
+
+
+# Adding this rounds a float32 to an integer, and leaves that integer plus the exponent bias in the low bits.
+_ROUNDER = 1.5 * 2**23 + 127
+
+
+@njit(forceinline=True)
+def exp2(x: Vector) -> Vector:
+    """2**x for x below 128, within 3e-7 relative and exact at 0. It does not fall below 2**-100."""
+    x = at_least(x, -100.0)
+    rounded = x + _ROUNDER
+    f = x - (rounded - _ROUNDER)
+    # A minimax polynomial on [-0.5, 0.5] whose constant term is 1, so slow decays stay accurate.
+    p = (((0.00132647352 * f + 0.00967151753) * f + 0.0555073377) * f + 0.24022242) * f + 0.693146978
+    return (p * f + 1.0) * _two_to_low_bits(rounded)
+
+
+@njit(forceinline=True)
+def sigmoid(x: Vector) -> Vector:
+    return 1.0 / (1.0 + exp2(at_most(x * -LOG2E, 100.0)))
+
+
+@njit(forceinline=True)
+def softplus(x: Vector) -> Vector:
+    # max(x, 0) + log(1 + e) with e = exp(-|x|), and log(1 + e) = 2 atanh(e / (2 + e)) as a series.
+    e = exp2(at_most(x * LOG2E, x * -LOG2E))
+    s = e / (2.0 + e)
+    q = s * s
+    series = (((((q * (2 / 13) + 2 / 11) * q + 2 / 9) * q + 2 / 7) * q + 2 / 5) * q + 2 / 3) * q + 2.0
+    return at_least(x, 0.0) + s * series

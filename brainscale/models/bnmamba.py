@@ -1,0 +1,81 @@
+"""BNMamba, the brain network encoder (BrainMamba, section 4.1)."""
+
+import warnings
+
+import torch
+from torch import Tensor, nn
+from torch_geometric.utils import spmm
+
+from brainscale.config.model import BrainMambaConfig
+from brainscale.models.inputs import Anatomy, Batch
+from brainscale.models.sequences import NormedMamba, scan_in_order
+
+
+class Graphs:
+    """The graphs of all samples and windows as one sparse matrix, without the edges of missing units."""
+
+    def __init__(self, batch: Batch) -> None:
+        _, windows, units, _ = batch.neighbours.shape
+        self.present = batch.present.repeat_interleave(windows, 0)
+        neighbours = batch.neighbours.flatten(0, 1).long().sort(-1).values
+        self.sources = neighbours.clamp(min=0)
+        self.edges = (neighbours >= 0) & self.present[..., None] & self._at_sources(self.present)
+        self.degree = self.edges.sum(-1)
+        starts = units * torch.arange(len(neighbours), device=neighbours.device)[:, None, None]
+        columns = (self.sources + starts)[self.edges]
+        rows = nn.functional.pad(self.degree.flatten().cumsum(0), (1, 0))
+        size = (self.degree.numel(),) * 2
+        with warnings.catch_warnings(action="ignore"):  # torch calls its sparse rows a beta feature
+            ones = batch.signal.new_ones(len(columns))
+            self.adjacency = torch.sparse_csr_tensor(rows, columns, ones, size, check_invariants=False)
+
+    def _at_sources(self, values: Tensor) -> Tensor:
+        return values.gather(1, self.sources.flatten(1)).view_as(self.sources)
+
+    def boundary_edges(self, anatomy: Anatomy) -> Tensor:
+        """Graphs × systems: the edges that have just one end in each system."""
+        own, theirs = anatomy.system[None, :, None].expand_as(self.sources), anatomy.system[self.sources]
+        crossing = (self.edges & (own != theirs)).flatten(1).long()
+        counts = crossing.new_zeros(len(crossing), anatomy.systems)
+        return counts.scatter_add_(1, own.flatten(1), crossing).scatter_add_(1, theirs.flatten(1), crossing)
+
+
+def functional_order(batch: Batch, graphs: Graphs, anatomy: Anatomy) -> Tensor:
+    """Graphs × units: systems by rising number of boundary edges, then the missing units.
+
+    While training, units are shuffled within their system.
+    """
+    rank = graphs.boundary_edges(anatomy).argsort(dim=-1, stable=True).argsort(-1)
+    key = torch.where(graphs.present, rank[:, anatomy.system], anatomy.systems).double()
+    if batch.seeds is not None:
+        key = key + batch.uniform("order", *batch.neighbours.shape[1:3]).flatten(0, 1)
+    return key.argsort(dim=-1, stable=True)
+
+
+class MessagePassing(nn.Module):
+    """Eq. 6. The messages are linear, so their sum needs one sparse product and no tensor per edge."""
+
+    def __init__(self, config: BrainMambaConfig) -> None:
+        super().__init__()
+        self.average = config.messages == "mean"
+        self.local = nn.Linear(2 * config.width, config.width, bias=False)
+
+    def forward(self, tokens: Tensor, graphs: Graphs) -> Tensor:
+        degree = graphs.degree[..., None]
+        with torch.autocast(tokens.device.type, enabled=False):
+            around = spmm(graphs.adjacency, tokens.flatten(0, 1).to(graphs.adjacency.dtype)).view_as(tokens)
+        summed = torch.cat([degree * tokens, around], -1)
+        return tokens + self.local(summed / degree.clamp(min=1) if self.average else summed)
+
+
+class BNMamba(nn.Module):
+    def __init__(self, config: BrainMambaConfig) -> None:
+        super().__init__()
+        self.messages = nn.ModuleList(MessagePassing(config) for _ in range(config.layers))
+        self.scans = nn.ModuleList(NormedMamba(config) for _ in range(config.layers))
+
+    def forward(self, tokens: Tensor, graphs: Graphs, order: Tensor) -> Tensor:
+        """Eq. 7, on graphs × units × width."""
+        for messages, scan in zip(self.messages, self.scans, strict=True):
+            tokens = messages(tokens, graphs) + scan_in_order(scan, tokens, order[:, None])
+        return tokens

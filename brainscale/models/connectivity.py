@@ -1,0 +1,41 @@
+"""Pearson correlations inside the models: connection profiles and dynamic connectivity."""
+
+import torch
+from torch import Tensor
+
+from brainscale.models.inputs import Anatomy, Batch
+from brainscale.models.sequences import masked_mean
+
+# A series that varies by less than this share of its size is constant, up to float32 rounding.
+_ROUNDING = 1e-6
+
+
+def _unit_length(series: Tensor, mask: Tensor) -> Tensor:
+    """Centred and scaled along the last axis, so that dot products are correlations. Zero where constant."""
+    centred = (series - masked_mean(series, mask, -1)[..., None]) * mask
+    length = centred.norm(dim=-1, keepdim=True)
+    varies = length > _ROUNDING * series.norm(dim=-1, keepdim=True)
+    return centred * varies / torch.where(varies, length, 1)
+
+
+def profiles(batch: Batch, anatomy: Anatomy) -> Tensor:
+    """Each unit's correlation with each component: batch × windows × units × components."""
+    with torch.autocast(batch.signal.device.type, enabled=False):
+        signal, mask = batch.masked_signal(), batch.in_time[:, None, None]
+        pooled, _ = anatomy.pool(signal, batch.present)
+        return _unit_length(signal, mask) @ _unit_length(pooled, mask).mT
+
+
+def dynamic_connectivity(batch: Batch, anatomy: Anatomy, window: int) -> tuple[Tensor, Tensor, Tensor]:
+    """dFNC in a window that slides by one time point, through each of a sample's windows in turn.
+
+    Returns batch × frames × components × components, and masks of the frames and of the components.
+    """
+    if (shortest := int(batch.lengths.min())) < window:
+        raise ValueError(f"This model needs at least {window} time points, and a sample has {shortest}.")
+    with torch.autocast(batch.signal.device.type, enabled=False):
+        pooled, has_units = anatomy.pool(batch.masked_signal(), batch.present)
+        frames = pooled.unfold(-1, window, 1).transpose(2, 3).flatten(1, 2)
+        frames = _unit_length(frames, frames.new_ones(1, 1, 1, window))
+        complete = batch.in_time[:, window - 1 :].repeat(1, pooled.shape[1])
+        return frames @ frames.mT, complete, has_units

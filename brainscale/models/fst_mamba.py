@@ -1,0 +1,164 @@
+"""FST-Mamba (Wei et al. 2024) on dynamic connectivity.
+
+A block reads only the time mean and the space mean of its input (Eq. 5), and puts out a product of a map and
+a gate (Eq. 6). Embedding and merging are linear. So the two means are carried from block to block, and the
+components × components × frames × channels tensor is never formed.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from brainscale.config.model import FSTMambaConfig
+from brainscale.models.mamba import SelectiveSSM
+from brainscale.models.rope import rope, sym_rope
+from brainscale.models.sequences import masked_mean, scan_in_order, valid_first
+
+
+class Masks(NamedTuple):
+    cells: Tensor  # batch × rows × columns
+    frames: Tensor  # batch × frames
+
+    def over_cells(self, values: Tensor) -> Tensor:
+        """The space mean, as batch × 1 × channels."""
+        return masked_mean(values, self.cells[..., None], (1, 2))[:, None]
+
+    def over_frames(self, values: Tensor) -> Tensor:
+        """The time mean, as batch × 1 × 1 × channels."""
+        return masked_mean(values, self.frames[..., None], 1)[:, None, None]
+
+
+def _compact(order: Tensor, valid: Tensor) -> Tensor:
+    """Each sample's copy of `order` (sequences × length), with its masked tokens last."""
+    return valid_first(order.expand(len(valid), -1, -1), valid[:, None].expand(-1, len(order), -1))
+
+
+def connectivity_orders(cells: Tensor, step: int | None) -> list[Tensor]:
+    """The forward, backward and component-specific scans, as indices of the flattened matrix.
+
+    With a step, CVR rolls the matrix by it, and CVA makes a sequence of the rows r that share r mod step.
+    """
+    size = cells.shape[1]
+    rows = torch.arange(size * size, device=cells.device).view(size, size)
+    groups = rows.view(1, -1)
+    if step is not None:
+        rows = rows.roll((step, step), (0, 1))
+        groups = rows.view(-1, step, size).transpose(0, 1).flatten(1)
+    return [_compact(order, cells.flatten(1)) for order in (groups, groups.flip(1), rows)]
+
+
+def temporal_orders(frames: Tensor) -> list[Tensor]:
+    forward = torch.arange(frames.shape[1], device=frames.device)[None]
+    return [_compact(order, frames) for order in (forward, forward.flip(1))]
+
+
+class MultiScanMamba(nn.Module):
+    """Figure 2c: one pair of projections around a selective scan for each order."""
+
+    def __init__(self, width: int, orders: int, config: FSTMambaConfig) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.in_proj = nn.Linear(width, 2 * config.expand * width, bias=False)
+        self.scans = nn.ModuleList(
+            SelectiveSSM(width, config.state, expand=config.expand) for _ in range(orders)
+        )
+        self.out_proj = nn.Linear(config.expand * width, width, bias=False)
+
+    def forward(self, tokens: Tensor, orders: list[Tensor]) -> Tensor:
+        xz = self.in_proj(self.norm(tokens))
+        first, *others = (
+            scan_in_order(scan, xz, order) for scan, order in zip(self.scans, orders, strict=True)
+        )
+        return self.out_proj(sum(others, first))
+
+
+class Block(nn.Module):
+    """Eq. 5."""
+
+    def __init__(self, width: int, config: FSTMambaConfig) -> None:
+        super().__init__()
+        self.connectivity = MultiScanMamba(width, 3, config)
+        self.temporal = MultiScanMamba(width, 2, config)
+
+    def forward(
+        self, cells: Tensor, frames: Tensor, cell_orders: list[Tensor], frame_orders: list[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        scanned = self.connectivity(cells.flatten(1, 2), cell_orders).view(cells.shape)
+        return cells + scanned, frames + self.temporal(frames, frame_orders)
+
+
+class Stage(nn.Module):
+    def __init__(self, depth: int, width: int, step: int, config: FSTMambaConfig) -> None:
+        super().__init__()
+        self.step = step
+        self.blocks = nn.ModuleList(Block(width, config) for _ in range(depth))
+
+    def forward(self, cells: Tensor, frames: Tensor, masks: Masks) -> tuple[Tensor, Tensor]:
+        """From the input's time mean and space mean to the map and the gate whose product is the output."""
+        # CVA and CVR apply to every second block.
+        cell_orders = [connectivity_orders(masks.cells, step) for step in (None, self.step)]
+        frame_orders, positions = temporal_orders(masks.frames), masks.frames.cumsum(1) - 1
+        cells, frames = sym_rope(cells), rope(frames, positions)
+        for index, block in enumerate(self.blocks):
+            if index:
+                gate = frames.sigmoid()
+                cells, frames = cells * masks.over_frames(gate), gate * masks.over_cells(cells)
+            cells, frames = block(cells, frames, cell_orders[index % 2], frame_orders)
+        return sym_rope(cells), rope(frames, positions, inverse=True).sigmoid()
+
+
+def quadrants(cells: Tensor) -> Tensor:
+    """Puts the cells (i, j), (i, j + N/2), (i + N/2, j) and (i + N/2, j + N/2) side by side."""
+    return torch.cat([part for half in cells.chunk(2, 1) for part in half.chunk(2, 2)], -1)
+
+
+class ComponentMerging(nn.Linear):
+    """Eq. 7, from a stage's map and gate to the two means of the next stage's input."""
+
+    def __init__(self, width: int, next_width: int) -> None:
+        super().__init__(4 * width, next_width, bias=False)
+
+    def forward(self, cells: Tensor, gate: Tensor, masks: Masks) -> tuple[Tensor, Tensor, Masks]:  # type: ignore[override]
+        merged, gate = quadrants(cells * masks.cells[..., None]), gate.repeat(1, 1, 4)
+        masks = Masks(quadrants(masks.cells[..., None]).any(-1), masks.frames)
+        project = super().forward
+        return project(merged * masks.over_frames(gate)), project(gate * masks.over_cells(merged)), masks
+
+
+class FSTMamba(nn.Module):
+    """From dFNC to one vector per sample. `extra_channels` per component can stand beside the correlations."""
+
+    def __init__(self, config: FSTMambaConfig, extra_channels: int = 0) -> None:
+        super().__init__()
+        widths = config.widths
+        self.multiple = math.lcm(*(step << stage for stage, step in enumerate(config.steps)))
+        self.embed = nn.Linear(1, widths[0])
+        self.stages = nn.ModuleList(
+            Stage(*sizes, config) for sizes in zip(config.depths, widths, config.steps, strict=True)
+        )
+        self.merges = nn.ModuleList(map(ComponentMerging, widths, widths[1:]))
+        self.norm = nn.LayerNorm(widths[-1])
+        if extra_channels:
+            # At zero, training starts from the paper's model.
+            self.embed_extra = nn.Linear(extra_channels, widths[0], bias=False)
+            nn.init.zeros_(self.embed_extra.weight)
+
+    def forward(self, dfnc: Tensor, in_time: Tensor, present: Tensor, extra: Tensor | None = None) -> Tensor:
+        """dfnc: batch × frames × N × N; in_time: batch × frames; present: batch × N; extra: batch × N × channels."""
+        pairs = present[:, :, None] & present[:, None]
+        cells = self.embed(masked_mean(dfnc, in_time[..., None, None], 1)[..., None])
+        frames = self.embed(masked_mean(dfnc, pairs[:, None], (2, 3))[..., None])
+        if extra is not None:
+            ends = self.embed_extra(extra)
+            beside = ends[:, :, None] + ends[:, None]
+            cells, frames = cells + beside, frames + Masks(pairs, in_time).over_cells(beside)
+        padding = (0, -present.shape[1] % self.multiple) * 2
+        cells, masks = F.pad(cells, (0, 0, *padding)), Masks(F.pad(pairs, padding), in_time)
+        cells, gate = self.stages[0](cells, frames, masks)
+        for merge, stage in zip(self.merges, self.stages[1:], strict=True):
+            cells, frames, masks = merge(cells, gate, masks)
+            cells, gate = stage(cells, frames, masks)
+        return self.norm((masks.over_cells(cells) * masks.over_frames(gate)[:, 0])[:, 0])

@@ -1,0 +1,115 @@
+"""The models that are fine-tuned. Each maps a batch to batch × outputs: logits, or one regressed value."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from brainscale.config.model import BrainMambaConfig, FSTMambaConfig
+from brainscale.models.brainmamba import BrainMamba, Encoder, Readout
+from brainscale.models.connectivity import dynamic_connectivity
+from brainscale.models.fst_mamba import FSTMamba
+from brainscale.models.inputs import Anatomy, Batch, Shape
+from brainscale.models.sequences import dropout
+
+
+class UnitReadout(nn.Module):
+    """A linear readout with weights per unit, of low rank: each output weighs one feature over the units."""
+
+    def __init__(self, units: int, width: int, rank: int) -> None:
+        super().__init__()
+        self.features = nn.Linear(width, rank, bias=False)
+        self.weight = nn.Parameter(torch.zeros(units, rank))
+
+    def forward(self, encodings: Tensor) -> Tensor:
+        return (self.features(encodings) * self.weight).sum(1) * (GAIN / math.sqrt(encodings.shape[1]))
+
+
+import os
+
+GAIN = float(os.environ.get("GAIN", 10))
+
+
+class Output(nn.Linear):
+    """The last layer. A regression head learns a standardised target, and answers in the target's own scale."""
+
+    centre: Tensor
+    scale: Tensor
+
+    def __init__(self, width: int, outputs: int, centre: float, scale: float) -> None:
+        super().__init__(width, outputs)
+        self.register_buffer("centre", torch.tensor(centre, dtype=torch.float32))
+        self.register_buffer("scale", torch.tensor(scale, dtype=torch.float32))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return super().forward(features).to(self.scale.dtype) * self.scale + self.centre
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """All that is needed to build a model again, but for its anatomy and weights."""
+
+    model: str  # brainmamba or fst-mamba
+    shape: Shape
+    encoder: BrainMambaConfig | None
+    fst: FSTMambaConfig | None = None
+    outputs: int = 0  # none for the model that is pretrained
+    centre: float = 0.0
+    scale: float = 1.0
+
+    def build(self, anatomy: Anatomy) -> nn.Module:
+        if self.model == "fst-mamba":
+            return FSTMambaHead(self, anatomy)
+        assert self.encoder is not None
+        return (
+            BrainMambaHead(self, anatomy) if self.outputs else BrainMamba(self.encoder, anatomy, self.shape)
+        )
+
+    def output(self, width: int) -> Output:
+        return Output(width, self.outputs, self.centre, self.scale)
+
+
+class BrainMambaHead(nn.Module):
+    def __init__(self, architecture: Architecture, anatomy: Anatomy) -> None:
+        super().__init__()
+        config = architecture.encoder
+        assert config is not None
+        width, rank, self.dropout = config.width, config.readout_rank, config.dropout
+        self.encoder = Encoder(config, anatomy, architecture.shape)
+        self.readout = Readout(config)
+        self.fusion = nn.Sequential(nn.Linear(2 * width, 2 * width), nn.GELU(), nn.Linear(2 * width, width))
+        self.unit_readout = UnitReadout(anatomy.units, 3 * width, rank) if rank else None
+        self.output = architecture.output(width + rank)
+
+    def forward(self, batch: Batch) -> Tensor:
+        encoding = self.encoder(batch)
+        views = dropout(torch.cat([encoding.network, encoding.series], -1), self.dropout, batch, "views")
+        fused = self.fusion(views) * batch.present[..., None]  # Eq. 9
+        features = [self.readout(fused, encoding.order, batch.present)]
+        if self.unit_readout is not None:
+            features.append(self.unit_readout(torch.cat([fused, views], -1)))
+        return self.output(torch.cat(features, -1))
+
+
+class FSTMambaHead(nn.Module):
+    """FST-Mamba on the dFNC of the pooled units, and on the encoder's pooled encodings if there is one."""
+
+    def __init__(self, architecture: Architecture, anatomy: Anatomy) -> None:
+        super().__init__()
+        config = architecture.fst
+        assert config is not None
+        shape, encoder = architecture.shape, architecture.encoder
+        self.anatomy = anatomy
+        self.window = max(2, min(config.window, shape.shortest // 2))
+        self.fst = FSTMamba(config, 2 * encoder.width if encoder else 0)
+        self.output = architecture.output(config.widths[-1])
+        self.encoder = Encoder(encoder, anatomy, shape) if encoder else None
+
+    def forward(self, batch: Batch) -> Tensor:
+        extra = None
+        if self.encoder is not None:
+            encoding = self.encoder(batch)
+            views = torch.cat([encoding.network, encoding.series], -1)
+            extra = self.anatomy.pool(views[:, None], batch.present)[0][:, 0]
+        return self.output(self.fst(*dynamic_connectivity(batch, self.anatomy, self.window), extra))

@@ -1,0 +1,51 @@
+"""Masks and scan orders. A causal scan ignores what comes last, so that is where masked tokens go."""
+
+import torch
+from torch import Tensor, nn
+
+from brainscale.config.model import BrainMambaConfig
+from brainscale.models.inputs import Batch
+from brainscale.models.mamba import Mamba
+
+
+def masked_mean(values: Tensor, mask: Tensor, dim: int | tuple[int, ...]) -> Tensor:
+    """`mask` has one axis for each of the values' axes, and broadcasts along those that are kept."""
+    return (values * mask).sum(dim) / mask.sum(dim).clamp(min=1)
+
+
+def valid_first(order: Tensor, valid: Tensor) -> Tensor:
+    """Moves the indices of masked tokens to the end of each row of `order`."""
+    return order.gather(-1, (~valid).gather(-1, order).argsort(dim=-1, stable=True))
+
+
+def take(tokens: Tensor, order: Tensor) -> Tensor:
+    """Picks `order` (batch × count) from batch × tokens × features."""
+    batch, count, features = tokens.shape
+    rows = order + count * torch.arange(batch, device=order.device)[:, None]
+    return tokens.reshape(-1, features).index_select(0, rows.flatten()).view(batch, -1, features)
+
+
+def scan_in_order(scan: nn.Module, tokens: Tensor, order: Tensor) -> Tensor:
+    """Scans batch × tokens × features along `order` (batch × sequences × length), and puts the outputs back."""
+    flat = order.flatten(1)
+    outputs = scan(take(tokens, flat).view(-1, order.shape[-1], tokens.shape[-1]))
+    positions = torch.arange(flat.shape[1], device=flat.device).expand_as(flat)
+    return take(outputs.reshape(*flat.shape, -1), torch.empty_like(flat).scatter_(1, flat, positions))
+
+
+def dropout(values: Tensor, rate: float, batch: Batch, purpose: str) -> Tensor:
+    if batch.seeds is None or not rate:
+        return values
+    return values * (batch.uniform(purpose, *values.shape[1:]) >= rate) / (1 - rate)
+
+
+class NormedMamba(nn.Module):
+    """Eq. 5 of BrainMamba: a Mamba block on normalised tokens."""
+
+    def __init__(self, config: BrainMambaConfig) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(config.width)
+        self.mamba = Mamba(config.width, config.state, expand=config.expand)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.mamba(self.norm(tokens))

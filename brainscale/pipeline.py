@@ -1,0 +1,116 @@
+"""The stages in order. Each does only what is missing, and all checks come before Ray or any write."""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+
+from brainscale import storage
+from brainscale.config.job import Job
+from brainscale.config.spec import Spec
+from brainscale.errors import BrainscaleError, UserError
+from brainscale.ray_runtime import RayRuntime
+from brainscale.runs import lease, metrics, results, setup
+from brainscale.runs.run import PRETRAIN, Run, Work, is_finished, stage_names
+from brainscale.shards.plan import Plan, plan_store
+from brainscale.shards.store import Store, open_store
+from brainscale.shards.writer import write_store
+
+log = logging.getLogger(__name__)
+
+
+def shard(spec: Spec) -> Store:
+    plan = plan_store(spec)
+    with RayRuntime() as runtime:
+        return write_store(plan, runtime)
+
+
+def run_job(job: Job, only: str | None = None, max_steps: int | None = None) -> dict[str, results.Scores]:
+    """Runs both stages, or `only` pretrain or finetune. Returns the scores of the finished heads."""
+    job = job.model_copy(update={"output": storage.absolute(job.output)})
+    if not (stages := [stage for stage in stage_names(job) if stage.startswith(only or "")]):
+        raise UserError(f"The job has no {only} section. Add one, or use `brainscale run`.")
+    if job.compute.launcher == "direct":
+        from brainscale.training.direct_launcher import direct_launcher
+
+        with direct_launcher(job.compute) as launcher:
+            if launcher.ranks.rank == 0:
+                return _lead(job, stages, None, lambda work: launcher.launch(work, max_steps))
+            launcher.launch(None, max_steps)
+            return {}
+    with RayRuntime() as runtime:
+
+        def launch(work: Work) -> None:
+            if work:
+                folder = runtime.start()
+                from brainscale.training import ray_launcher
+
+                ray_launcher.launch(job.compute, work, max_steps, folder)
+
+        return _lead(job, stages, runtime, launch)
+
+
+def _lead(
+    job: Job, stages: list[str], runtime: RayRuntime | None, launch: Callable[[Work], None]
+) -> dict[str, results.Scores]:
+    recorded = setup.recorded_job(job.output)
+    data: Plan | Store | None = setup.pinned_store(job, recorded) if recorded else None
+    if data is None:
+        data = plan_store(job.data) if isinstance(job.data, Spec) else open_store(job.data)
+    folds = setup.jobs_by_fold(job, data)
+    for each, _ in folds:
+        _require_pretraining(each, stages)
+    if isinstance(data, Plan):
+        storage.check_writable(storage.absolute(data.spec.store))
+
+    with lease.hold(job.output, job.compute.lease_seconds) as held:
+        if not recorded and setup.recorded_job(job.output):
+            raise UserError(f"Another job trained in {job.output} while this one was starting. Run it again.")
+        store = write_store(data, runtime) if isinstance(data, Plan) else data
+        if recorded and (pinned := recorded["provenance"]["store"]) != store.fingerprint:
+            setup.refuse_changes(job.output, [f"data: store version {pinned} -> {store.fingerprint}"])
+        runs = [Run(each, store.url, store.fingerprint, split, held) for each, split in folds]
+        for run in runs:
+            setup.check_unchanged(run)
+            held.check()
+            setup.record(run.job, store, run.split)
+        if runs[0].job is not job:
+            setup.record(job, store, None)
+        work = [(run, [stage for stage in stages if not is_finished(run.url(stage))]) for run in runs]
+        try:
+            launch([(run, missing) for run, missing in work if missing])
+        except BaseException:
+            # Storage may be what failed. The next command joins what is left.
+            with suppress(BrainscaleError):
+                _join_metrics(runs)
+            raise
+        _join_metrics(runs)
+        return _scores(job, runs, store) if stages != [PRETRAIN] else {}
+
+
+def _require_pretraining(job: Job, stages: list[str]) -> None:
+    needed = any(job.starts_pretrained(head) for head in job.finetune.values())
+    if PRETRAIN not in stages and needed and not is_finished(storage.join(job.output, PRETRAIN)):
+        raise UserError(
+            f"{job.output} has no pretrained model yet. Use `brainscale pretrain` or `brainscale run`."
+        )
+
+
+def _join_metrics(runs: list[Run]) -> None:
+    for run in runs:
+        for url in map(run.url, stage_names(run.job)):
+            if storage.names(storage.join(url, "metrics")):
+                run.lease.check()
+                metrics.join_segments(url)
+
+
+def _scores(job: Job, runs: list[Run], store: Store) -> dict[str, results.Scores]:
+    scores = {}
+    for name in job.finetune:
+        folds = [found for run in runs if (found := results.head_scores(run, store, name))]
+        if len(folds) == len(runs) == 1:
+            scores[name] = folds[0]
+        elif len(folds) == len(runs):
+            scores[name] = results.mean_scores(folds)
+            runs[0].lease.check()
+            storage.write_json(storage.join(job.output, "finetune", name, "scores.json"), scores[name])
+    return scores

@@ -1,0 +1,1 @@
+"""Finding, reading, aligning and cleaning recordings."""

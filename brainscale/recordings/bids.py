@@ -1,0 +1,106 @@
+"""File names as BIDS and placeholders define them, and the files that belong to a recording."""
+
+import json
+import posixpath
+import re
+from glob import escape
+from typing import Any
+
+from brainscale import storage
+from brainscale.errors import UserError
+
+_LONG_NAMES = {"sub": "subject", "ses": "session"}
+_PLACEHOLDER = r"\{(\w+)\}"
+
+
+def entities(path: str) -> dict[str, str]:
+    """The `key-value` pairs in a file's name, and the subject and session in its folders."""
+    *folders, name = path.split("/")
+    parts = [folder for folder in folders if folder.startswith(("sub-", "ses-"))]
+    parts += name.split(".")[0].split("_")
+    pairs = (re.fullmatch(r"([a-z][a-z0-9]*)-(.+)", part) for part in parts)
+    return {_LONG_NAMES.get(pair[1], pair[1]): pair[2] for pair in pairs if pair}
+
+
+def suffix(path: str) -> str:
+    return posixpath.basename(path).split(".")[0].split("_")[-1]
+
+
+def _expression(pattern: str) -> re.Pattern[str]:
+    parts: list[str] = []
+    for token in re.findall(r"\{\w+\}|\*\*/|\[[^]]+\]|.", pattern):
+        if re.fullmatch(_PLACEHOLDER, token):
+            group = f"(?P<{token[1:-1]}>[^/]+?)"
+            parts.append(f"(?P={token[1:-1]})" if group in parts else group)
+        elif len(token) > 1 and token.startswith("["):
+            parts.append(token.replace("[!", "[^"))
+        else:
+            parts.append({"**/": "(?:.*/)?", "*": "[^/]*", "?": "[^/]"}.get(token, re.escape(token)))
+    return re.compile("".join(parts))
+
+
+def match(root: str, pattern: str) -> dict[str, dict[str, str]]:
+    """Each matching file's path under `root`, with its entities and placeholders."""
+    pattern = pattern.removeprefix("./")
+    loose = _expression(pattern)
+    # Where both fit, underscores go to the other fields: MAX_MUN_0051318 is site MAX_MUN, subject 0051318.
+    expressions = [re.compile(loose.pattern.replace("<subject>[^/]+?", "<subject>[^/_]+")), loose]
+    found = {}
+    for path in storage.glob(root, re.sub(rf"\*?(?:{_PLACEHOLDER})+\*?", "*", pattern)):
+        fits = (fit for expression in expressions if (fit := expression.fullmatch(path)))
+        if (fit := next(fits, None)) and not posixpath.basename(path).startswith("."):
+            found[path] = entities(path) | fit.groupdict()
+    return found
+
+
+class Dataset:
+    """Finds a recording's companion files, listing each folder once."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self._listings: dict[str, dict[tuple[str, str], list[tuple[str, dict[str, str]]]]] = {}
+
+    def url(self, path: str) -> str:
+        return storage.join(self.root, path)
+
+    def _listing(self, folder: str) -> dict[tuple[str, str], list[tuple[str, dict[str, str]]]]:
+        """A folder's files and their entities, by suffix and extension."""
+        if folder not in self._listings:
+            listing: dict[tuple[str, str], list[tuple[str, dict[str, str]]]] = {}
+            for name in storage.names(self.url(folder)):
+                kind = suffix(name), name.partition(".")[2].removesuffix(".gz")
+                listing.setdefault(kind, []).append((posixpath.join(folder, name), entities(name)))
+            self._listings[folder] = listing
+        return self._listings[folder]
+
+    def inherited(self, path: str, kind: str, extension: str, **replaced: str) -> list[str]:
+        """The files that apply to a recording by BIDS's inheritance principle, most specific last."""
+        own, folders = entities(path) | replaced, path.split("/")[:-1]
+        found = []
+        for depth in range(len(folders) + 1):
+            listed = self._listing("/".join(folders[:depth])).get((kind, extension), [])
+            applying = [(len(theirs), file) for file, theirs in listed if theirs.items() <= own.items()]
+            found += [file for _, file in sorted(applying)]
+        return found
+
+    def sidecar(self, path: str) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        for file in self.inherited(path, suffix(path), "json"):
+            try:
+                merged |= json.loads(storage.read_input(self.url(file)))
+            except (ValueError, TypeError) as error:
+                raise UserError(f"{self.url(file)} is not a JSON object: {error}. Correct it.") from error
+        return merged
+
+    def companion(self, pattern: str, fields: dict[str, Any], key: str) -> str:
+        """The one file that `pattern` names once a recording's columns fill its placeholders."""
+        if unknown := [name for name in re.findall(_PLACEHOLDER, pattern) if name not in fields]:
+            raise UserError(f"{key}: {{{unknown[0]}}} is not a column. The columns are {', '.join(fields)}.")
+        filled = re.sub(_PLACEHOLDER, lambda name: escape(str(fields[name[1]])), pattern)
+        matches = storage.glob(self.root, filled)
+        if len(matches) != 1:
+            raise UserError(
+                f"{key}: {len(matches)} files match {self.url(filled)}, for {fields['path']}. "
+                "Write a pattern that names one file per recording."
+            )
+        return matches[0]

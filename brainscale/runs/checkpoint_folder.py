@@ -1,0 +1,63 @@
+"""A stage's checkpoints, as far as their manifests go. One is complete once it has its manifest."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from brainscale import storage
+from brainscale.errors import DamagedError
+
+FORMAT, FORMAT_VERSION = "brainscale-checkpoint", 1
+
+
+@dataclass(frozen=True)
+class CheckpointFolder:
+    stage_url: str
+
+    def url(self, step: int, *names: str) -> str:
+        return storage.join(self.stage_url, f"checkpoints/step-{step:08d}", *names)
+
+    def steps(self) -> list[int]:
+        """Newest first, complete or not."""
+        names = storage.names(storage.join(self.stage_url, "checkpoints"))
+        return sorted((int(name[5:]) for name in names if re.fullmatch(r"step-\d+", name)), reverse=True)
+
+    def manifest(self, step: int) -> dict[str, Any] | None:
+        """None for an incomplete checkpoint."""
+        url = self.url(step, "manifest.json")
+        try:
+            manifest = storage.read_json(url)
+        except FileNotFoundError:
+            return None
+        # Checked before the version, so that a flipped bit is not taken for a later release.
+        if not isinstance(manifest, dict) or manifest.pop("checksum", None) != storage.digest(manifest):
+            raise DamagedError(f"{url} fails its checksum")
+        storage.check_format(manifest, url, FORMAT, FORMAT_VERSION)
+        return manifest
+
+    def commit(self, step: int, manifest: dict[str, Any]) -> None:
+        # An earlier try at this step may have had more workers.
+        for name in set(storage.names(self.url(step))) - set(manifest["files"]):
+            storage.remove(self.url(step, name))
+        manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, "step": step, **manifest}
+        storage.write(
+            self.url(step, "manifest.json"),
+            json.dumps(manifest | {"checksum": storage.digest(manifest)}).encode(),
+        )
+
+    def withdraw(self, step: int) -> None:
+        storage.remove(self.url(step, "manifest.json"))
+
+    def prune(self, newest: int, keep_last: int, keep_every: int | None) -> None:
+        """Keeps `newest`, the complete ones before it up to `keep_last` in all, and the milestones."""
+        kept = 1
+        for step in self.steps():
+            milestone = keep_every is not None and step % keep_every == 0
+            if step >= newest or (milestone and kept >= keep_last):
+                continue
+            if kept < keep_last and storage.exists(self.url(step, "manifest.json")):
+                kept += 1
+            else:
+                self.withdraw(step)
+                storage.remove_folder(self.url(step))

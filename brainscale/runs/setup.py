@@ -1,0 +1,149 @@
+"""Checks a job against its data and its run folder, and then records it there."""
+
+import logging
+import re
+from contextlib import suppress
+from importlib.metadata import version
+from typing import Any
+
+import pandas as pd
+import yaml
+
+from brainscale import storage
+from brainscale.config.job import Job
+from brainscale.config.loading import differences, redacted
+from brainscale.config.spec import Spec
+from brainscale.errors import UserError
+from brainscale.evaluation import splits
+from brainscale.evaluation.targets import read_target
+from brainscale.recordings.tables import from_tsv, to_tsv
+from brainscale.runs.run import Run, recorded_settings, stage_names, stage_settings
+from brainscale.shards.plan import Plan
+from brainscale.shards.store import Store, open_store
+
+log = logging.getLogger(__name__)
+
+_LIBRARIES = ("brainscale", "torch", "deepspeed", "ray", "numpy", "nilearn")
+
+
+def refuse_changes(output: str, changes: list[str]) -> None:
+    if changes:
+        lines = "".join(f"\n  {change}" for change in dict.fromkeys(changes))
+        raise UserError(
+            f"{output} was trained with other settings:{lines}\nRestore them, or use a new output."
+        )
+
+
+def recorded_job(output: str) -> dict[str, Any] | None:
+    """The job.yaml of a run that has begun to train. Until then, anything may change."""
+    url = storage.join(output, "job.yaml")
+    try:
+        recorded = yaml.safe_load(storage.read(url))
+    except FileNotFoundError:
+        return None
+    except yaml.YAMLError:
+        recorded = None
+    if not isinstance(recorded, dict) or "provenance" not in recorded:
+        raise UserError(
+            f"output: the run would overwrite {url}, which brainscale did not write. Use another folder."
+        )
+    folders = [
+        output,
+        *(storage.join(output, name) for name in storage.names(output) if name.startswith("fold-")),
+    ]
+    return recorded if any(_begun_stages(folder) for folder in folders) else None
+
+
+def _begun_stages(output: str) -> dict[str, dict[str, Any]]:
+    """Also the heads that the job no longer names."""
+    heads = [name for name in storage.names(storage.join(output, "finetune")) if "." not in name]
+    found = {
+        stage: recorded_settings(storage.join(output, stage))
+        for stage in ["pretrain", *(f"finetune/{name}" for name in heads)]
+    }
+    return {stage: settings for stage, settings in found.items() if settings}
+
+
+def _content(spec: dict[str, Any]) -> dict[str, Any]:
+    """A spec without its locations, which may move."""
+    return {"data": spec | {"store": None, "source": spec["source"] | {"root": None}}}
+
+
+def pinned_store(job: Job, recorded: dict[str, Any]) -> Store | None:
+    """The store version that a run began with, or None if its spec has to build it again."""
+    now = redacted(job.model_dump(mode="json"))
+    refuse_changes(
+        job.output, differences(*({key: side[key] for key in ("seed", "split")} for side in (recorded, now)))
+    )
+    if isinstance(job.data, Spec) and isinstance(recorded["data"], dict):
+        refuse_changes(job.output, differences(_content(recorded["data"]), _content(now["data"])))
+    url = job.data.store if isinstance(job.data, Spec) else job.data
+    fingerprint = recorded["provenance"]["store"]
+    if not storage.exists(storage.join(storage.absolute(url), f"versions/{fingerprint}.json")):
+        return None
+    store = open_store(url, fingerprint)
+    if isinstance(job.data, Spec) and not isinstance(recorded["data"], dict):
+        refuse_changes(job.output, differences(_content(store.manifest["spec"]), _content(now["data"])))
+    log.info(f"This run keeps store version {fingerprint}. Changed recordings or labels need a new output.")
+    return store
+
+
+def _recorded_split(output: str) -> pd.DataFrame | None:
+    with suppress(FileNotFoundError):
+        if _begun_stages(output):
+            return from_tsv(storage.read(storage.join(output, "split.tsv"))).set_axis(splits.COLUMNS, axis=1)
+    return None
+
+
+def jobs_by_fold(job: Job, data: Plan | Store) -> list[tuple[Job, pd.DataFrame | None]]:
+    """The job and its split, or one for each fold with `test: all`. Raises for any head that cannot train."""
+    targets = {
+        name: read_target(name, head, data.samples, data.participant_columns)
+        for name, head in job.finetune.items()
+    }
+    result: list[tuple[Job, pd.DataFrame | None]] = [(job, None)]
+    if job.split is not None:
+        folds = splits.group_folds(job.split, data.samples, next(iter(targets.values()), None), job.seed)
+        jobs = [job] if job.split.test != "all" else [_fold_job(job, fold) for fold in sorted(set(folds))]
+        # Folds follow the first head's labels, so a new head must not move what has been trained on.
+        recorded = [_recorded_split(each.output) for each in jobs]
+        if kept := [table.set_index("group").fold for table in recorded if table is not None]:
+            folds = kept[0].reindex(folds.index).fillna(folds)
+        result = [
+            (each, splits.assign(each.split or job.split, folds) if table is None else table)
+            for each, table in zip(jobs, recorded, strict=True)
+        ]
+    for each, table in result:
+        parts = splits.partition(each.split, table, data.samples)
+        for name, target in targets.items():
+            splits.check_head(name, target, parts, data.samples)
+        for stage, settings in _begun_stages(each.output).items():
+            if stage in stage_names(each):
+                trained = {key: value for key, value in settings.items() if key not in ("store", "split.tsv")}
+                refuse_changes(each.output, differences(trained, stage_settings(each, stage)))
+    return result
+
+
+def _fold_job(job: Job, fold: str) -> Job:
+    assert job.split is not None
+    if not re.fullmatch(r"[\w .-]+", fold):
+        raise UserError(f"split.folds: the fold {fold!r} cannot name a folder. Use letters and digits.")
+    split = job.split.model_copy(update={"test": fold})
+    return job.model_copy(update={"output": storage.join(job.output, f"fold-{fold}"), "split": split})
+
+
+def check_unchanged(run: Run) -> None:
+    """The store and the split's members, which are known only once the store is there."""
+    for stage, settings in _begun_stages(run.job.output).items():
+        if stage in stage_names(run.job):
+            refuse_changes(run.job.output, differences(settings, run.settings(stage)))
+
+
+def record(job: Job, store: Store, split: pd.DataFrame | None) -> None:
+    provenance = {"store": store.fingerprint, "versions": {name: version(name) for name in _LIBRARIES}}
+    resolved = redacted(job.model_dump(mode="json")) | {"provenance": provenance}
+    text = yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True)
+    storage.write(storage.join(job.output, "job.yaml"), text.encode())
+    if job.split is not None and split is not None:
+        name = job.split.group if job.split.group not in splits.COLUMNS else "group"
+        storage.write(storage.join(job.output, "split.tsv"), to_tsv(split.rename(columns={"group": name})))

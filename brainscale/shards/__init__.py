@@ -1,0 +1,1 @@
+"""The store: its plan, writer, reader and stream."""

@@ -1,0 +1,107 @@
+"""Reading a store: its tables, its cleaned recordings, and single samples by byte range."""
+
+import io
+import json
+import tarfile
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from brainscale import storage
+from brainscale.errors import DamagedError, UserError
+
+FORMAT, FORMAT_VERSION = "brainscale-store", 1
+# The columns that are ours. All others are the user's labels.
+RECORDING_COLUMNS = ["time_points", "array", "missing_units"]
+SAMPLE_COLUMNS = ["key", "recording", "start", "length", "shard", "offset", "size", "checksum"]
+
+
+@dataclass(frozen=True)
+class Sample:
+    key: str
+    signal: np.ndarray  # windows × units × time
+    neighbours: np.ndarray  # windows × units × k, -1 where there is none
+    present: np.ndarray  # units; False where the recording has no signal
+
+    @property
+    def nbytes(self) -> int:
+        return self.signal.nbytes + self.neighbours.nbytes + self.present.nbytes
+
+
+def array_name(signal: np.ndarray) -> str:
+    return storage.digest(
+        [signal.shape, signal.dtype.str, storage.checksum(np.ascontiguousarray(signal).data)]
+    )
+
+
+def read_array(store_url: str, name: str) -> np.ndarray:
+    """Zarr reads an absent chunk as zeros, so the values are checked against the array's name."""
+    import zarr
+
+    url = storage.join(store_url, "recordings.zarr", name)
+    fs, path = storage.filesystem(url)
+    try:
+        source = zarr.storage.FsspecStore.from_mapper(fs.get_mapper(path), read_only=True)
+        signal = np.asarray(zarr.open_array(source, mode="r")[:])
+    except (FileNotFoundError, ValueError, RuntimeError) as error:
+        raise DamagedError(f"{url} cannot be decoded: {error}") from error
+    if array_name(signal) != name:
+        raise DamagedError(f"{url} fails its checksum")
+    return signal
+
+
+class Store:
+    """One version of a store, which later sharding does not disturb."""
+
+    def __init__(self, url: str, manifest: dict[str, Any]) -> None:
+        self.url, self.manifest = url, manifest
+        self.fingerprint: str = manifest["fingerprint"]
+        self.participant_columns: list[str] = manifest["participant_columns"]
+        self.units, self.recordings, self.samples = map(self._table, ("units", "recordings", "samples"))
+        self._places = [self.samples[name].array for name in ("key", "shard", "offset", "size", "checksum")]
+
+    def _table(self, name: str) -> pd.DataFrame:
+        entry = self.manifest["tables"][name]
+        data = storage.read_checked(storage.join(self.url, entry["path"]), entry["checksum"])
+        return pd.read_parquet(io.BytesIO(data))
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> Sample:
+        key, shard, offset, size, checksum = (column[index] for column in self._places)
+        try:
+            data = storage.read_checked(
+                storage.join(self.url, shard), checksum, int(offset), int(offset + size)
+            )
+        except DamagedError as error:
+            raise DamagedError(
+                f"Sample {key} cannot be read: {error}. Restore that shard, or delete it and shard again."
+            ) from error
+        with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as tar:
+            members = {m.name.partition(".")[2]: data[m.offset_data : m.offset_data + m.size] for m in tar}
+        signal, neighbours = (
+            np.load(io.BytesIO(members[f"{name}.npy"])) for name in ("signal", "neighbours")
+        )
+        present = np.ones(signal.shape[1], bool)
+        present[json.loads(members["json"])["missing_units"]] = False
+        return Sample(key, signal, neighbours, present)
+
+    def recording(self, index: int) -> np.ndarray:
+        """The cleaned signal, units × time. Missing units are zero."""
+        return read_array(self.url, self.recordings["array"].iloc[index])
+
+
+def open_store(url: Any, fingerprint: str | None = None) -> Store:
+    """Opens the newest version of the store at a path or URL, or the version with this fingerprint."""
+    url = storage.absolute(str(url))
+    name = f"versions/{fingerprint}.json" if fingerprint else "manifest.json"
+    try:
+        return Store(url, storage.read_versioned(storage.join(url, name), FORMAT, FORMAT_VERSION))
+    except FileNotFoundError:
+        raise UserError(
+            f"There is no store at {url}: {name} does not exist. Check the folder or bucket, "
+            "or build it with `brainscale shard`."
+        ) from None

@@ -1,0 +1,49 @@
+"""SIGTERM, SIGUSR1 and Ctrl-C: they end a command cleanly, and training checkpoints first."""
+
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+
+
+class Interrupted(BaseException):
+    def __init__(self, number: int) -> None:
+        super().__init__(f"Stopped by {signal.Signals(number).name}. Run the same command to go on.")
+        self.exit_code = 128 + number
+
+
+@contextmanager
+def _handled_by(handler: Callable[[int, Any], None]) -> Iterator[None]:
+    before = {number: signal.signal(number, handler) for number in _SIGNALS}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, previous)
+
+
+@contextmanager
+def interrupt_at_once() -> Iterator[None]:
+    def handler(number: int, _: Any) -> None:
+        raise Interrupted(number)
+
+    with _handled_by(handler):
+        yield
+
+
+@contextmanager
+def interrupt_later() -> Iterator[Callable[[], bool]]:
+    """Yields whether a signal has come, and raises it on exit. A second Ctrl-C does not wait."""
+    received: list[int] = []
+
+    def handler(number: int, _: Any) -> None:
+        if number == signal.SIGINT and number in received:
+            raise Interrupted(number)
+        received.append(number)
+
+    with _handled_by(handler):
+        yield lambda: bool(received)
+    if received:
+        raise Interrupted(received[0])

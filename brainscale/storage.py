@@ -1,0 +1,229 @@
+"""The one fsspec layer. Every location is a path or a URL, and every write is whole or absent."""
+
+import glob as patterns
+import hashlib
+import json
+import os
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from brainscale.errors import BrainscaleError, DamagedError, StorageError, UserError
+
+# botocore's standard mode backs off exponentially: ten attempts ride out about a minute's outage.
+_S3_ATTEMPTS = 10
+_S3_CONNECTIONS = 32
+
+
+def absolute(location: str) -> str:
+    """The same location in a form that holds in another working directory."""
+    return location.rstrip("/") if "://" in location else os.path.abspath(os.path.expanduser(location))
+
+
+def join(root: str, *names: str) -> str:
+    for name in names:
+        root = name if "://" in name or name.startswith("/") else f"{root.rstrip('/')}/{name}"
+    return root
+
+
+def redact(text: str) -> str:
+    """Removes passwords and signed queries from the URLs in `text`."""
+    text = re.sub(r"(?<=://)[^/\s]+@", "", text)
+    return re.sub(r"(https?://[^\s?]+)\?[^\s=]+=\S*", r"\1", text)
+
+
+def checksum(data: bytes | memoryview) -> str:
+    """SHA-256, cut to 128 bits."""
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+def digest(value: Any) -> str:
+    """The checksum of anything that JSON can hold."""
+    return checksum(json.dumps(value, sort_keys=True).encode())
+
+
+def filesystem(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
+    options: dict[str, Any] = {}
+    if url.startswith(("s3://", "s3a://")):
+        attempts = int(os.environ.get("AWS_MAX_ATTEMPTS", _S3_ATTEMPTS))
+        retries = {"mode": "standard", "total_max_attempts": attempts}
+        options = {
+            "use_listings_cache": False,
+            "config_kwargs": {"retries": retries, "max_pool_connections": _S3_CONNECTIONS},
+        }
+    try:
+        return fsspec.url_to_fs(url, **options)
+    except (ImportError, ValueError) as error:
+        raise UserError(f"{url}: {error}. Check the URL.") from error
+
+
+@contextmanager
+def _access(url: str, verb: str) -> Iterator[tuple[fsspec.AbstractFileSystem, str]]:
+    """Names the location and the cause of any failure but an absent or an existing file."""
+    try:
+        yield filesystem(url)
+    except (BrainscaleError, FileExistsError):
+        raise
+    except Exception as error:  # each file system raises its own client's exceptions
+        if isinstance(error, FileNotFoundError) and verb != "write":
+            raise
+        message = f"Cannot {verb} {url}: {str(error).rstrip('.') or type(error).__name__}."
+        if isinstance(
+            error, PermissionError | FileNotFoundError | NotADirectoryError | IsADirectoryError
+        ) or ("credential" in str(error).lower()):
+            remedy = "the bucket, its policy and the AWS_* credentials" if "://" in url else "its permissions"
+            raise UserError(f"{message} Check the location and {remedy}.") from error
+        raise StorageError(message) from error
+
+
+def read(url: str, start: int | None = None, end: int | None = None) -> bytes:
+    with _access(url, "read") as (fs, path):
+        return fs.cat_file(path, start=start, end=end)
+
+
+def read_input(url: str) -> bytes:
+    """Reads a file that the user named."""
+    try:
+        return read(url)
+    except FileNotFoundError:
+        raise UserError(f"{url} does not exist. Check the path.") from None
+
+
+def read_checked(url: str, expected: str, start: int | None = None, end: int | None = None) -> bytes:
+    """Reads bytes whose checksum is known. They are fetched a second time before they count as damaged."""
+    for _ in range(2):
+        try:
+            data = read(url, start, end)
+        except FileNotFoundError:
+            problem = "is missing"
+        except StorageError:
+            # S3 refuses a range that starts past the end, where a local file just gives nothing.
+            if start is None or info(url)["size"] > start:
+                raise
+            problem = "is cut short"
+        else:
+            if checksum(data) == expected:
+                return data
+            problem = "is cut short" if end and len(data) < end - (start or 0) else "fails its checksum"
+    raise DamagedError(f"{url} {problem}")
+
+
+def open_stream(url: str, block_size: int) -> IO[bytes]:
+    with _access(url, "read") as (fs, path):
+        return fs.open(path, "rb", block_size=block_size)
+
+
+def write(url: str, data: bytes | bytearray, *, exclusive: bool = False) -> None:
+    """With `exclusive`, raises FileExistsError unless this call created the file."""
+    with _access(url, "write") as (fs, path):
+        if not isinstance(fs, LocalFileSystem):
+            fs.pipe_file(path, data, mode="create" if exclusive else "overwrite")
+            return
+        target = Path(path)
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+        except FileExistsError:
+            raise NotADirectoryError(f"{target.parent} is a file") from None
+        partial = target if exclusive else target.with_name(f".{uuid.uuid4().hex}.partial")
+        file = partial.open("xb")
+        try:
+            with file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(target)
+        except BaseException:
+            partial.unlink(missing_ok=True)
+            raise
+
+
+def write_json(url: str, value: Any) -> None:
+    write(url, json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False).encode() + b"\n")
+
+
+def read_json(url: str) -> Any:
+    try:
+        return json.loads(read(url))
+    except ValueError as error:
+        raise DamagedError(f"{url} is not valid JSON: {error}") from error
+
+
+def check_format(description: Any, url: str, kind: str, version: int) -> None:
+    if not isinstance(description, dict) or description.get("format") != kind:
+        raise UserError(f"{url} does not describe a {kind.replace('-', ' ')}. Check the location.")
+    if (found := description.get("format_version")) != version:
+        raise UserError(
+            f"{url} has format version {found}, and this release reads {version}. Upgrade brainscale."
+        )
+
+
+def read_versioned(url: str, kind: str, version: int) -> dict[str, Any]:
+    """Reads the JSON file that describes a store or a model."""
+    description = read_json(url)
+    check_format(description, url, kind, version)
+    return description
+
+
+def info(url: str) -> dict[str, Any]:
+    with _access(url, "read") as (fs, path):
+        return fs.info(path)
+
+
+def exists(url: str) -> bool:
+    """Unlike fsspec's, this does not take a failed request for an absent file."""
+    try:
+        return bool(info(url))
+    except FileNotFoundError:
+        return False
+
+
+def stamp(url: str) -> list[Any]:
+    """Changes whenever the file does, and is found without reading it where the file system allows."""
+    details = info(url)
+    marks = [str(details[key]) for key in ("ETag", "etag", "mtime", "Last-Modified") if details.get(key)]
+    return [details["size"], marks or checksum(read(url))]
+
+
+def names(folder: str) -> list[str]:
+    """The sorted names in a folder, which may be absent."""
+    with suppress(FileNotFoundError), _access(folder, "list") as (fs, path):
+        entries = (entry.rstrip("/") for entry in fs.ls(path, detail=False))
+        return sorted(entry.rsplit("/", 1)[-1] for entry in entries if entry != path.rstrip("/"))
+    return []
+
+
+def glob(root: str, pattern: str) -> list[str]:
+    """The sorted matches, relative to `root`."""
+    with suppress(FileNotFoundError), _access(root, "list") as (fs, path):
+        fs.ls(path, detail=False)  # glob would take a refusal for an empty folder
+        prefix = path.rstrip("/") + "/"
+        return sorted(match.removeprefix(prefix) for match in fs.glob(patterns.escape(prefix) + pattern))
+    return []
+
+
+def remove(url: str) -> None:
+    """Removes a file, if it is there."""
+    with suppress(FileNotFoundError), _access(url, "delete") as (fs, path):
+        fs.rm_file(path)
+
+
+def remove_folder(folder: str) -> None:
+    """Removes a folder that holds only files. fsspec's `rm` would expand wildcards in its name."""
+    for name in names(folder):
+        remove(join(folder, name))
+    fs, path = filesystem(folder)
+    if isinstance(fs, LocalFileSystem):
+        with suppress(OSError):
+            fs.rmdir(path)
+
+
+def check_writable(folder: str) -> None:
+    probe = join(folder, f".write-check-{uuid.uuid4().hex}")
+    write(probe, b"")
+    remove(probe)

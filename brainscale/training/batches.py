@@ -1,0 +1,102 @@
+"""Which samples a step takes, and how they are dealt to ranks and micro-batches."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import tee
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from brainscale import storage
+from brainscale.models.inputs import Batch
+from brainscale.shards.store import Sample
+from brainscale.shards.stream import Stream
+from brainscale.training.ranks import Ranks
+
+
+def derived_seed(*keys: int | str) -> int:
+    return int(storage.digest(keys)[:15], 16)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A global batch as equal micro-batches. Places beyond the batch's samples are padding."""
+
+    micro_batch_size: int
+    accumulation: int
+
+    @classmethod
+    def of(cls, batch_size: int, workers: int, largest_micro_batch: int | None) -> "Layout":
+        per_rank = math.ceil(batch_size / workers)
+        accumulation = math.ceil(per_rank / (largest_micro_batch or per_rank))
+        return cls(math.ceil(per_rank / accumulation), accumulation)
+
+    @property
+    def per_rank(self) -> int:
+        return self.micro_batch_size * self.accumulation
+
+
+@dataclass(frozen=True)
+class Draw:
+    """A global batch: the store's indices, and the seed of its randomness where it is for training."""
+
+    indices: np.ndarray
+    seed: int | None = None
+
+
+def training_draws(indices: np.ndarray, batch_size: int, seed: int, steps: range) -> Iterator[Draw]:
+    """Each epoch visits every sample once. The draw of a step depends on the seed and the step alone."""
+    per_epoch, order = math.ceil(len(indices) / batch_size), None
+    for step in steps:
+        epoch, position = divmod(step - 1, per_epoch)
+        if order is None or position == 0:
+            order = np.random.default_rng([seed, epoch]).permutation(indices)
+        yield Draw(order[position * batch_size : (position + 1) * batch_size], derived_seed(seed, step))
+
+
+def evaluation_draws(indices: np.ndarray, batch_size: int) -> list[Draw]:
+    return [Draw(indices[start : start + batch_size]) for start in range(0, len(indices), batch_size)]
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    batch: Batch
+    indices: np.ndarray  # in the store; -1 for padding
+    weights: Tensor  # 1 over the global batch's count; 0 for padding
+
+
+def deal(
+    draws: Iterable[Draw], stream: Stream, layout: Layout, ranks: Ranks
+) -> Iterator[tuple[Draw, list[MicroBatch]]]:
+    """This rank's micro-batches of each draw. It fetches only their samples."""
+    first, size = ranks.rank * layout.per_rank, layout.micro_batch_size
+    draws, ahead = tee(draws)
+    fetched = stream.read(draw.indices[first : first + layout.per_rank].tolist() for draw in ahead)
+    blank = _blank(stream)
+    for draw, samples in zip(draws, fetched, strict=True):
+        indices = np.full(layout.per_rank, -1)
+        indices[: len(samples)] = draw.indices[first : first + layout.per_rank]
+        samples += [blank] * (layout.per_rank - len(samples))
+        micro_batches = []
+        for start in range(0, layout.per_rank, size):
+            batch, own = Batch.of(samples[start : start + size]), indices[start : start + size]
+            if draw.seed is not None:
+                batch = replace(
+                    batch, seeds=tuple(derived_seed(draw.seed, first + start + i) for i in range(size))
+                )
+            weights = torch.tensor((own >= 0) / len(draw.indices), dtype=torch.float32, device=ranks.device)
+            micro_batches.append(MicroBatch(batch.to(ranks.device), own, weights))
+        yield draw, micro_batches
+
+
+def _blank(stream: Stream) -> Sample:
+    """Fills the places of weight zero, so that every rank makes the same calls."""
+    store = stream.store
+    spec, units = store.manifest["spec"], len(store.units)
+    rows = spec["windows"]["per_sample"], units
+    signal = np.zeros((*rows, store.samples.length.min()), np.float32)
+    return Sample(
+        "", signal, np.full((*rows, spec["graph"]["neighbours"]), -1, np.int32), np.ones(units, bool)
+    )

@@ -1,0 +1,160 @@
+"""Saving and restoring a stage's state. Uploads and metrics go through one thread, behind the training."""
+
+import logging
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self
+
+from torch import Tensor, nn
+
+from brainscale import storage
+from brainscale.config.job import Stage
+from brainscale.errors import BrainscaleError, DamagedError
+from brainscale.runs import metrics
+from brainscale.runs.checkpoint_folder import CheckpointFolder
+from brainscale.runs.lease import Lease
+from brainscale.training import rank_files
+from brainscale.training.engine import Engine
+from brainscale.training.shares import Share
+
+log = logging.getLogger(__name__)
+
+
+class BestWeights:
+    """This rank's share of the weights that validated best. They travel in every checkpoint."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self.found: dict[str, Any] | None = None  # step and loss
+        self.values: dict[str, Tensor] = {
+            name: share.tensors["value"].to("cpu", copy=True) for name, share in engine.shares().items()
+        }
+
+    def offer(self, step: int, loss: float) -> None:
+        if self.found is None or loss < self.found["loss"]:
+            self.found = {"step": step, "loss": loss}
+            for name, share in self._engine.shares().items():
+                self.values[name].copy_(share.tensors["value"])
+
+    def apply(self) -> None:
+        if self.found is not None:
+            for name, share in self._engine.shares().items():
+                share.tensors["value"].copy_(self.values[name])
+            self._engine.adopt_shares(self.found["step"])
+
+
+class Checkpoints:
+    def __init__(
+        self,
+        url: str,
+        stage: Stage,
+        settings: dict[str, Any],
+        lease: Lease,
+        engine: Engine,
+        best: BestWeights | None,
+    ) -> None:
+        self._url, self._stage, self._settings, self._lease = url, stage, settings, lease
+        self._engine, self._ranks, self._best = engine, engine.ranks, best
+        self._folder = CheckpointFolder(url)
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoints")
+        self._pending: deque[Future[None]] = deque()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: Any, *_: object) -> None:
+        # Also after a failure, so that the last good checkpoint is committed.
+        self._thread.shutdown()
+        if failure is None:
+            self.raise_failures()
+
+    def _shares(self) -> tuple[dict[str, Share], list[str]]:
+        shares = self._engine.shares()
+        if self._best is not None:
+            for name, share in shares.items():
+                share.tensors["best"] = self._best.values[name]
+        return shares, list(next(iter(shares.values())).tensors)
+
+    def restore(self, initial: Callable[[], nn.Module]) -> int:
+        """Loads the newest checkpoint that is complete and sound, and returns its step, or else 0."""
+        ranks, spoilt = self._ranks, False
+        for step in ranks.exchange(self._folder.steps() if ranks.rank == 0 else None)[0]:
+            manifest, problem = None, None
+            try:
+                if manifest := self._folder.manifest(step):
+                    self._read(step, manifest)
+            except DamagedError as error:
+                problem = str(error)
+            outcomes = ranks.exchange((manifest is not None, problem))
+            spoilt |= any(complete for complete, _ in outcomes)
+            if problems := [problem for _, problem in outcomes if problem]:
+                log.warning(f"The checkpoint of step {step} is damaged and will not be used: {problems[0]}")
+            elif manifest and all(complete for complete, _ in outcomes):
+                self._engine.adopt_shares(step)
+                if self._best is not None:
+                    self._best.found = manifest["best"]
+                return step
+        if spoilt:  # by the part of a damaged checkpoint that was read
+            self._engine.reset(initial())
+        return 0
+
+    def _read(self, step: int, manifest: dict[str, Any]) -> None:
+        files = {self._folder.url(step, name): entry for name, entry in manifest["files"].items()}
+        for url in list(files)[self._ranks.rank :: self._ranks.size]:
+            rank_files.check_header(url, files[url])
+        rank_files.read_into(self._shares()[0], files, manifest["kinds"])
+
+    def offer_as_best(self, step: int, loss: float) -> None:
+        if self._best is not None:
+            self._best.offer(step, loss)
+
+    def save(self, step: int, lines: list[metrics.Line]) -> None:
+        """Returns once the state is copied. It first waits for the save before, so there is only one copy."""
+        self.raise_failures(wait=True)
+        shares, kinds = self._shares()
+        manifest = {
+            "settings": self._settings,
+            "best": self._best and self._best.found,
+            "kinds": kinds,
+            "shapes": {name: list(shape) for name, shape in self._engine.shapes.items()},
+        }
+        name, (data, blocks) = f"rank-{self._ranks.rank:05d}.safetensors", rank_files.pack(shares, kinds)
+
+        def upload() -> dict[str, Any]:
+            self._write_metrics(lines)  # first, so that a committed step always has its lines
+            storage.write(self._folder.url(step, name), data)
+            return {name: rank_files.describe(data, blocks, kinds)}
+
+        self._pending.append(self._thread.submit(self._commit, step, manifest, upload))
+
+    def _commit(self, step: int, manifest: dict[str, Any], upload: Callable[[], dict[str, Any]]) -> None:
+        files = {name: entry for part in self._together(upload) for name, entry in part.items()}
+        if self._ranks.rank == 0:
+            self._lease.check()
+            self._folder.commit(step, manifest | {"files": files})
+            self._folder.prune(step, self._stage.keep_last, self._stage.keep_every)
+
+    def _together(self, work: Callable[[], Any]) -> list[Any]:
+        """Every rank's result. If one rank fails, all raise its error instead of waiting for it."""
+        try:
+            result = work()
+        except BrainscaleError as error:
+            result = error
+        results = self._ranks.exchange(result, background=True)
+        if errors := [result for result in results if isinstance(result, BrainscaleError)]:
+            raise errors[0]
+        return results
+
+    def write_metrics(self, lines: list[metrics.Line]) -> None:
+        if self._ranks.rank == 0:
+            self._pending.append(self._thread.submit(self._write_metrics, lines))
+
+    def _write_metrics(self, lines: list[metrics.Line]) -> None:
+        self._lease.check()
+        if self._ranks.rank == 0:
+            metrics.write_segment(self._url, lines)
+
+    def raise_failures(self, wait: bool = False) -> None:
+        while self._pending and (wait or self._pending[0].done()):
+            self._pending.popleft().result()

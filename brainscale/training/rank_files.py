@@ -1,0 +1,99 @@
+"""One rank's checkpoint file: safetensors, cut into blocks that can be read and checked one by one.
+
+A block is up to `_BLOCK_VALUES` consecutive elements of one parameter, once for each kind of state.
+"""
+
+import json
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from brainscale import storage
+from brainscale.errors import DamagedError
+from brainscale.training.shares import Share
+
+# A rank that loads another layout reads at most this much too many, at each end of each share.
+_BLOCK_VALUES = 2**18
+_READ_THREADS = 8
+
+
+class Block(NamedTuple):
+    parameter: str
+    offset: int
+    count: int  # type: ignore[assignment]
+    start: int  # in the file
+    checksum: str = ""
+
+    def end(self, kinds: int) -> int:
+        return self.start + 4 * kinds * self.count
+
+
+def pack(shares: dict[str, Share], kinds: list[str]) -> tuple[bytearray, list[Block]]:
+    """The file's bytes, which are the only copy that is made of the state."""
+    blocks, header, size = [], {}, 0
+    for name, share in shares.items():
+        for offset in range(share.offset, share.offset + share.count, _BLOCK_VALUES):
+            count = min(_BLOCK_VALUES, share.offset + share.count - offset)
+            blocks.append(Block(name, offset, count, size))
+            for kind in kinds:
+                entry = {"dtype": "F32", "shape": [count], "data_offsets": [size, size := size + 4 * count]}
+                header[f"{name}/{kind}@{offset}"] = entry
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    head = len(text).to_bytes(8, "little") + text
+    data = bytearray(len(head) + size)
+    data[: len(head)] = head
+    blocks = [block._replace(start=block.start + len(head)) for block in blocks]
+    for block in blocks:
+        share = shares[block.parameter]
+        rows = torch.frombuffer(data, dtype=torch.float32, count=len(kinds) * block.count, offset=block.start)
+        for kind, row in zip(kinds, rows.view(len(kinds), -1), strict=True):
+            row.copy_(share.tensors[kind].narrow(0, block.offset - share.offset, block.count))
+    return data, blocks
+
+
+def describe(data: bytearray, blocks: list[Block], kinds: list[str]) -> dict[str, Any]:
+    """The file's entry in the manifest."""
+    view, header = memoryview(data), blocks[0].start if blocks else len(data)
+    return {
+        "size": len(data),
+        "header": [header, storage.checksum(view[:header])],
+        "blocks": [b._replace(checksum=storage.checksum(view[b.start : b.end(len(kinds))])) for b in blocks],
+    }
+
+
+def check_header(url: str, entry: dict[str, Any]) -> None:
+    size, checksum = entry["header"]
+    storage.read_checked(url, checksum, 0, size)
+    if storage.info(url)["size"] != entry["size"]:
+        raise DamagedError(f"{url} has the wrong size")
+
+
+def _overlapping(
+    shares: dict[str, Share], files: dict[str, dict[str, Any]]
+) -> Iterator[tuple[str, Block, range]]:
+    for url, entry in files.items():
+        for block in map(Block._make, entry["blocks"]):
+            share = shares[block.parameter]
+            if common := range(
+                max(block.offset, share.offset), min(block.offset + block.count, share.offset + share.count)
+            ):
+                yield url, block, common
+
+
+def read_into(shares: dict[str, Share], files: dict[str, dict[str, Any]], kinds: list[str]) -> None:
+    """Fills the shares from the blocks that overlap them, whatever layout wrote `files` (entries by URL)."""
+
+    def read(item: tuple[str, Block, range]) -> None:
+        url, block, common = item
+        data = storage.read_checked(url, block.checksum, block.start, block.end(len(kinds)))
+        rows = np.frombuffer(data, np.float32).reshape(len(kinds), -1)
+        share, first = shares[block.parameter], common.start - block.offset
+        for kind, row in zip(kinds, torch.tensor(rows[:, first : first + len(common)]), strict=True):
+            share.tensors[kind].narrow(0, common.start - share.offset, len(common)).copy_(row)
+
+    with ThreadPoolExecutor(_READ_THREADS) as pool:
+        list(pool.map(read, _overlapping(shares, files)))

@@ -1,0 +1,69 @@
+"""The workers of a job, and the few collectives that training needs."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from brainscale.config.job import Compute
+from brainscale.errors import UserError
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int
+    size: int
+    device: torch.device
+    # For checkpoints, whose thread must not interleave its calls with the training loop's.
+    background: Any
+
+    def sum(self, values: Tensor) -> Tensor:
+        total = values.detach().to(self.device, copy=True).contiguous()
+        dist.all_reduce(total)
+        return total
+
+    def concatenate(self, values: Tensor) -> Tensor:
+        parts = [torch.empty_like(values) for _ in range(self.size)]
+        dist.all_gather(parts, values.detach().contiguous())
+        return torch.cat(parts)
+
+    def exchange(self, value: Any, background: bool = False) -> list[Any]:
+        """Every rank's value."""
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.background if background else None)
+        return values
+
+
+def uses_gpus(compute: Compute) -> bool:
+    if compute.device == "cuda" and not torch.cuda.is_available():
+        raise UserError("compute.device is cuda, but torch sees no GPU. Check the driver, or use cpu.")
+    return compute.device != "cpu" and torch.cuda.is_available()
+
+
+def stay_on_loopback() -> None:
+    """For jobs on one machine. gloo would otherwise look up the host's name and listen there."""
+    loopback = "lo" if "lo" in psutil.net_if_addrs() else "lo0"
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = loopback
+
+
+@contextmanager
+def join_ranks(gpu: int | None, threads: int, **rendezvous: Any) -> Iterator[Ranks]:
+    """`rendezvous` goes to `init_process_group`; without it, torchrun's environment is used."""
+    device = torch.device("cpu" if gpu is None else f"cuda:{gpu}")
+    if gpu is not None:
+        torch.cuda.set_device(device)
+    # DeepSpeed picks its device from these.
+    os.environ |= {"DS_ACCELERATOR": device.type, "LOCAL_RANK": str(gpu or 0)}
+    torch.set_num_threads(threads)
+    dist.init_process_group("gloo" if gpu is None else "nccl", **rendezvous)
+    try:
+        yield Ranks(dist.get_rank(), dist.get_world_size(), device, dist.new_group(backend="gloo"))
+    finally:
+        if gpu is None:  # NCCL would wait here for ranks that may be stuck in a collective
+            dist.destroy_process_group()

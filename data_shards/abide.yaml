@@ -1,0 +1,11 @@
+# ABIDE I: resting fMRI as 200 parcel time series per person. Each whole recording is one sample.
+store: stores/abide
+source:
+  root: ${oc.env:BRAINSCALE_DATA}/abide
+  recordings: timeseries/sub-*.npy
+  repetition_time: repetition_time
+  dataset: abide
+units:
+  table: units.tsv
+clean: {detrend: true, standardize: true}
+graph: {neighbours: 30}
