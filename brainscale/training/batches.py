@@ -48,16 +48,21 @@ class Draw:
 
 def training_draws(indices: np.ndarray, batch_size: int, seed: int, steps: range) -> Iterator[Draw]:
     """Each epoch visits every sample once. The draw of a step depends on the seed and the step alone."""
-    per_epoch, order = math.ceil(len(indices) / batch_size), None
+    per_epoch, batches = math.ceil(len(indices) / batch_size), None
     for step in steps:
         epoch, position = divmod(step - 1, per_epoch)
-        if order is None or position == 0:
-            order = np.random.default_rng([seed, epoch]).permutation(indices)
-        yield Draw(order[position * batch_size : (position + 1) * batch_size], derived_seed(seed, step))
+        if batches is None or position == 0:
+            batches = _even_batches(np.random.default_rng([seed, epoch]).permutation(indices), batch_size)
+        yield Draw(batches[position], derived_seed(seed, step))
 
 
 def evaluation_draws(indices: np.ndarray, batch_size: int) -> list[Draw]:
-    return [Draw(indices[start : start + batch_size]) for start in range(0, len(indices), batch_size)]
+    return [Draw(batch) for batch in _even_batches(indices, batch_size)]
+
+
+def _even_batches(indices: np.ndarray, batch_size: int) -> list[np.ndarray]:
+    """A shortfall is spread over the batches, because a tiny last one would be a noisy step with no negatives."""
+    return np.array_split(indices, math.ceil(len(indices) / batch_size))
 
 
 @dataclass(frozen=True)

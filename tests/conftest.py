@@ -1,0 +1,49 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support import cohorts
+from tests.support.minio import Minio
+
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """CI supplies data and services, so there only the lack of a GPU excuses a skip."""
+    report = yield
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", f"Skipped in CI: {report.longrepr[-1]}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = os.environ.get("BRAINSCALE_DATA")
+    if not folder or not Path(folder, "haxby").is_dir():
+        pytest.skip("needs the public recordings: set BRAINSCALE_DATA")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def minio_server(tmp_path_factory):
+    if not shutil.which("minio"):
+        pytest.skip("needs a MinIO server: put `minio` on the PATH")
+    with Minio(tmp_path_factory.mktemp("minio")) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(minio_server, monkeypatch):
+    """The URL of an empty bucket, with the environment set up to reach it."""
+    for name, value in minio_server.environment().items():
+        monkeypatch.setenv(name, value)
+    return minio_server.new_bucket()
+
+
+@pytest.fixture(scope="session")
+def small_store(tmp_path_factory):
+    """Read-only: 24 subjects with recordings of unequal length, and one missing unit."""
+    return cohorts.small_store(tmp_path_factory.mktemp("small"))

@@ -1,0 +1,104 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from brainscale.config.job import Head, Split
+from brainscale.errors import UserError
+from brainscale.evaluation import splits
+from brainscale.evaluation.baselines import baseline
+from brainscale.evaluation.scores import at_level, score
+from brainscale.evaluation.targets import Target, read_target
+from tests.support.cohorts import build
+
+
+def cohort(subjects=60):
+    """Three samples per subject, two subjects per family, and a third of the families ill."""
+    subject = np.repeat(np.arange(subjects), 3)
+    family = subject // 2
+    columns = {"subject": subject.astype(str), "family": family, "fold": family % 4, "size": 512}
+    return pd.DataFrame(columns | {"path": "a.nii", "run": [1, 2, 3] * subjects, "dx": np.where(family % 3, "well", "ill")})
+
+
+def parts_of(samples, seed=0, **settings):
+    split, target = Split(**settings), read_target("head", Head(target="DX"), samples, ["dx"])
+    table = splits.assign(split, splits.group_folds(split, samples, target, seed))
+    parts = splits.partition(split, table, samples)
+    splits.check_head("head", target, parts, samples)
+    return parts
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_generated_splits_keep_groups_whole_and_are_stratified(seed):
+    samples = cohort()
+    parts = parts_of(samples, seed, group="family")
+    assert sorted(np.concatenate(list(parts.values()))) == list(range(len(samples)))
+    assert sum(samples.family[rows].nunique() for rows in parts.values()) == 30
+    assert (samples.dx[parts["test"]] == "ill").mean() == 1 / 3
+    assert samples.dx[parts["validation"]].nunique() == 2
+    again, other = (parts_of(samples, each, group="family")["test"].tolist() for each in (seed, seed + 1))
+    assert parts["test"].tolist() == again != other
+
+
+def test_named_folds_test_and_validate():
+    samples = cohort()
+    parts = parts_of(samples, folds="fold", test=1, validation=3)
+    assert [set(samples.fold[parts[name]]) for name in parts] == [{0, 2}, {3}, {1}]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"folds": "run"}, "subject 0 is in folds 1 and 2"),
+        ({"group": "site"}, "there is no column site"),
+        ({"group": "size"}, "there is no column size"),
+        ({"test": 7}, "there is no fold 7"),
+        ({"folds": 61}, "has 60 group"),
+        ({"validation": 0}, "is the test fold"),
+        ({"group": "run", "folds": 3}, "on two sides"),
+    ],
+)
+def test_a_split_that_would_leak_or_cannot_work_is_refused(settings, message):
+    with pytest.raises(UserError, match=message):
+        parts_of(cohort(), **settings)
+
+
+def test_a_blank_group_is_refused():
+    samples = cohort()
+    samples.loc[5, "family"] = None
+    with pytest.raises(UserError, match="family is blank"):
+        parts_of(samples, group="family")
+
+
+def test_scores_of_a_worked_example():
+    truth, p = np.array([0, 0, 0, 1.0]), np.array([0.1, 0.7, 0.2, 0.6])
+    expected = {"accuracy": 3 / 4, "balanced_accuracy": 5 / 6, "auroc": 2 / 3, "auc_pr": 1 / 2}
+    assert score(Target(truth, ["a", "b"], "sample", 1), truth, np.c_[1 - p, p]) == pytest.approx(expected)
+    assert score(Target(truth, ["a", "b"], "sample", 0), truth, np.c_[1 - p, p])["auc_pr"] == pytest.approx(11 / 12)
+    assert score(Target(truth, ["a", "b"], "sample", 1), truth[:3], np.c_[1 - p, p][:3])["auroc"] is None
+    assert score(Target(truth, None, "sample"), truth, 3 * truth[:, None]) == pytest.approx({"mae": 0.5, "mse": 1, "r": 1})
+
+
+def test_a_participants_target_is_scored_once_per_subject():
+    samples = cohort(4)
+    target = read_target("head", Head(target="dx"), samples, ["dx"])
+    rows, truth, outputs = at_level(target, samples, np.arange(3, 9), np.arange(6.0)[:, None])
+    assert (rows.subject.tolist(), truth.tolist(), outputs.tolist()) == (["1", "2"], [0, 1], [[1], [4]])
+
+
+@pytest.mark.parametrize(
+    ("name", "spec", "column", "metric", "published"),
+    [
+        ("haxby", {"units": {"mask": "derivatives/mask.nii.gz"}, "windows": {"length": 9, "at": "events"}}, "trial_type", "accuracy", 0.698),
+        ("abide", {"units": {"table": "units.tsv"}}, "diagnosis", "auroc", 0.740),
+    ],
+)
+def test_baselines_reach_the_data_sets_known_scores(tmp_path, shared_data, name, spec, column, metric, published):
+    pattern = {"haxby": "sub-*/func/*_bold.nii.gz", "abide": "timeseries/*.npy"}[name]
+    store = build(spec, store=str(tmp_path), source={"root": str(shared_data / name), "recordings": pattern})
+    target, scores = read_target("head", Head(target=column), store.samples, []), []
+    for fold in store.samples.fold.unique():
+        test = (store.samples.fold == fold).to_numpy()
+        _, outputs = baseline(store, target, np.flatnonzero(~test), np.flatnonzero(test))
+        scores.append(score(target, target.values[test], outputs)[metric])
+    print(np.mean(scores))
+    assert np.mean(scores) == pytest.approx(published, abs=0.02)

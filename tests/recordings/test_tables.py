@@ -1,0 +1,66 @@
+import pandas as pd
+import pytest
+
+from brainscale.errors import UserError
+from brainscale.recordings.tables import from_tsv, labels, numbers, read_table, to_tsv, typed
+from tests.support.cohorts import write
+
+CLEAN = "participant_id\tage\tgroup\nsub-1\t7.5\ta\nsub-2\tn/a\tb\n"
+
+
+def read(tmp_path, text):
+    return typed(read_table(write(tmp_path / "table.tsv", text), ["participant_id", "subject"]))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\t", ","),
+        CLEAN.replace("\t", ", "),
+        CLEAN.replace("\t", "   "),
+        CLEAN.replace("\t", ";").replace("7.5", "7,5"),
+        CLEAN.replace("7.5", "7,5"),
+        CLEAN.replace("participant_id", "Participant ID").replace("n/a", "NaN"),
+        CLEAN.replace("participant_id", "SUBJECT").replace("n/a", ""),
+        "Cohort of 2026, one subject per row\n\n" + CLEAN.replace("sub-2", "\t\t\n\nsub-2"),
+        CLEAN.replace("\n", "\t\n"),
+        '"participant_id","age","group"\n"sub-1","7,5","a"\n"sub-2","NA","b"',
+    ],
+)
+def test_a_table_as_people_save_it_gives_the_clean_result(tmp_path, text):
+    expected = pd.DataFrame({"participant_id": ["sub-1", "sub-2"], "age": [7.5, None], "group": ["a", "b"]})
+    pd.testing.assert_frame_equal(read(tmp_path, text).reset_index(drop=True), expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN.replace("participant_id", "who"), "no column named participant_id"),
+        (CLEAN.replace("group", "AGE"), "two columns named age"),
+        (CLEAN.replace("\t", ",").replace("7.5", "7,5"), "line 2, has more cells"),
+        (CLEAN.replace("\ta\n", '\t"a\n'), "quotes"),
+        (CLEAN.replace("\ta\n", "\té\n").encode("latin-1"), "not UTF-8"),
+    ],
+)
+def test_an_unclear_table_is_refused_with_the_cause(tmp_path, text, message):
+    with pytest.raises(UserError, match=message):
+        read(tmp_path, text)
+
+
+@pytest.mark.parametrize(("cell", "message"), [("1,250", "decimals or thousands"), ("12 s", "Write a number")])
+def test_an_unclear_number_names_its_line(cell, message):
+    with pytest.raises(UserError, match=f"line 4: .*{message}"):
+        numbers(pd.Series(["3", cell], [3, 4], name="onset"), "line")
+
+
+def test_codes_stay_text_and_spellings_of_a_label_merge():
+    assert typed(pd.DataFrame({"family": ["007", "12"]})).family.tolist() == ["007", "12"]
+    assert labels(pd.Series(["ASD", "asd", "ASD", "None"])).tolist() == ["ASD", "ASD", "ASD", "None"]
+
+
+def test_text_that_we_write_is_no_formula_and_reads_back():
+    table = pd.DataFrame({"group": ["=1+1", "@x", "-1", "-cmd", "a\tb", "NA"]})
+    assert to_tsv(table).decode().splitlines()[1:5] == ["'=1+1", "'@x", "-1", "'-cmd"]
+    pd.testing.assert_frame_equal(from_tsv(to_tsv(table)), table)
