@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from brainscale import storage
 from brainscale.config.job import Job
@@ -30,12 +30,12 @@ def run_job(job: Job, only: str | None = None, max_steps: int | None = None) -> 
     if not (stages := [stage for stage in stage_names(job) if stage.startswith(only or "")]):
         raise UserError(f"The job has no {only} section. Add one, or use `brainscale run`.")
     if job.compute.launcher == "direct":
-        from brainscale.training.direct_launcher import direct_launcher
+        from brainscale.training.direct_launcher import DirectLauncher
 
-        with direct_launcher(job.compute) as launcher:
+        with closing(DirectLauncher(job.compute)) as launcher:
             if launcher.ranks.rank == 0:
                 return _lead(job, stages, None, lambda work: launcher.launch(work, max_steps))
-            launcher.launch(None, max_steps)
+            launcher.launch([], max_steps)
             return {}
     with RayRuntime() as runtime:
 

@@ -89,8 +89,8 @@ def _serve_head(folder: str) -> None:
     import ray
 
     try:
-        context = ray.init("local", include_dashboard=False, log_to_driver=False, _temp_dir=folder)
-        print(context.address_info["gcs_address"], file=answer, flush=True)
+        ray.init("local", include_dashboard=False, log_to_driver=False, _temp_dir=folder)
+        print(ray.get_runtime_context().gcs_address, file=answer, flush=True)
         sys.stdin.read()
     finally:
         ray.shutdown()

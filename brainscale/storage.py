@@ -1,7 +1,6 @@
 """The one fsspec layer. Every location is a path or a URL, and every write is whole or absent."""
 
 import glob as patterns
-import hashlib
 import json
 import os
 import re
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import fsspec
+import xxhash
 from fsspec.implementations.local import LocalFileSystem
 
 from brainscale.errors import BrainscaleError, DamagedError, StorageError, UserError
@@ -39,8 +39,7 @@ def redact(text: str) -> str:
 
 
 def checksum(data: bytes | memoryview) -> str:
-    """SHA-256, cut to 128 bits."""
-    return hashlib.sha256(data).hexdigest()[:32]
+    return xxhash.xxh3_128_hexdigest(data)
 
 
 def digest(value: Any) -> str:
@@ -123,7 +122,13 @@ def write(url: str, data: bytes | bytearray, *, exclusive: bool = False) -> None
     """With `exclusive`, raises FileExistsError unless this call created the file."""
     with _access(url, "write") as (fs, path):
         if not isinstance(fs, LocalFileSystem):
-            fs.pipe_file(path, data, mode="create" if exclusive else "overwrite")
+            try:
+                fs.pipe_file(path, data, mode="create" if exclusive else "overwrite")
+            except OSError as error:
+                # s3fs passes S3's refusal of a conditional write on as "invalid argument".
+                if exclusive and exists(url):
+                    raise FileExistsError(url) from error
+                raise
             return
         target = Path(path)
         try:

@@ -1,11 +1,13 @@
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.support import cohorts
+from tests.support import cohorts, commands
 from tests.support.minio import Minio
+from tests.support.proxy import Proxy
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
@@ -47,3 +49,28 @@ def bucket(minio_server, monkeypatch):
 def small_store(tmp_path_factory):
     """Read-only: 24 subjects with recordings of unequal length, and one missing unit."""
     return cohorts.small_store(tmp_path_factory.mktemp("small"))
+
+
+@pytest.fixture
+def proxy(bucket, minio_server, monkeypatch):
+    """Stands between brainscale and the bucket."""
+    with Proxy(minio_server.port) as running:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{running.port}")
+        yield running
+
+
+@pytest.fixture(scope="session")
+def reference(small_store, tmp_path_factory):
+    """Read-only: the small job's output, from one process that was never interrupted."""
+    output = tmp_path_factory.mktemp("reference")
+    commands.run(cohorts.small_job(small_store.url, output, compute={"zero_stage": 0}))
+    return output
+
+
+@pytest.fixture
+def loopback_only():
+    """A command prefix that runs in a network namespace with nothing but loopback."""
+    prefix = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"], capture_output=True).returncode:
+        pytest.skip("needs network namespaces, with `unshare` and `ip`")
+    return prefix

@@ -28,7 +28,7 @@ Name = Annotated[str, StringConstraints(pattern=r"^\w[\w-]*$")]
 
 class Split(Section):
     group: Text = "subject"
-    folds: int | Text = Field(5, union_mode="left_to_right")
+    folds: int | Text = Field(default=5, union_mode="left_to_right")
     test: Label = "0"
     validation: Label | None = None
 
@@ -38,14 +38,14 @@ class Compute(Section):
     workers: PositiveInt = 1
     device: Literal["auto", "cpu", "cuda"] = "auto"
     threads: PositiveInt | None = None
-    zero_stage: int = Field(2, ge=0, le=3)
+    zero_stage: int = Field(default=2, ge=0, le=3)
     precision: Literal["fp32", "bf16"] = "fp32"
     micro_batch_size: PositiveInt | None = None
     persistence_threshold: NonNegativeInt = 100_000
     read_ahead: PositiveInt = 2
     cache_mb: NonNegativeInt = 256
     restarts: NonNegativeInt = 3
-    lease_seconds: float = Field(60, ge=2)
+    lease_seconds: float = Field(default=60, ge=2)
 
 
 class Stage(Section):
@@ -57,7 +57,7 @@ class Stage(Section):
     warmup: Fraction = 0.05
     clip: PositiveFloat = 1.0
     checkpoint_every: PositiveInt = 50
-    keep_last: int = Field(3, ge=1)
+    keep_last: int = Field(default=3, ge=1)
     keep_every: PositiveInt | None = None
 
     def settings(self) -> dict[str, Any]:
@@ -89,7 +89,7 @@ class Head(Stage):
 class Job(Section):
     data: Spec | Text
     output: Text
-    seed: int = Field(0, ge=0, lt=2**63)
+    seed: int = Field(default=0, ge=0, lt=2**63)
     split: Split | None = Split()
     model: BrainMambaConfig = BrainMambaConfig()
     compute: Compute = Compute()
@@ -119,7 +119,8 @@ def load_job(url: str, overrides: Sequence[str] = ()) -> Job:
     """Overrides that start with `data.` go to the dataset spec."""
     for_spec = [override.removeprefix("data.") for override in overrides if override.startswith("data.")]
     values = resolve(read_yaml(url), [item for item in overrides if not item.startswith("data.")], url)
-    data, origin = values.get("data"), f"{url}: data"
+    data: Any = values.get("data")
+    origin = f"{url}: data"
     if isinstance(data, str) and data.lower().endswith((".yaml", ".yml")):
         data, origin = read_yaml(data), data
     if isinstance(data, dict):

@@ -48,10 +48,10 @@ class BrainMambaConfig(Section):
     messages: Literal["mean", "sum"] = "mean"
     pooling: Literal["mean", "last"] = "mean"
     dropout: Fraction = 0.1
-    contrastive: float = Field(1.0, ge=0)
+    contrastive: float = Field(default=1.0, ge=0)
     contrastive_units: PositiveInt = 64
-    temperature: float = Field(0.2, gt=0)
-    reconstruction: float = Field(5.0, ge=0)
+    temperature: float = Field(default=0.2, gt=0)
+    reconstruction: float = Field(default=5.0, ge=0)
     hidden_units: Fraction = 0.25
 
     @model_validator(mode="before")
@@ -71,7 +71,7 @@ class BrainMambaConfig(Section):
 class FSTMambaConfig(Section):
     """The defaults are the paper's."""
 
-    depths: tuple[PositiveInt, ...] = Field((2, 2, 6, 2), min_length=1)
+    depths: tuple[PositiveInt, ...] = Field(default=(2, 2, 6, 2), min_length=1)
     widths: tuple[PositiveInt, ...] = (24, 48, 96, 192)
     steps: tuple[PositiveInt, ...] = (4, 4, 2, 1)
     state: PositiveInt = 16

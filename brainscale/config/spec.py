@@ -28,7 +28,7 @@ class Source(Section):
     root: Text
     recordings: Text
     participants: OneOrMore | None = None
-    repetition_time: float | Text | None = Field(None, union_mode="left_to_right")
+    repetition_time: float | Text | None = Field(default=None, union_mode="left_to_right")
     dataset: Text | None = None
     space: Text | None = None
     mask: Text | None = None

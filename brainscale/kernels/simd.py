@@ -10,14 +10,16 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import njit, types
+from numba import extending, njit, types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import models, overload, register_model
 
 LANES = 8
 LOG2E = 1 / math.log(2)
 
 Vector = Any  # exists only in compiled code
+# Callers leave out an intrinsic's first argument, which Numba's own annotations do not allow for.
+intrinsic: Callable[[Any], Any] = extending.intrinsic
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INTS = ir.VectorType(ir.IntType(32), LANES)
 

@@ -30,12 +30,15 @@ def dynamic_connectivity(batch: Batch, anatomy: Anatomy, window: int) -> tuple[T
     """dFNC in a window that slides by one time point, through each of a sample's windows in turn.
 
     Returns batch × frames × components × components, and masks of the frames and of the components.
+    A sample shorter than the window has one frame, over all of it.
     """
-    if (shortest := int(batch.lengths.min())) < window:
-        raise ValueError(f"This model needs at least {window} time points, and a sample has {shortest}.")
     with torch.autocast(batch.signal.device.type, enabled=False):
         pooled, has_units = anatomy.pool(batch.masked_signal(), batch.present)
-        frames = pooled.unfold(-1, window, 1).transpose(2, 3).flatten(1, 2)
-        frames = _unit_length(frames, frames.new_ones(1, 1, 1, window))
-        complete = batch.in_time[:, window - 1 :].repeat(1, pooled.shape[1])
-        return frames @ frames.mT, complete, has_units
+        window, windows = min(window, pooled.shape[-1]), pooled.shape[1]
+        observed = batch.in_time.unfold(1, window, 1)
+        frames = (
+            _unit_length(pooled.unfold(-1, window, 1), observed[:, None, None]).transpose(2, 3).flatten(1, 2)
+        )
+        complete = observed.all(-1)
+        complete[:, 0] = True
+        return frames @ frames.mT, complete.repeat(1, windows), has_units

@@ -13,6 +13,10 @@ from brainscale.models.fst_mamba import FSTMamba
 from brainscale.models.inputs import Anatomy, Batch, Shape
 from brainscale.models.sequences import dropout
 
+# AdamW moves a weight by about the learning rate per step. Without this, the per-unit weights, which start at
+# zero, would need many more steps than the rest of the head.
+_GAIN = 30.0
+
 
 class UnitReadout(nn.Module):
     """A linear readout with weights per unit, of low rank: each output weighs one feature over the units."""
@@ -23,12 +27,7 @@ class UnitReadout(nn.Module):
         self.weight = nn.Parameter(torch.zeros(units, rank))
 
     def forward(self, encodings: Tensor) -> Tensor:
-        return (self.features(encodings) * self.weight).sum(1) * (GAIN / math.sqrt(encodings.shape[1]))
-
-
-import os
-
-GAIN = float(os.environ.get("GAIN", 10))
+        return (self.features(encodings) * self.weight).sum(1) * (_GAIN / math.sqrt(encodings.shape[1]))
 
 
 class Output(nn.Linear):

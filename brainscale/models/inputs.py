@@ -28,8 +28,8 @@ class Batch:
             row[..., :length] = sample.signal
         neighbours = np.stack([sample.neighbours for sample in samples])
         present = np.stack([sample.present for sample in samples])
-        arrays = signal, neighbours, present, np.array(lengths)
-        return cls(*(torch.from_numpy(array) for array in arrays), seeds=seeds)  # type: ignore[misc]
+        signals, graphs, masks = map(torch.from_numpy, (signal, neighbours, present))
+        return cls(signals, graphs, masks, torch.tensor(lengths), seeds)
 
     def to(self, device: torch.device) -> Self:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -55,7 +55,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Shape:
-    """What a model needs to know of a store's samples."""
+    """What a model needs to know of its training samples."""
 
     windows: int
     shortest: int

@@ -115,7 +115,7 @@ def _per_folder(dataset: bids.Dataset, table: pd.DataFrame, kind: str) -> pd.Dat
     spellings: dict[str, str] = {}
     rows: list[dict[str, Any]] = []
     for path in table.path:
-        row = {}
+        row: dict[str, Any] = {}
         if files := dataset.inherited(path, kind, "tsv"):
             if files[-1] not in listed:
                 listed[files[-1]] = _indexed(dataset.url(files[-1]), (column,), key).to_dict("index")

@@ -8,7 +8,7 @@ from typing import IO, Any, cast
 
 import nibabel as nib
 import numpy as np
-from isal import igzip, isal_zlib
+from isal import igzip, igzip_lib
 from nibabel.affines import apply_affine
 from nibabel.spatialimages import HeaderDataError
 from scipy import ndimage
@@ -60,7 +60,7 @@ def _opened(url: str, block_size: int) -> Iterator[tuple[Header, Iterator[np.nda
             yield header, _volumes(stream, start, raw, header)
     except FileNotFoundError:
         raise UserError(f"{url} does not exist. Check the path.") from None
-    except (OSError, EOFError, HeaderDataError, isal_zlib.error) as error:
+    except (OSError, EOFError, HeaderDataError, igzip_lib.IsalError) as error:
         raise UserError(f"{url} is not a readable NIfTI image: {error}. Replace the file.") from error
 
 

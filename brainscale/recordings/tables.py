@@ -46,7 +46,8 @@ def read_table(url: str, key: Sequence[str]) -> pd.DataFrame:
     `key` holds the accepted names of one required column, best first. That column marks the header row, and
     is renamed to the first name.
     """
-    text, found, problem = read_text(url), [], ""
+    text, problem = read_text(url), ""
+    found: list[tuple[Rows, str]] = []
     for separator in "\t;,| ":
         if separator == " " and any(len(rows[0][1]) > 1 for rows, _ in found):
             break

@@ -25,7 +25,7 @@ def write_segment(stage_url: str, lines: list[Line]) -> None:
 
 def read_metrics(stage_url: str) -> list[Line]:
     """Each step once, with the segments of a live or killed job."""
-    by_step = {}
+    by_step: dict[int, Line] = {}
     for url in [storage.join(stage_url, "metrics.jsonl"), *_segments(stage_url)]:
         with suppress(FileNotFoundError):
             by_step |= {line["step"]: line for line in map(json.loads, storage.read(url).splitlines())}

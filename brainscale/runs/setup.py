@@ -72,9 +72,8 @@ def _content(spec: dict[str, Any]) -> dict[str, Any]:
 def pinned_store(job: Job, recorded: dict[str, Any]) -> Store | None:
     """The store version that a run began with, or None if its spec has to build it again."""
     now = redacted(job.model_dump(mode="json"))
-    refuse_changes(
-        job.output, differences(*({key: side[key] for key in ("seed", "split")} for side in (recorded, now)))
-    )
+    for key in ("seed", "split"):
+        refuse_changes(job.output, differences(recorded[key], now[key], key))
     if isinstance(job.data, Spec) and isinstance(recorded["data"], dict):
         refuse_changes(job.output, differences(_content(recorded["data"]), _content(now["data"])))
     url = job.data.store if isinstance(job.data, Spec) else job.data

@@ -1,8 +1,7 @@
 """The workers of a job, and the few collectives that training needs."""
 
+import atexit
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,18 +51,19 @@ def stay_on_loopback() -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = loopback
 
 
-@contextmanager
-def join_ranks(gpu: int | None, threads: int, **rendezvous: Any) -> Iterator[Ranks]:
-    """`rendezvous` goes to `init_process_group`; without it, torchrun's environment is used."""
+def join_ranks(gpu: int | None, threads: int, **rendezvous: Any) -> Ranks:
+    """`rendezvous` goes to `init_process_group`; without it, torchrun's environment is used.
+
+    The group lasts as long as the process, because DeepSpeed keeps handles to it.
+    """
     device = torch.device("cpu" if gpu is None else f"cuda:{gpu}")
     if gpu is not None:
         torch.cuda.set_device(device)
     # DeepSpeed picks its device from these.
     os.environ |= {"DS_ACCELERATOR": device.type, "LOCAL_RANK": str(gpu or 0)}
     torch.set_num_threads(threads)
-    dist.init_process_group("gloo" if gpu is None else "nccl", **rendezvous)
-    try:
-        yield Ranks(dist.get_rank(), dist.get_world_size(), device, dist.new_group(backend="gloo"))
-    finally:
-        if gpu is None:  # NCCL would wait here for ranks that may be stuck in a collective
-            dist.destroy_process_group()
+    if not dist.is_initialized():
+        dist.init_process_group("gloo" if gpu is None else "nccl", **rendezvous)
+        if gpu is None:  # NCCL would wait for ranks that may be stuck in a collective
+            atexit.register(dist.destroy_process_group)
+    return Ranks(dist.get_rank(), dist.get_world_size(), device, dist.new_group(backend="gloo"))

@@ -3,19 +3,16 @@
 import logging
 import math
 import os
-import socket
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import ray
 import ray.train
 from ray.train.backend import Backend, BackendConfig
-from ray.train.collective import broadcast_from_rank_zero
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from brainscale import signals
@@ -32,7 +29,8 @@ _POLL_SECONDS = 0.1
 
 
 class _OwnRendezvous(Backend):
-    """Ray's torch back end would open a store that listens on every interface, so workers make their own."""
+    """Ray's torch back end opens a TCPStore, which listens on every interface and looks its peers up in the
+    DNS. The workers meet through a file instead."""
 
     share_cuda_visible_devices = True
 
@@ -65,16 +63,9 @@ class _RemoteMonitor(logging.Handler):
         return self._rank == 0 and self._stop.done()
 
 
-def _rendezvous(rank: int, size: int) -> Any:
-    from torch.distributed import TCPStore
-
-    listener = socket.create_server((ray.util.get_node_ip_address(), 0)) if rank == 0 else None
-    host, port = broadcast_from_rank_zero(listener and listener.getsockname()[:2])
-    descriptor = listener.detach() if listener else None
-    return TCPStore(host, port, size, rank == 0, timedelta(minutes=10), master_listen_fd=descriptor)
-
-
 def _work(config: dict[str, Any]) -> None:
+    from torch.distributed import FileStore
+
     from brainscale.training.ranks import join_ranks, stay_on_loopback
 
     context, mailbox = ray.train.get_context(), config["mailbox"]
@@ -83,18 +74,17 @@ def _work(config: dict[str, Any]) -> None:
     if config["gpus"]:
         gpu = os.environ["CUDA_VISIBLE_DEVICES"].split(",").index(str(ray.get_gpu_ids()[0]))
     stay_on_loopback()
-    with join_ranks(
-        gpu, config["threads"], store=_rendezvous(rank, size), rank=rank, world_size=size
-    ) as ranks:
-        from brainscale.training.stages import run_stages
+    meeting = os.path.join(config["folder"], f"{context.get_experiment_name()}.rendezvous")
+    ranks = join_ranks(gpu, config["threads"], store=FileStore(meeting, size), rank=rank, world_size=size)
+    from brainscale.training.stages import run_stages
 
-        try:
-            run_stages(config["work"], config["max_steps"], ranks, monitor)
-        except BrainscaleError as error:
-            # Posted before the other ranks lose their connection, so that the cause is what is reported.
-            ray.get(mailbox.post.remote("error", error))
-            raise
-        ray.get(mailbox.post.remote("done", None))
+    try:
+        run_stages(config["work"], config["max_steps"], ranks, monitor)
+    except BrainscaleError as error:
+        # Posted before the other ranks lose their connection, so that the cause is what is reported.
+        ray.get(mailbox.post.remote("error", error))
+        raise
+    ray.get(mailbox.post.remote("done", None))  # so that earlier messages have arrived
 
 
 def _gpus(compute: Compute) -> bool:
@@ -114,7 +104,7 @@ def launch(compute: Compute, work: Work, max_steps: int | None, folder: Path) ->
     """After a worker's death, all start again, and the run folder alone says from where."""
     cores, gpus = ray.cluster_resources()["CPU"] / compute.workers, _gpus(compute)
     mailbox = ray.remote(num_cpus=0)(Mailbox).remote()
-    config = {"work": work, "max_steps": max_steps, "mailbox": mailbox, "gpus": gpus}
+    config = {"work": work, "max_steps": max_steps, "mailbox": mailbox, "gpus": gpus, "folder": folder}
     config["threads"] = compute.threads or max(1, int(cores))
     resources = {"CPU": min(1, math.floor(100 * cores) / 100)} | ({"GPU": 1} if gpus else {})
 

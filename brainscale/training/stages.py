@@ -59,7 +59,7 @@ class Worker:
         self.store = store = open_store(run.store_url, run.fingerprint)
         self.stream = Stream(store, self.job.compute.read_ahead, self.job.compute.cache_mb * 2**20)
         self.parts = partition(self.job.split, run.split, store.samples)
-        lengths = store.samples.length
+        lengths = store.samples.length.iloc[self.parts["train"]]
         self.shape = Shape(
             store.manifest["spec"]["windows"]["per_sample"], int(lengths.min()), int(lengths.max())
         )

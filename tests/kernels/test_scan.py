@@ -50,7 +50,9 @@ def test_block_agrees_with_mambapy(monkeypatch, backend, batch, length, width, s
     theirs = MambaBlock(MambaConfig(width, 1, d_state=state, d_conv=conv, expand_factor=expand))
     theirs.load_state_dict(ours.state_dict())
     x, upstream = torch.randn(2, batch, length, width)
-    assert_relative(outputs_and_gradients(ours, x, upstream), outputs_and_gradients(theirs, x, upstream), 1e-4)
+    assert_relative(
+        outputs_and_gradients(ours, x, upstream), outputs_and_gradients(theirs, x, upstream), 1e-4
+    )
 
 
 @pytest.mark.parametrize("shape", [(1, 2100, 32), (2, 1100, 32), (70, 33, 32)])

@@ -30,7 +30,9 @@ def test_eq5_selective_ssm():
     w_delta, w_b, w_c = m.x_proj.weight.split([1, 3, 3])
     state, expected = torch.zeros(16, 3).double(), []
     for t in range(6):
-        past = sum(m.conv1d.weight[:, 0, 3 - lag] * (w_input @ normed[t - lag]) for lag in range(min(t, 3) + 1))
+        past = sum(
+            m.conv1d.weight[:, 0, 3 - lag] * (w_input @ normed[t - lag]) for lag in range(min(t, 3) + 1)
+        )
         x = F.silu(past + m.conv1d.bias)
         delta = F.softplus(m.dt_proj(w_delta @ x))
         state = torch.exp(delta[:, None] * -m.A_log.exp()) * state + torch.outer(delta * x, w_b @ x)

@@ -73,14 +73,17 @@ def literal(fst, dfnc, present, extra):
             size, zero = size // 2, torch.zeros_like(next(iter(z.values())))
             corners = [(0, 0), (0, size), (size, 0), (size, size)]
             z = {
-                (i, j): torch.cat([z.get((i + a, j + b), zero) for a, b in corners], 1) @ fst.merges[index - 1].weight.T
+                (i, j): torch.cat([z.get((i + a, j + b), zero) for a, b in corners], 1)
+                @ fst.merges[index - 1].weight.T
                 for i, j in {(i % size, j % size) for i, j in z}
             }
         z = literal_stage(stage, z, size)
     return fst.norm(torch.stack(list(z.values())).mean((0, 1)))
 
 
-@pytest.mark.parametrize(("size", "missing", "frames"), [(8, [], 5), (7, [], 5), (5, [1], 3), (10, [0, 9], 1)])
+@pytest.mark.parametrize(
+    ("size", "missing", "frames"), [(8, [], 5), (7, [], 5), (5, [1], 3), (10, [0, 9], 1)]
+)
 def test_the_whole_model_equals_the_literal_one(size, missing, frames):
     fst = randomised(FSTMamba(CONFIG, 3))
     dfnc, extra = torch.randn(1, 5, size, size).double(), torch.randn(1, size, 3).double()
@@ -118,6 +121,16 @@ def test_dfnc_is_pearson_in_a_sliding_window():
         np.testing.assert_allclose(dfnc[0, 6 * window + start], expected, atol=1e-6)
     assert in_time.tolist() == [[True] * 12, ([True] * 4 + [False] * 2) * 2]
     assert present[1].tolist() == [unit != 3 for unit in by_component] and present.shape[1] == UNITS
+
+
+def test_a_sample_shorter_than_the_window_has_one_frame():
+    layout, short = anatomy(), sample(0, 3)
+    for samples in ([short], [short, sample(1, 9)]):
+        dfnc, in_time, _ = dynamic_connectivity(batch(samples), layout, 5)
+        np.testing.assert_allclose(
+            dfnc[0, 0], np.corrcoef(short.signal[0, layout.component.argsort()]), atol=1e-6
+        )
+        assert in_time[0].sum() == 1
 
 
 def test_the_encoders_channels_start_at_zero():

@@ -26,11 +26,16 @@ def test_scans_and_sessions_tables_join_and_where_selects(tmp_path):
         save_image(raw / f"sub-01/ses-{session}/func/{name}", bold())
     write(raw / "participants.tsv", "participant_id\tage\tsex\nsub-01\t30\tF\n")
     write(raw / "sub-01/sub-01_sessions.tsv", "session_id\tAge\nses-2\t32\n")
-    write(raw / "sub-01/ses-2/sub-01_ses-2_scans.tsv", "filename\tfold\nfunc/sub-01_ses-2_task-a_bold.nii.gz\t4\n")
+    write(
+        raw / "sub-01/ses-2/sub-01_ses-2_scans.tsv",
+        "filename\tfold\nfunc/sub-01_ses-2_task-a_bold.nii.gz\t4\n",
+    )
     source = {"recordings": "sub-*/**/*_bold.nii"}
     both = plan(spec, source=source)
     assert both.recordings.Age.tolist() == [30, 32] and both.participant_columns == ["sex"]
-    assert plan(spec, source=source | {"where": {"session": "02", "SEX": "f"}}).recordings.fold.tolist() == [4]
+    assert plan(spec, source=source | {"where": {"session": "02", "SEX": "f"}}).recordings.fold.tolist() == [
+        4
+    ]
 
 
 def test_events_that_do_not_fit_are_left_out_and_counted(tmp_path):
@@ -68,7 +73,9 @@ def test_a_mistake_is_explained(tmp_path, file, text, changes, message):
         plan(spec, **changes)
 
 
-@pytest.mark.parametrize(("array", "message"), [(np.ones((13, 30)), "Transpose it"), (np.ones((9, 13), object), "object")])
+@pytest.mark.parametrize(
+    ("array", "message"), [(np.ones((13, 30)), "Transpose it"), (np.ones((9, 13), object), "object")]
+)
 def test_an_array_that_is_not_time_by_units_is_refused(tmp_path, array, message):
     spec = series_cohort(tmp_path, subjects=2)
     np.save(tmp_path / "raw/sub-01.npy", array)

@@ -117,7 +117,11 @@ def test_the_repetition_time_comes_from_spec_then_sidecar_then_header(tmp_path, 
 
 
 def test_systems_come_from_a_label_image_on_any_grid(tmp_path, spec):
-    flipped = np.diag([-9.0, 30, 30, 1]) + np.outer([4.5, 0, 0, 0], [0, 0, 0, 1]) + np.outer([-2, 0, 0, 0], [0, 0, 0, 1])
+    flipped = (
+        np.diag([-9.0, 30, 30, 1])
+        + np.outer([4.5, 0, 0, 0], [0, 0, 0, 1])
+        + np.outer([-2, 0, 0, 0], [0, 0, 0, 1])
+    )
     save_image(tmp_path / "raw/systems.nii", np.array([[[7]], [[0]]], np.int16), flipped)
     units = plan(spec, units={"systems": "systems.nii"}).units
     assert (units.system == np.where(units.x >= 0, "7", units.system[0])).all() and units.system[0] != "7"
@@ -129,7 +133,13 @@ def test_systems_come_from_a_label_image_on_any_grid(tmp_path, spec):
         ("mask.nii.gz", 1.0, 300, {}, "only 0% of mask.nii.gz lies inside"),
         ("mask.nii.gz", 0.0, 0, {}, "is empty"),
         ("mask.nii.gz", np.linspace(0, 1, 4), 0, {}, "holds fractions"),
-        ("space-MNI152NLin6Asym_mask.nii", 1.0, 0, {"space": "T1w"}, "MNI152NLin6Asym and T1w.*never registers"),
+        (
+            "space-MNI152NLin6Asym_mask.nii",
+            1.0,
+            0,
+            {"space": "T1w"},
+            "MNI152NLin6Asym and T1w.*never registers",
+        ),
         ("space-MNI152NLin6Asym_mask.nii", 1.0, 0, {}, "declares no space"),
         ("mni152", None, 0, {}, "declares no space"),
         ("mni152", None, 0, {"space": "T1w"}, "different spaces"),

@@ -49,7 +49,9 @@ def test_an_unclear_table_is_refused_with_the_cause(tmp_path, text, message):
         read(tmp_path, text)
 
 
-@pytest.mark.parametrize(("cell", "message"), [("1,250", "decimals or thousands"), ("12 s", "Write a number")])
+@pytest.mark.parametrize(
+    ("cell", "message"), [("1,250", "decimals or thousands"), ("12 s", "Write a number")]
+)
 def test_an_unclear_number_names_its_line(cell, message):
     with pytest.raises(UserError, match=f"line 4: .*{message}"):
         numbers(pd.Series(["3", cell], [3, 4], name="onset"), "line")

@@ -96,7 +96,11 @@ def flip(path):
     path.write_bytes(data)
 
 
-DAMAGE = {"fails its checksum": flip, "is cut short": lambda p: p.write_bytes(p.read_bytes()[:900]), "is missing": Path.unlink}
+DAMAGE = {
+    "fails its checksum": flip,
+    "is cut short": lambda p: p.write_bytes(p.read_bytes()[:900]),
+    "is missing": Path.unlink,
+}
 
 
 @pytest.mark.parametrize("problem", DAMAGE)

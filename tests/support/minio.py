@@ -28,7 +28,14 @@ class Minio:
             "MINIO_BROWSER": "off",
             "HOME": str(self.folder),
         }
-        command = ["minio", "server", "--quiet", "--address", f"127.0.0.1:{self.port}", str(self.folder / "data")]
+        command = [
+            "minio",
+            "server",
+            "--quiet",
+            "--address",
+            f"127.0.0.1:{self.port}",
+            str(self.folder / "data"),
+        ]
         self.process = subprocess.Popen(command, env=os.environ | settings, stdout=subprocess.DEVNULL)
         for _ in range(300):
             with socket.socket() as probe:
@@ -53,7 +60,9 @@ class Minio:
 
     def client(self):
         endpoint = f"http://127.0.0.1:{self.port}"
-        return s3fs.S3FileSystem(key=ACCESS_KEY, secret=SECRET_KEY, endpoint_url=endpoint, use_listings_cache=False)
+        return s3fs.S3FileSystem(
+            key=ACCESS_KEY, secret=SECRET_KEY, endpoint_url=endpoint, use_listings_cache=False
+        )
 
     def new_bucket(self):
         name = f"bucket-{uuid.uuid4().hex[:8]}"

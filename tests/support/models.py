@@ -33,7 +33,9 @@ def batch(samples, seeds=None):
 
 
 def config(preset="small", **changes):
-    return BrainMambaConfig(**{"preset": preset, "width": 8, "state": 3, "patch": 4, "bottleneck": 5} | changes)
+    return BrainMambaConfig(
+        **{"preset": preset, "width": 8, "state": 3, "patch": 4, "bottleneck": 5} | changes
+    )
 
 
 def randomised(module):
@@ -49,5 +51,7 @@ def model(kind, preset="small", windows=1):
     """kind: pretrained, brainmamba or fst-mamba."""
     torch.manual_seed(0)
     name, outputs = ("brainmamba", 0) if kind == "pretrained" else (kind, 3)
-    architecture = Architecture(name, Shape(windows, 9, 20), config(preset), FSTMambaConfig(**TINY_FST), outputs)
+    architecture = Architecture(
+        name, Shape(windows, 9, 20), config(preset), FSTMambaConfig(**TINY_FST), outputs
+    )
     return randomised(architecture.build(anatomy()))

@@ -1,0 +1,123 @@
+"""Streams from a MinIO server on loopback: ours beside stock WebDataset, and the training loop's wait.
+
+Usage: python -m benchmarks.streaming        (needs `minio` and `curl` on the PATH)
+"""
+
+import json
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import webdataset
+
+from brainscale import open_store
+from brainscale.runs.metrics import read_metrics
+from brainscale.shards.stream import Stream
+from brainscale.training.batches import training_draws
+from tests.support.cohorts import build, merged, series_cohort
+from tests.support.commands import run
+from tests.support.minio import Minio
+from tests.support.proxy import Proxy
+
+DELAY, ROUNDS, BATCH = 0.03, 5, 16
+# Units, time points per sample, samples per recording (and so per shard), recordings.
+SIZES = [(530, 9, 32, 24), (2048, 100, 32, 12), (4096, 500, 8, 8)]
+
+
+def _serve(upstream, ports, stop):
+    with Proxy(upstream, DELAY) as proxy:
+        ports.put(proxy.port)
+        stop.wait()
+
+
+@contextmanager
+def delayed(server):
+    """The port of a proxy in another process, where it does not share our interpreter lock."""
+    context = multiprocessing.get_context("spawn")
+    ports, stop = context.Queue(), context.Event()
+    process = context.Process(target=_serve, args=(server.port, ports, stop))
+    process.start()
+    try:
+        yield ports.get()
+    finally:
+        stop.set()
+        process.join()
+
+
+def point_at(server, port):
+    os.environ.update(server.environment(port))
+    server.client().clear_instance_cache()
+
+
+def public_store(server, folder, units, length, per_recording, recordings):
+    spec, bucket = series_cohort(folder, recordings, units), server.new_bucket()
+    for number, path in enumerate(sorted(folder.glob("raw/*.npy"))):
+        np.save(
+            path, np.random.default_rng(number).standard_normal((length * per_recording, units), np.float32)
+        )
+    point_at(server, server.port)
+    build(
+        merged(spec, store=bucket, windows={"length": length}, graph={"neighbours": 30, "over": "recording"})
+    )
+    # Stock WebDataset fetches with curl, which signs nothing.
+    name = bucket.removeprefix("s3://")
+    rule = {
+        "Effect": "Allow",
+        "Principal": "*",
+        "Action": "s3:GetObject",
+        "Resource": f"arn:aws:s3:::{name}/*",
+    }
+    policy = json.dumps({"Version": "2012-10-17", "Statement": [rule]})
+    server.client().call_s3("put_bucket_policy", Bucket=name, Policy=policy)
+    return bucket
+
+
+def ours(store):
+    draws = training_draws(np.arange(len(store)), BATCH, 0, range(1, len(store) // BATCH + 1))
+    return sum(map(len, Stream(store, 2, 0).read(draw.indices for draw in draws)))
+
+
+def stock(store):
+    endpoint = store.url.replace("s3:/", os.environ["AWS_ENDPOINT_URL"])
+    urls = [f"{endpoint}/{shard}" for shard in store.samples.shard.unique()]
+    return sum(1 for _ in webdataset.WebDataset(urls, shardshuffle=False).decode())
+
+
+def rate(read, store):
+    start = time.perf_counter()
+    assert read(store) == len(store)
+    return len(store) / (time.perf_counter() - start)
+
+
+def main():
+    with tempfile.TemporaryDirectory() as name, Minio(Path(name)) as server, delayed(server) as slow:
+        print("| sample | added per request | stock WebDataset, samples/s | ours, samples/s | ratio |")
+        print("|---|---|---|---|---|")
+        buckets = [public_store(server, Path(name, str(index)), *size) for index, size in enumerate(SIZES)]
+        for bucket in buckets:
+            for port, delay in ((server.port, 0), (slow, DELAY)):
+                point_at(server, port)
+                store = open_store(bucket)
+                rounds = [(rate(stock, store), rate(ours, store)) for _ in range(ROUNDS + 1)][1:]
+                theirs, own = map(statistics.median, zip(*rounds, strict=True))
+                size = store.samples["size"][0] / 1e6
+                print(
+                    f"| {size:.2f} MB | {1000 * delay:.0f} ms | {theirs:.0f} | {own:.0f} | {own / theirs:.2f} |"
+                )
+
+        compute = {"launcher": "direct", "cache_mb": 0}
+        run({"data": buckets[0], "output": f"{name}/run", "pretrain": {"steps": 100}, "compute": compute})
+        lines = read_metrics(f"{name}/run/pretrain")
+        waited, total = (sum(line[key] for line in lines) for key in ("data_wait", "seconds"))
+        print(
+            f"\nWith {1000 * DELAY:.0f} ms per request, 100 steps took {total:.0f} s and waited {waited / total:.2%}."
+        )
+
+
+if __name__ == "__main__":
+    main()

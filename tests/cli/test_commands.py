@@ -1,0 +1,117 @@
+"""The real command, on real Ray."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import yaml
+
+from tests.support.cohorts import AFFINE, save_image, save_yaml, series_cohort, small_job, voxel_cohort
+from tests.support.commands import COMMAND, assert_same_run, command, run
+
+ON_RAY = {"launcher": "ray", "workers": 2, "zero_stage": 3}
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.source.recordings=nothing/*.nii", "no files match nothing/*.nii"),
+        ("data.units.mask=far.nii", "only 0% of far.nii lies inside"),
+        ("pretrain.stepz=3", "unknown key pretrain.stepz"),
+        ("data.clean.detrnd=true", "spec.yaml: unknown key clean.detrnd"),
+        ("finetune.plain.target=mood", "finetune.plain.target: there is no column mood"),
+    ],
+)
+def test_bad_input_gets_one_message_before_ray_starts_or_anything_is_written(tmp_path, override, message):
+    spec = save_yaml(tmp_path / "spec.yaml", voxel_cohort(tmp_path))
+    job = save_yaml(tmp_path / "job.yaml", small_job(spec, tmp_path / "run", compute=ON_RAY))
+    save_image(tmp_path / "raw/far.nii", np.ones((2, 2, 2)), AFFINE + 500 * np.eye(4, k=3))
+    result = command("run", job, override)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 2 and message in line and ".yaml" in line
+    assert {path.name for path in tmp_path.iterdir()} == {"raw", "spec.yaml", "job.yaml"}
+
+
+def test_ray_gives_the_losses_of_one_process_and_contacts_only_loopback(tmp_path, reference, loopback_only):
+    if not shutil.which("strace"):
+        pytest.skip("needs strace")
+    job = save_yaml(tmp_path / "job.yaml", small_job(series_cohort(tmp_path), "run", compute=ON_RAY))
+    watch = [
+        "strace",
+        "-f",
+        "--seccomp-bpf",
+        "-qq",
+        "-o",
+        "calls",
+        "-e",
+        "trace=bind,connect,sendto,sendmsg,sendmmsg",
+    ]
+    # A deep temporary folder would make Ray's socket paths too long.
+    (deep := tmp_path / ("deep" * 20)).mkdir()
+    environment = os.environ | {"TMPDIR": str(deep)}
+    result = subprocess.run(
+        [*loopback_only, *watch, *COMMAND, "run", job],
+        cwd=tmp_path,
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    assert (
+        re.search(r"pretrain 10/10 +loss [\d.]+ +[\d.]+ samples/s", result.stderr)
+        and "auroc" in result.stdout
+    )
+    assert_same_run(tmp_path / "run", reference, tolerance=1e-4)
+    addresses = re.findall(
+        r'port=htons\((\d+)\)[^}]*?(?:inet_addr\(|AF_INET6, )"([^"]+)"', (tmp_path / "calls").read_text()
+    )
+    assert len(addresses) > 20 and "53" not in {port for port, _ in addresses}
+    assert {address for _, address in addresses} <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+def test_torchrun_trains_without_ray(tmp_path, small_store, reference, loopback_only):
+    job = save_yaml(
+        tmp_path / "job.yaml", small_job(small_store.url, tmp_path / "run", compute={"workers": 2})
+    )
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+    ]
+    result = subprocess.run(
+        [*loopback_only, *torchrun, "-m", "brainscale", "run", job], capture_output=True, text=True
+    )
+    assert result.returncode == 0 and "Ray" not in result.stderr and result.stdout.count("plain:") == 1, (
+        result.stderr
+    )
+    assert_same_run(tmp_path / "run", reference, tolerance=1e-4)
+
+
+def test_the_demo_finds_the_planted_difference_and_shuffled_labels_give_chance(tmp_path):
+    result = command("demo", tmp_path)
+    assert result.returncode == 0 and "simulated" in result.stderr, result.stderr
+    for head in ("brainmamba", "fst-mamba"):
+        assert json.loads((tmp_path / f"run/finetune/{head}/scores.json").read_text())["test"]["auroc"] >= 0.9
+
+    people = pd.read_csv(tmp_path / "simulated/participants.tsv", sep="\t")
+    people["group"] = np.random.default_rng(0).permutation(people.group)
+    people.to_csv(tmp_path / "simulated/participants.tsv", sep="\t", index=False)
+    job, spec = (
+        yaml.safe_load((tmp_path / name).read_text()) for name in ("demo-job.yaml", "demo-spec.yaml")
+    )
+    job |= {
+        "data": spec,
+        "output": str(tmp_path / "shuffled"),
+        "compute": {"launcher": "direct", "device": "cpu"},
+    }
+    # With 20 people in each group, chance gives an AUROC of 0.5 with a standard deviation of 0.09.
+    for scores in run(job | {"split": {"folds": 2}}).values():
+        assert scores["n"] == 40 and 0.25 < scores["test"]["auroc"] < 0.75

@@ -1,0 +1,151 @@
+"""Running jobs: in this process, on several gloo ranks, or through the real command."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import safetensors.numpy
+
+from brainscale import storage
+from brainscale.config.job import Job
+from brainscale.config.loading import validate
+from brainscale.pipeline import run_job
+from brainscale.runs.checkpoint_folder import CheckpointFolder
+from brainscale.runs.metrics import read_metrics
+
+ROOT = Path(__file__).parents[2]
+COMMAND = [sys.executable, "-m", "brainscale"]
+# The calls of `on_ranks`, on one rank.
+_RANK = """
+import json, sys, torch.distributed as dist
+from tests.support.commands import run
+store, rank, size, calls = json.loads(sys.argv[1])
+dist.init_process_group("gloo", store=dist.FileStore(store, size), rank=rank, world_size=size)
+for call in calls:
+    run(*call)
+    dist.barrier()
+"""
+
+
+def run(job, only=None, max_steps=None):
+    return run_job(validate(Job, job, "job"), only, max_steps)
+
+
+def on_ranks(size, calls):
+    """Makes each call of `run` on `size` ranks, which start only once."""
+    with tempfile.TemporaryDirectory() as folder:
+        environment = os.environ | {
+            "WORLD_SIZE": str(size),
+            "LOCAL_WORLD_SIZE": str(size),
+            "GLOO_SOCKET_IFNAME": "lo",
+        }
+        arguments = (json.dumps([f"{folder}/store", rank, size, calls]) for rank in range(size))
+        ranks = [
+            subprocess.Popen([sys.executable, "-c", _RANK, each], env=environment, cwd=ROOT)
+            for each in arguments
+        ]
+        try:
+            assert [rank.wait(500) for rank in ranks] == [0] * size
+        finally:
+            for rank in ranks:
+                rank.kill()
+
+
+def command(*arguments, **options):
+    return subprocess.run(
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=580, **options
+    )
+
+
+class Background:
+    """The command in a session of its own, as a shell or a scheduler would start it."""
+
+    def __init__(self, *arguments, prefix=(), **options):
+        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [*prefix, *COMMAND, *map(str, arguments)],
+            stdout=self._log,
+            stderr=self._log,
+            start_new_session=True,
+            **options,
+        )
+        self._seen = set()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+
+    @property
+    def output(self):
+        return os.pread(self._log.fileno(), 2**24, 0).decode()
+
+    def descendants(self):
+        """All that have been seen, whether or not they still run."""
+        if self.process.poll() is None:
+            self._seen |= set(psutil.Process(self.process.pid).children(recursive=True))
+        return self._seen
+
+    def workers(self):
+        return sorted(
+            (p for p in self.descendants() if _alive(p) and "RayTrainWorker" in p.name()), key=lambda p: p.pid
+        )
+
+    def wait_for(self, condition, seconds=240, pause=0.05):
+        deadline = time.monotonic() + seconds
+        while not condition():
+            assert self.process.poll() is None and time.monotonic() < deadline, self.output
+            time.sleep(pause)
+        self.descendants()
+
+    def finish(self):
+        """The exit code, once no process is left."""
+        code, deadline = self.process.wait(400), time.monotonic() + 30
+        while left := [process for process in self._seen if _alive(process)]:
+            assert time.monotonic() < deadline, f"left behind: {left}"
+            time.sleep(0.1)
+        return code
+
+
+def _alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def newest_checkpoint(output, stage="pretrain"):
+    folder = CheckpointFolder(f"{output}/{stage}")
+    return next((step for step in folder.steps() if storage.exists(folder.url(step, "manifest.json"))), 0)
+
+
+def history(output, stage):
+    """The metrics that do not depend on timing."""
+    timing = ("seconds", "data_wait", "samples_per_second")
+    return [{k: v for k, v in line.items() if k not in timing} for line in read_metrics(f"{output}/{stage}")]
+
+
+def weights(output, stage):
+    return safetensors.numpy.load(storage.read(f"{output}/{stage}/model/model.safetensors"))
+
+
+def assert_same_run(output, expected, stages=("pretrain", "finetune/plain", "finetune/fst"), tolerance=0.0):
+    """A tolerance of 0 asks for the same bits."""
+    for stage in stages:
+        ours, theirs = history(output, stage), history(expected, stage)
+        assert [line.keys() for line in ours] == [line.keys() for line in theirs] and ours
+        for line, other in zip(ours, theirs, strict=True):
+            np.testing.assert_allclose(
+                list(line.values()), list(other.values()), rtol=tolerance, err_msg=f"{stage} {line}"
+            )
+        reference = weights(expected, stage)
+        for name, value in weights(output, stage).items():
+            np.testing.assert_allclose(value, reference[name], rtol=0, atol=10 * tolerance, err_msg=name)

@@ -1,0 +1,124 @@
+import json
+import math
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import brainscale
+from brainscale.config.job import Compute, Stage
+from brainscale.errors import BrainscaleError
+from brainscale.training.batches import Layout, training_draws
+from brainscale.training.direct_launcher import DirectLauncher
+from brainscale.training.engine import Engine, parameter_groups
+from brainscale.training.loop import learning_rate
+from tests.support import models
+from tests.support.cohorts import build, merged, series_cohort, small_job, write
+from tests.support.commands import history, newest_checkpoint, run, weights
+
+
+def test_the_rate_warms_up_and_follows_a_cosine():
+    rates = [learning_rate(Stage(lr=2, warmup=0.2), step, 10) for step in range(1, 11)]
+    assert rates[:2] == [1, 2] and rates[5] == pytest.approx(1.01) and rates[9] == pytest.approx(0.02)
+
+
+def test_each_epoch_visits_every_sample_and_a_step_needs_no_history():
+    draws = list(training_draws(np.arange(10, 23), 5, 0, range(1, 7)))
+    first, second = (
+        np.concatenate([draw.indices for draw in part]).tolist() for part in (draws[:3], draws[3:])
+    )
+    assert sorted(first) == sorted(second) == list(range(10, 23)) and first != second
+    (fifth,) = training_draws(np.arange(10, 23), 5, 0, range(5, 6))
+    assert (fifth.indices.tolist(), fifth.seed) == (draws[4].indices.tolist(), draws[4].seed)
+
+
+def test_weight_decay_spares_the_decay_rates_and_the_skip():
+    model = models.model("fst-mamba")
+    decayed = {id(parameter) for parameter in parameter_groups(model, 0.1)[0]["params"]}
+    kinds = {name.rsplit(".")[-1] for name, parameter in model.named_parameters() if id(parameter) in decayed}
+    assert kinds == {"weight", "identity"}
+
+
+def test_zero_3_really_partitions_the_tests_models():
+    compute = Compute(launcher="direct", device="cpu", zero_stage=3, persistence_threshold=0)
+    model = models.model("brainmamba").float()
+    engine = Engine(model, Stage(), compute, Layout(1, 1), DirectLauncher(compute).ranks)
+    engine.backward(engine(brainscale.Batch.of([models.sample(0)])).sum())
+    assert all(p.numel() == 0 and p.ds_numel > 0 for p in model.parameters())
+    engine.close()
+
+
+@pytest.mark.parametrize("head", ["plain", "fst"])
+def test_an_exported_model_gives_the_runs_predictions(small_store, reference, head):
+    model = brainscale.load_model(reference / f"finetune/{head}/model")
+    table = pd.read_csv(reference / f"finetune/{head}/predictions.tsv", sep="\t", dtype={"subject": str})
+    samples = [small_store[i] for i in np.flatnonzero(small_store.samples.subject.isin(table.subject))]
+    with torch.no_grad():
+        probabilities = model(brainscale.Batch.of(samples)).softmax(1)
+    np.testing.assert_allclose(probabilities, table[[f"p_{name}" for name in model.classes]], atol=1e-5)
+    scores = json.loads((reference / f"finetune/{head}/scores.json").read_text())
+    assert (scores["level"], scores["n"]) == ("subject", 6)
+    assert scores["test"]["accuracy"] == (table.prediction == table.target).mean()
+
+
+def test_heads_start_from_the_pretrained_encoder_unless_told_otherwise(small_store, reference, tmp_path):
+    shutil.copytree(reference, tmp_path / "run", ignore=shutil.ignore_patterns("finetune"))
+    still = {"lr": 1e-12, "epochs": 1}
+    heads = {"plain": still, "fst": still, "new": {"target": "group", "init": "scratch", **still}}
+    run(small_job(small_store.url, tmp_path / "run", finetune=heads))
+    name = "encoder.bt.scans.0.mamba.in_proj.weight"
+    pretrained = weights(reference, "pretrain")[name]
+    carried = [np.allclose(weights(tmp_path / "run", f"finetune/{head}")[name], pretrained) for head in heads]
+    assert carried == [True, True, False]
+
+
+def test_the_epoch_is_chosen_on_validation_data_also_across_a_resume(small_store, tmp_path):
+    # Subject numbers cannot be learnt, so the head overfits.
+    head = {"target": "subject", "task": "regression", "epochs": 8, "lr": 0.03, "warmup": 0.9}
+    job = merged(small_job(small_store.url, tmp_path), pretrain=None) | {"finetune": {"head": head}}
+    run(job, "finetune", 7)
+    run(job)
+    losses = [line["validation_loss"] for line in history(tmp_path, "finetune/head")]
+    assert np.argmin(losses) < 7 and min(losses) < 0.99 * losses[-1]
+    split = pd.read_csv(tmp_path / "split.tsv", sep="\t", dtype=str).set_index("subject").split
+    role = small_store.samples.subject.map(split)
+    batch = brainscale.Batch.of([small_store[i] for i in np.flatnonzero(role == "validation")])
+    truth = small_store.samples.subject.astype(float)
+    errors = (
+        brainscale.load_model(tmp_path / "finetune/head/model")(batch)[:, 0].detach().numpy()
+        - truth[role == "validation"]
+    )
+    assert np.mean(errors**2) / truth[role == "train"].var(ddof=0) == pytest.approx(min(losses), rel=1e-4)
+
+
+def test_test_subjects_data_and_labels_change_no_weight(tmp_path):
+    spec = series_cohort(tmp_path)
+    people = pd.read_csv(tmp_path / "raw/participants.tsv", sep="\t").assign(fold=np.arange(24) // 6)
+    write(tmp_path / "raw/participants.tsv", people.to_csv(index=False))
+    run(small_job(spec, tmp_path / "before", split={"folds": "fold"}))
+    people.loc[:5, "group"] = list("babaab")
+    write(tmp_path / "raw/participants.tsv", people.to_csv(index=False))
+    for name in people.participant_id[:6]:
+        np.save(tmp_path / f"raw/{name}.npy", np.random.default_rng(1).standard_normal((200, 13)))
+    run(small_job(spec, tmp_path / "after", split={"folds": "fold"}))
+    for stage in ("pretrain", "finetune/plain", "finetune/fst"):
+        np.testing.assert_equal(weights(tmp_path / "after", stage), weights(tmp_path / "before", stage))
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_a_non_finite_loss_names_step_and_samples_and_leaves_the_last_checkpoint(tmp_path, stage):
+    spec = merged(series_cohort(tmp_path), clean={"standardize": False})
+    np.save(tmp_path / "raw/sub-07.npy", 1e30 * np.load(tmp_path / "raw/sub-07.npy"))
+    job = small_job(build(spec).url, tmp_path / "run", split=None, compute={"zero_stage": stage})
+    job = merged(job, pretrain={"batch_size": 2, "steps": 12, "checkpoint_every": 1})
+    with pytest.raises(
+        BrainscaleError, match=r"non-finite .* at step (\d+), on the samples .*sub-07"
+    ) as error:
+        run(job)
+    step = int(str(error.value).split("at step ")[1].split(",")[0])
+    assert newest_checkpoint(tmp_path / "run") == step - 1 > 0
+    assert [math.isfinite(line["loss"]) for line in history(tmp_path / "run", "pretrain")] == [True] * (
+        step - 1
+    )
