@@ -49,18 +49,13 @@ def delayed(server):
         process.join()
 
 
-def point_at(server, port):
-    os.environ.update(server.environment(port))
-    server.client().clear_instance_cache()
-
-
 def public_store(server, folder, units, length, per_recording, recordings):
     spec, bucket = series_cohort(folder, recordings, units), server.new_bucket()
     for number, path in enumerate(sorted(folder.glob("raw/*.npy"))):
         np.save(
             path, np.random.default_rng(number).standard_normal((length * per_recording, units), np.float32)
         )
-    point_at(server, server.port)
+    os.environ.update(server.environment())
     build(
         merged(spec, store=bucket, windows={"length": length}, graph={"neighbours": 30, "over": "recording"})
     )
@@ -101,7 +96,7 @@ def main():
         buckets = [public_store(server, Path(name, str(index)), *size) for index, size in enumerate(SIZES)]
         for bucket in buckets:
             for port, delay in ((server.port, 0), (slow, DELAY)):
-                point_at(server, port)
+                os.environ.update(server.environment(port))
                 store = open_store(bucket)
                 rounds = [(rate(stock, store), rate(ours, store)) for _ in range(ROUNDS + 1)][1:]
                 theirs, own = map(statistics.median, zip(*rounds, strict=True))

@@ -26,6 +26,7 @@ _SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # whatever its name, this binds Ray to loopback
     "RAY_AUTH_MODE": "token",  # other users of this machine can reach loopback too
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "300",
 }
@@ -79,6 +80,8 @@ def _private_ray() -> Iterator[Path]:
             environment = {"env_vars": {"HOME": str(Path.home())}}
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR, runtime_env=environment)
             yield folder
+        except ray.exceptions.RayError as error:
+            raise BrainscaleError(f"Ray failed. Run the same command to go on. The cause: {error}") from error
         finally:
             ray.shutdown()
 

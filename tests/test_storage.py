@@ -92,7 +92,9 @@ def test_two_workers_fetch_each_sample_once_per_epoch_and_list_no_shards(
 ):
     job = small_job(remote_store, tmp_path, split=None, pretrain={"steps": 8}, compute={"cache_mb": 0})
     on_ranks(2, [[job, "pretrain"]])
-    shards = [(path.split("/store/")[1], size) for _, path, size in proxy.requests if "shards" in path]
+    shards = [
+        (path.split("/store/")[1].split("?")[0], size) for _, path, size in proxy.requests if "shards" in path
+    ]
     assert Counter(shards) == dict.fromkeys(
         zip(small_store.samples.shard, small_store.samples["size"], strict=True), 2
     )
@@ -114,10 +116,10 @@ def test_read_ahead_and_cache_are_bounded(small_store, monkeypatch):
 @pytest.mark.parametrize("fault", ["throttle", "fail", "drop", "cut", "hang", "flip"])
 def test_a_passing_fault_is_retried(remote_store, proxy, small_store, monkeypatch, fault):
     monkeypatch.setattr(s3fs.S3FileSystem, "read_timeout", 1)
-    store, faults = brainscale.open_store(remote_store), itertools.repeat(fault, 1 if fault == "flip" else 2)
+    store, faults = brainscale.open_store(remote_store), itertools.repeat(fault, 1 if fault == "flip" else 3)
     proxy.fault, proxy.requests = lambda *_: next(faults, None), []
     np.testing.assert_array_equal(store[4].signal, small_store[4].signal)
-    assert len(proxy.requests) == (2 if fault == "flip" else 3)
+    assert len(proxy.requests) == (2 if fault == "flip" else 4)
 
 
 @pytest.mark.parametrize(

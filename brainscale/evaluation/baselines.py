@@ -12,7 +12,8 @@ from sklearn.preprocessing import StandardScaler
 from brainscale.evaluation.targets import Target
 from brainscale.features.components import components
 from brainscale.recordings.units import AXES
-from brainscale.shards.store import Sample, Store
+from brainscale.shards.sample import Sample
+from brainscale.shards.store import Store
 
 _MOST_COMPONENTS = 400
 # The features of the fitted samples are held in memory. Past this many values, the samples are thinned evenly.

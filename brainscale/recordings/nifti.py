@@ -60,7 +60,7 @@ def _opened(url: str, block_size: int) -> Iterator[tuple[Header, Iterator[np.nda
             yield header, _volumes(stream, start, raw, header)
     except FileNotFoundError:
         raise UserError(f"{url} does not exist. Check the path.") from None
-    except (OSError, EOFError, HeaderDataError, igzip_lib.IsalError) as error:
+    except (OSError, EOFError, HeaderDataError, igzip_lib.IsalError) as error:  # type: ignore[misc]
         raise UserError(f"{url} is not a readable NIfTI image: {error}. Replace the file.") from error
 
 

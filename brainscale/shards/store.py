@@ -1,9 +1,6 @@
 """Reading a store: its tables, its cleaned recordings, and single samples by byte range."""
 
 import io
-import json
-import tarfile
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,23 +8,12 @@ import pandas as pd
 
 from brainscale import storage
 from brainscale.errors import DamagedError, UserError
+from brainscale.shards.sample import Sample, decode
 
 FORMAT, FORMAT_VERSION = "brainscale-store", 1
 # The columns that are ours. All others are the user's labels.
 RECORDING_COLUMNS = ["time_points", "array", "missing_units"]
 SAMPLE_COLUMNS = ["key", "recording", "start", "length", "shard", "offset", "size", "checksum"]
-
-
-@dataclass(frozen=True)
-class Sample:
-    key: str
-    signal: np.ndarray  # windows × units × time
-    neighbours: np.ndarray  # windows × units × k, -1 where there is none
-    present: np.ndarray  # units; False where the recording has no signal
-
-    @property
-    def nbytes(self) -> int:
-        return self.signal.nbytes + self.neighbours.nbytes + self.present.nbytes
 
 
 def array_name(signal: np.ndarray) -> str:
@@ -80,14 +66,7 @@ class Store:
             raise DamagedError(
                 f"Sample {key} cannot be read: {error}. Restore that shard, or delete it and shard again."
             ) from error
-        with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as tar:
-            members = {m.name.partition(".")[2]: data[m.offset_data : m.offset_data + m.size] for m in tar}
-        signal, neighbours = (
-            np.load(io.BytesIO(members[f"{name}.npy"])) for name in ("signal", "neighbours")
-        )
-        present = np.ones(signal.shape[1], bool)
-        present[json.loads(members["json"])["missing_units"]] = False
-        return Sample(key, signal, neighbours, present)
+        return decode(key, data)
 
     def recording(self, index: int) -> np.ndarray:
         """The cleaned signal, units × time. Missing units are zero."""

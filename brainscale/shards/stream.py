@@ -5,7 +5,8 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from brainscale.shards.store import Sample, Store
+from brainscale.shards.sample import Sample
+from brainscale.shards.store import Store
 
 _THREADS = 32
 

@@ -4,8 +4,6 @@ Arrays and tars are named by content. A receipt, named by the inputs and written
 """
 
 import io
-import json
-import tarfile
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -18,6 +16,7 @@ from brainscale.config.spec import Clean
 from brainscale.errors import DamagedError, UserError
 from brainscale.features.graphs import nearest_neighbours
 from brainscale.shards.plan import Entry
+from brainscale.shards.sample import END_OF_ARCHIVE, Sample, encode
 from brainscale.shards.store import array_name, read_array
 
 _TAR_BYTES = 2**28
@@ -62,9 +61,8 @@ def shard_recording(task: Task, entry: Entry) -> dict[str, Any] | UserError:
             return error
         name = _write_array(task.store_url, signal)
         storage.write_json(array_receipt, {"array": name})
-    missing = np.flatnonzero(~signal.any(1)).tolist()
-    places = _write_tars(task.store_url, _samples(task, entry, signal, missing))
-    receipt = {"array": name, "missing_units": len(missing), "samples": places}
+    places = _write_tars(task.store_url, _samples(task, entry, signal))
+    receipt = {"array": name, "missing_units": int((~signal.any(1)).sum()), "samples": places}
     storage.write_json(tar_receipt, receipt)
     return receipt
 
@@ -89,42 +87,19 @@ def _write_array(store_url: str, signal: np.ndarray) -> str:
     return name
 
 
-def _npy(array: np.ndarray) -> bytes:
-    buffer = io.BytesIO()
-    np.save(buffer, array)
-    return buffer.getvalue()
-
-
-def _samples(task: Task, entry: Entry, signal: np.ndarray, missing: list[int]) -> Iterator[dict[str, Any]]:
+def _samples(task: Task, entry: Entry, signal: np.ndarray) -> Iterator[bytes]:
     whole = nearest_neighbours(signal, task.neighbours) if task.graph_over == "recording" else None
+    present = signal.any(1)
     for key, span in entry.spans.items():
         windows = span.cut(signal)
-        graphs = [
-            nearest_neighbours(window, task.neighbours) if whole is None else whole for window in windows
-        ]
-        description = {"recording": entry.recording.path, "start": span.start, "missing_units": missing}
-        yield {
-            "__key__": key,
-            "signal.npy": _npy(windows),
-            "neighbours.npy": _npy(np.stack(graphs)),
-            "json": json.dumps(description).encode(),
-        }
+        graphs = [nearest_neighbours(each, task.neighbours) if whole is None else whole for each in windows]
+        sample = Sample(key, windows, np.stack(graphs), present)
+        yield encode(sample, {"recording": entry.recording.path, "start": span.start})
 
 
-def _tar_members(sample: dict[str, Any]) -> bytes:
-    """A sample's part of a tar file. Tar has no index, so such parts can simply be joined."""
-    key, blocks = sample.pop("__key__"), []
-    for extension, data in sample.items():
-        member = tarfile.TarInfo(f"{key}.{extension}")
-        member.size = len(data)
-        blocks += [member.tobuf(), data, bytes(-len(data) % tarfile.BLOCKSIZE)]
-    return b"".join(blocks)
-
-
-def _write_tars(store_url: str, samples: Iterator[dict[str, Any]]) -> list[dict[str, Any]]:
+def _write_tars(store_url: str, parts: Iterator[bytes]) -> list[dict[str, Any]]:
     """Returns each sample's shard, offset, size and checksum."""
     places: list[dict[str, Any]] = []
-    parts = map(_tar_members, samples)
     while True:
         tar, inside = io.BytesIO(), []
         for part in parts:
@@ -134,7 +109,7 @@ def _write_tars(store_url: str, samples: Iterator[dict[str, Any]]) -> list[dict[
                 break
         if not inside:
             return places
-        tar.write(bytes(2 * tarfile.BLOCKSIZE))  # marks the end of the archive
+        tar.write(END_OF_ARCHIVE)
         shard = f"shards/{storage.checksum(tar.getvalue())}.tar"
         storage.write(storage.join(store_url, shard), tar.getvalue())
         places += [{"shard": shard, **place} for place in inside]

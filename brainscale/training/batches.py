@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import tee
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from brainscale import storage
 from brainscale.models.inputs import Batch
-from brainscale.shards.store import Sample
+from brainscale.shards.sample import Sample
 from brainscale.shards.stream import Stream
 from brainscale.training.ranks import Ranks
 
@@ -75,7 +76,20 @@ class MicroBatch:
 def deal(
     draws: Iterable[Draw], stream: Stream, layout: Layout, ranks: Ranks
 ) -> Iterator[tuple[Draw, list[MicroBatch]]]:
-    """This rank's micro-batches of each draw. It fetches only their samples."""
+    """This rank's micro-batches of each draw. The next are put together while these are in use."""
+    batches, thread = _micro_batches(draws, stream, layout, ranks), ThreadPoolExecutor(1, "batches")
+    try:
+        coming = thread.submit(next, batches, None)
+        while ready := coming.result():
+            coming = thread.submit(next, batches, None)
+            yield ready
+    finally:
+        thread.shutdown(wait=False)
+
+
+def _micro_batches(
+    draws: Iterable[Draw], stream: Stream, layout: Layout, ranks: Ranks
+) -> Iterator[tuple[Draw, list[MicroBatch]]]:
     first, size = ranks.rank * layout.per_rank, layout.micro_batch_size
     draws, ahead = tee(draws)
     fetched = stream.read(draw.indices[first : first + layout.per_rank].tolist() for draw in ahead)

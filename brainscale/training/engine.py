@@ -2,6 +2,7 @@
 
 import logging
 import math
+import warnings
 from typing import Any
 
 import deepspeed
@@ -18,6 +19,8 @@ from brainscale.training.ranks import Ranks
 from brainscale.training.shares import MOMENTS, Share, adopt, assemble, share_of, stepped_tensors
 
 logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+# About calls that DeepSpeed makes at every step, which a user can do nothing about.
+warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
 # DeepSpeed would spend a minute compiling this for the CPU. gloo does the same job.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 

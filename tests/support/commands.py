@@ -96,7 +96,8 @@ class Background:
 
     def workers(self):
         return sorted(
-            (p for p in self.descendants() if _alive(p) and "RayTrainWorker" in p.name()), key=lambda p: p.pid
+            (p for p in self.descendants() if _alive(p) and p.name().startswith("ray::RayTrainW")),
+            key=lambda p: p.pid,
         )
 
     def wait_for(self, condition, seconds=240, pause=0.05):

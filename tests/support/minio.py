@@ -67,6 +67,4 @@ class Minio:
     def new_bucket(self):
         name = f"bucket-{uuid.uuid4().hex[:8]}"
         self.client().mkdir(name)
-        # fsspec keeps clients, and with them the environment that they first saw.
-        s3fs.S3FileSystem.clear_instance_cache()
         return f"s3://{name}"

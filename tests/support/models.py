@@ -9,7 +9,7 @@ from brainscale.config.model import BrainMambaConfig, FSTMambaConfig
 from brainscale.features.graphs import nearest_neighbours
 from brainscale.models.heads import Architecture
 from brainscale.models.inputs import Anatomy, Batch, Shape
-from brainscale.shards.store import Sample
+from brainscale.shards.sample import Sample
 from tests.support.cohorts import TINY_FST
 
 UNITS = 11

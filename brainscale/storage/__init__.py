@@ -7,6 +7,7 @@ import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,10 +16,7 @@ import xxhash
 from fsspec.implementations.local import LocalFileSystem
 
 from brainscale.errors import BrainscaleError, DamagedError, StorageError, UserError
-
-# botocore's standard mode backs off exponentially: ten attempts ride out about a minute's outage.
-_S3_ATTEMPTS = 10
-_S3_CONNECTIONS = 32
+from brainscale.storage import s3
 
 
 def absolute(location: str) -> str:
@@ -48,16 +46,10 @@ def digest(value: Any) -> str:
 
 
 def filesystem(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
-    options: dict[str, Any] = {}
-    if url.startswith(("s3://", "s3a://")):
-        attempts = int(os.environ.get("AWS_MAX_ATTEMPTS", _S3_ATTEMPTS))
-        retries = {"mode": "standard", "total_max_attempts": attempts}
-        options = {
-            "use_listings_cache": False,
-            "config_kwargs": {"retries": retries, "max_pool_connections": _S3_CONNECTIONS},
-        }
+    if url.startswith("s3://"):
+        return s3.client().fs, url.removeprefix("s3://").rstrip("/")
     try:
-        return fsspec.url_to_fs(url, **options)
+        return fsspec.url_to_fs(url)
     except (ImportError, ValueError) as error:
         raise UserError(f"{url}: {error}. Check the URL.") from error
 
@@ -83,7 +75,8 @@ def _access(url: str, verb: str) -> Iterator[tuple[fsspec.AbstractFileSystem, st
 
 def read(url: str, start: int | None = None, end: int | None = None) -> bytes:
     with _access(url, "read") as (fs, path):
-        return fs.cat_file(path, start=start, end=end)
+        quick = s3.client().quick_range(url, start or 0, end) if end and url.startswith("s3://") else None
+        return quick or fs.cat_file(path, start=start, end=end)
 
 
 def read_input(url: str) -> bytes:

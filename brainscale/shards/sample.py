@@ -1,0 +1,71 @@
+"""A sample, and its bytes: three members of a WebDataset tar. Tar has no index, so samples are simply joined."""
+
+import io
+import json
+import tarfile
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)
+# What `np.save` writes before an array of three axes.
+_NPY_HEADER = 128
+
+
+@dataclass(frozen=True)
+class Sample:
+    key: str
+    signal: np.ndarray  # windows × units × time
+    neighbours: np.ndarray  # windows × units × k, -1 where there is none
+    present: np.ndarray  # units; False where the recording has no signal
+
+    @property
+    def nbytes(self) -> int:
+        return self.signal.nbytes + self.neighbours.nbytes + self.present.nbytes
+
+
+def _npy(array: np.ndarray) -> bytes:
+    buffer = io.BytesIO()
+    np.save(buffer, np.ascontiguousarray(array))
+    return buffer.getvalue()
+
+
+def encode(sample: Sample, about: dict[str, Any]) -> bytes:
+    members = {
+        "signal.npy": _npy(sample.signal),
+        "neighbours.npy": _npy(sample.neighbours),
+        "json": json.dumps(about | {"missing_units": np.flatnonzero(~sample.present).tolist()}).encode(),
+    }
+    blocks = []
+    for extension, data in members.items():
+        member = tarfile.TarInfo(f"{sample.key}.{extension}")
+        member.size = len(data)
+        blocks += [member.tobuf(tarfile.GNU_FORMAT), data, bytes(-len(data) % tarfile.BLOCKSIZE)]
+    return b"".join(blocks)
+
+
+@lru_cache(1024)
+def _layout(header: bytes) -> tuple[tuple[int, ...], np.dtype]:
+    """Cached, because parsing a header takes longer than copying a megabyte."""
+    shape, _, dtype = np.lib.format.read_array_header_1_0(io.BytesIO(header[np.lib.format.MAGIC_LEN :]))
+    return shape, dtype
+
+
+def _array(data: memoryview) -> np.ndarray:
+    shape, dtype = _layout(bytes(data[:_NPY_HEADER]))
+    return np.frombuffer(data[_NPY_HEADER:], dtype).reshape(shape).copy()
+
+
+def decode(key: str, data: bytes) -> Sample:
+    """Runs and unpickles nothing."""
+    members, rest = [], memoryview(data)
+    while rest:
+        size = tarfile.TarInfo.frombuf(bytes(rest[: tarfile.BLOCKSIZE]), "ascii", "strict").size
+        members.append(rest[tarfile.BLOCKSIZE :][:size])
+        rest = rest[tarfile.BLOCKSIZE + size + -size % tarfile.BLOCKSIZE :]
+    signal, neighbours = map(_array, members[:2])
+    present = np.ones(signal.shape[1], bool)
+    present[json.loads(bytes(members[2]))["missing_units"]] = False
+    return Sample(key, signal, neighbours, present)
