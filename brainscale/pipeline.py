@@ -1,6 +1,5 @@
 """The stages in order. Each does only what is missing, and all checks come before Ray or any write."""
 
-import logging
 from collections.abc import Callable
 from contextlib import closing, suppress
 
@@ -14,14 +13,6 @@ from brainscale.runs.run import PRETRAIN, Run, Work, is_finished, stage_names
 from brainscale.shards.plan import Plan, plan_store
 from brainscale.shards.store import Store, open_store
 from brainscale.shards.writer import write_store
-
-log = logging.getLogger(__name__)
-
-
-def shard(spec: Spec) -> Store:
-    plan = plan_store(spec)
-    with RayRuntime() as runtime:
-        return write_store(plan, runtime)
 
 
 def run_job(job: Job, only: str | None = None, max_steps: int | None = None) -> dict[str, results.Scores]:
@@ -68,6 +59,8 @@ def _lead(
         store = write_store(data, runtime) if isinstance(data, Plan) else data
         if recorded and (pinned := recorded["provenance"]["store"]) != store.fingerprint:
             setup.refuse_changes(job.output, [f"data: store version {pinned} -> {store.fingerprint}"])
+        if len(store) != len(data.samples):  # recordings failed, which the spec allows
+            folds = setup.jobs_by_fold(job, store)
         runs = [Run(each, store.url, store.fingerprint, split, held) for each, split in folds]
         for run in runs:
             setup.check_unchanged(run)

@@ -23,6 +23,7 @@ Overrides = Annotated[
 MaxSteps = Annotated[
     int | None, typer.Option(min=1, help="Checkpoint and stop after this step of the schedule.")
 ]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would happen, and write nothing.")]
 
 
 def _run(
@@ -50,17 +51,27 @@ def demo(
 
 @app.command()
 def shard(
-    spec: Annotated[str, typer.Argument(metavar="SPEC", help="A dataset spec.")], overrides: Overrides = None
+    spec: Annotated[str, typer.Argument(metavar="SPEC", help="A dataset spec.")],
+    overrides: Overrides = None,
+    dry_run: DryRun = False,
 ) -> None:
     """Build or update a store."""
-    from brainscale.cli.output import explained
+    from brainscale.cli.output import explained, print_lines
     from brainscale.config.spec import load_spec
 
     loaded = load_spec(spec, overrides or ())
-    from brainscale import pipeline
+    from brainscale.ray_runtime import RayRuntime
+    from brainscale.shards.plan import plan_store
+    from brainscale.shards.writer import write_store
 
-    with explained(spec):
-        pipeline.shard(loaded)
+    with explained(spec), RayRuntime() as runtime:
+        plan = plan_store(loaded)
+        if dry_run:
+            from brainscale.cli.describe import describe_plan
+
+            print_lines(describe_plan(plan))
+        else:
+            write_store(plan, runtime)
 
 
 @app.command()
@@ -79,6 +90,45 @@ def pretrain(job: JobFile, overrides: Overrides = None, max_steps: MaxSteps = No
 def finetune(job: JobFile, overrides: Overrides = None, max_steps: MaxSteps = None) -> None:
     """Fine-tune and score each head."""
     _run(job, overrides, "finetune", max_steps)
+
+
+@app.command()
+def inspect(
+    url: Annotated[str, typer.Argument(metavar="URL")],
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Read everything, and check every checksum.")
+    ] = False,
+) -> None:
+    """Describe a store, run, checkpoint or model."""
+    from brainscale.cli.describe import describe
+    from brainscale.cli.output import print_lines
+
+    print_lines(describe(url, verify))
+
+
+@app.command()
+def prune(
+    store: Annotated[str, typer.Argument(metavar="STORE")],
+    keep: Annotated[
+        list[str] | None, typer.Option(help="A version, or a run whose version, to keep too.")
+    ] = None,
+    dry_run: DryRun = False,
+) -> None:
+    """Delete what only a store's old versions use. Runs on those versions can no longer resume."""
+    from rich.filesize import decimal
+
+    from brainscale import storage
+    from brainscale.runs.setup import recorded_job
+    from brainscale.shards import upkeep
+
+    runs = {each: recorded_job(storage.absolute(each)) for each in keep or ()}
+    kept = [job["provenance"]["store"] if job else each for each, job in runs.items()]
+    old, freed = upkeep.prune(store, kept, dry_run)
+    print(
+        f"{'Would delete' if dry_run else 'Deleted'} {len(old)} old version(s), {decimal(freed)}",
+        *old,
+        sep="\n  ",
+    )
 
 
 @app.callback()

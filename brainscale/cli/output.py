@@ -1,7 +1,7 @@
 """What the commands print. Scores go to standard output, and all else to standard error."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -30,6 +30,11 @@ def explained(file: str) -> Iterator[None]:
         yield
     except UserError as error:
         raise UserError(f"{file}: {error}") from error
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    for line in lines:
+        print(redact(line))
 
 
 def print_scores(heads: dict[str, dict[str, Any]]) -> None:

@@ -4,7 +4,15 @@ import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from brainscale.config.loading import Section, Text, read_yaml, resolve, validate
 
@@ -19,45 +27,70 @@ def _duration(value: Any) -> int | str:
 
 
 Duration = Annotated[int | str, BeforeValidator(_duration)]
-OneOrMore = Annotated[
-    list[Text], BeforeValidator(lambda value: value if isinstance(value, list) else [value])
-]
+_AS_LIST = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+# `where: {included: true}` compares with a table's text.
+_Word = Annotated[Text, BeforeValidator(lambda value: str(value) if isinstance(value, bool) else value)]
+OneOrMore = Annotated[list[_Word], _AS_LIST]
+
+
+def _rate(value: Any) -> Any:
+    """Hz, from `250`, `250 Hz`, or a time point's length such as `2s`."""
+    text = str(value).strip().lower()
+    seconds = re.fullmatch(r"(\d*\.?\d+) ?s", text)
+    return 1 / float(seconds[1]) if seconds and float(seconds[1]) else text.removesuffix("hz").strip()
 
 
 class Source(Section):
     root: Text
     recordings: Text
     participants: OneOrMore | None = None
+    id_column: Text | None = None
     repetition_time: float | Text | None = Field(default=None, union_mode="left_to_right")
     dataset: Text | None = None
     space: Text | None = None
     mask: Text | None = None
     events: Text | None = None
+    confounds: Text | None = None
+    variable: Text | None = None
+    transpose: bool = False
     where: dict[Text, OneOrMore] = Field(default_factory=dict)
+    allow_failures: NonNegativeInt = 0
 
 
 class UnitsSpec(Section):
     mask: Text | None = None
+    voxel_size: PositiveFloat | None = None
+    atlas: OneOrMore | None = None
     table: Text | None = None
+    surfaces: Annotated[list[Text], Field(min_length=2, max_length=2)] | None = None
+    channels: OneOrMore | None = None
+    montage: Text | None = None
     systems: Text | None = None
 
     @model_validator(mode="after")
     def _one_definition(self) -> Self:
-        if (self.mask is None) == (self.table is None):
-            raise ValueError("give either mask, for images, or table, for time series.")
+        if self.mask and (self.atlas or self.table):
+            raise ValueError("mask makes voxels the units, so atlas and table cannot apply. Keep one.")
+        if self.voxel_size and not self.mask:
+            raise ValueError("voxel_size needs a mask. Add one.")
         return self
 
 
 class Clean(Section):
     detrend: bool = True
-    standardize: Literal["unit", "recording", False] = "unit"
+    standardize: Literal["unit", "recording", True, False] = True
     high_pass: PositiveFloat | None = None
     low_pass: PositiveFloat | None = None
+    notch: Annotated[list[PositiveFloat], _AS_LIST] | None = None
+    confounds: OneOrMore | None = None
+    smooth: PositiveFloat | None = None
+    reference: OneOrMore | None = None
+    resample: Annotated[PositiveFloat, BeforeValidator(_rate)] | None = None
 
     @field_validator("standardize", mode="before")
     @classmethod
     def _switch(cls, value: Any) -> Any:
-        words = {"true": "unit", "yes": "unit", "on": "unit", "false": False, "no": False, "off": False}
+        words = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
         return words.get(str(value).lower(), value)
 
     @model_validator(mode="after")
@@ -73,6 +106,8 @@ class Windows(Section):
     delay: Duration = 0
     at: Literal["grid", "events"] = "grid"
     per_sample: PositiveInt = 1
+    max_per_recording: PositiveInt | None = None
+    background: Text = "background"
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -91,10 +126,12 @@ class Graph(Section):
 class Spec(Section):
     store: Text
     source: Source
-    units: UnitsSpec
+    units: UnitsSpec = UnitsSpec()
     clean: Clean = Clean()
     windows: Windows = Windows()
     graph: Graph = Graph()
+    float16: bool = True
+    zarr: bool = True
 
 
 def load_spec(url: str, overrides: Sequence[str] = ()) -> Spec:

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import numpy as np
 from scipy import sparse
+from scipy.signal import welch
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from brainscale.evaluation.targets import Target
-from brainscale.features.components import components
-from brainscale.recordings.units import AXES
+from brainscale.features.components import components, positions_of
 from brainscale.shards.sample import Sample
 from brainscale.shards.store import Store
 
@@ -19,6 +20,8 @@ _MOST_COMPONENTS = 400
 # The features of the fitted samples are held in memory. Past this many values, the samples are thinned evenly.
 _MOST_VALUES = 2**29
 _READ_THREADS = 4
+# Delta, theta, alpha, beta and gamma, in Hz.
+_BAND_EDGES = (1, 4, 8, 13, 30, 45)
 
 
 def _unit_means(sample: Sample) -> np.ndarray:
@@ -27,7 +30,7 @@ def _unit_means(sample: Sample) -> np.ndarray:
 
 def _connectivity(store: Store) -> Callable[[Sample], np.ndarray]:
     system = np.unique(store.units.system.to_numpy(str), return_inverse=True)[1]
-    component = components(store.units[AXES].to_numpy(), system, _MOST_COMPONENTS)
+    component = components(positions_of(store.units), system, _MOST_COMPONENTS)
     pooling = sparse.csr_array((np.ones(len(component)), (component, np.arange(len(component)))))
     upper = np.triu_indices(pooling.shape[0], 1)
 
@@ -39,12 +42,33 @@ def _connectivity(store: Store) -> Callable[[Sample], np.ndarray]:
     return features
 
 
+def _band_power(store: Store) -> Callable[[Sample], np.ndarray]:
+    rate = 1 / store.recordings.repetition_time.iloc[0]
+
+    def features(sample: Sample) -> np.ndarray:
+        length = min(sample.signal.shape[-1], round(2 * rate))
+        hertz, power = welch(sample.signal.astype(float), rate, nperseg=length)
+        bands = [
+            power[..., (low <= hertz) & (hertz < high)].sum(-1).mean(0) for low, high in pairwise(_BAND_EDGES)
+        ]
+        return np.log(np.concatenate(bands) + np.finfo(np.float32).tiny).astype(np.float32) * np.tile(
+            sample.present, len(bands)
+        )
+
+    return features
+
+
+def _features(store: Store) -> tuple[Callable[[Sample], np.ndarray], str]:
+    if store.manifest["modality"] != "fmri":
+        return _band_power(store), "log band power"
+    if store.manifest["spec"]["windows"]["at"] == "events":
+        return _unit_means, "unit means"
+    return _connectivity(store), "Pearson connectivity"
+
+
 def baseline(store: Store, target: Target, fit: np.ndarray, test: np.ndarray) -> tuple[str, np.ndarray]:
     """The baseline's name, and its probabilities or values for the test samples."""
-    at_events = store.manifest["spec"]["windows"]["at"] == "events"
-    features, name = (
-        (_unit_means, "unit means") if at_events else (_connectivity(store), "Pearson connectivity")
-    )
+    features, name = _features(store)
     width = len(features(store[fit[0]]))
     most = max(2, _MOST_VALUES // width)
 

@@ -8,6 +8,14 @@ _DEFAULT_SYSTEMS = 7
 _FEW_UNITS = 64
 
 
+def positions_of(units: pd.DataFrame) -> np.ndarray:
+    """Units without a position stand on a line through the brain, in their own order."""
+    positions = units[["x", "y", "z"]].to_numpy(float, copy=True)
+    unknown = np.isnan(positions).any(1)
+    positions[unknown] = np.outer(np.linspace(-70, 70, unknown.sum()), [0, 1, 0])
+    return positions
+
+
 def spatial_clusters(positions: np.ndarray, count: int) -> np.ndarray:
     """Compact clusters of near-equal size, by cutting the widest axis again and again."""
     count = min(count, len(positions))

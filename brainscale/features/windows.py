@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-# A correlation over two points is always 1 or -1.
-SHORTEST = 3
+# The fewest time points that have a correlation.
+SHORTEST = 2
 
 
 def to_points(seconds: float, repetition_time: float) -> int:
@@ -41,3 +41,16 @@ def grid(time_points: int, first: Span) -> list[Span]:
     last_start = time_points - (first.stop - first.start)
     starts = range(first.start, last_start + 1, first.count * first.stride)
     return [Span(start, first.length, first.stride, first.count) for start in starts]
+
+
+def covered(start: np.ndarray, stop: np.ndarray, onsets: np.ndarray, durations: np.ndarray) -> np.ndarray:
+    """How much of each stretch from start to stop lies in at least one of the intervals."""
+    if not len(onsets):
+        return np.zeros(len(start))
+    order = np.argsort(onsets)
+    ends = np.maximum.accumulate((onsets + durations.clip(min=0))[order])
+    # Each interval, without what the earlier ones hold.
+    begins = np.maximum(onsets[order], np.r_[-np.inf, ends[:-1]])
+    total = np.cumsum(ends - begins)
+    knots, so_far = np.c_[begins, ends].ravel(), np.c_[total - (ends - begins), total].ravel()
+    return np.interp(stop, knots, so_far) - np.interp(start, knots, so_far)

@@ -8,6 +8,7 @@ from typing import Any
 
 from brainscale import storage
 from brainscale.errors import UserError
+from brainscale.recordings.tables import label_key
 
 _LONG_NAMES = {"sub": "subject", "ses": "session"}
 _PLACEHOLDER = r"\{(\w+)\}"
@@ -24,6 +25,24 @@ def entities(path: str) -> dict[str, str]:
 
 def suffix(path: str) -> str:
     return posixpath.basename(path).split(".")[0].split("_")[-1]
+
+
+def subject_key(subject: Any) -> str:
+    """Equal for `sub-0050772` and `50772`."""
+    return label_key(str(subject).casefold().removeprefix("sub-"))
+
+
+def right_hemisphere(path: str) -> str | None:
+    """The other file of a left-hemisphere GIFTI file."""
+    folder, name = posixpath.split(path)
+    for left, right in (
+        (r"(?<=hemi-)L", "R"),
+        (r"(?<=[._])L(?=[._])", "R"),
+        (r"(?<![a-z])lh(?![a-z])", "rh"),
+    ):
+        if name.lower().endswith(".gii") and re.search(left, name):
+            return posixpath.join(folder, re.sub(left, right, name))
+    return None
 
 
 def _expression(pattern: str) -> re.Pattern[str]:
@@ -94,6 +113,7 @@ class Dataset:
 
     def companion(self, pattern: str, fields: dict[str, Any], key: str) -> str:
         """The one file that `pattern` names once a recording's columns fill its placeholders."""
+        fields = {"stem": re.sub(r"\.[^./]+(\.gz)?$", "", fields["path"])} | fields
         if unknown := [name for name in re.findall(_PLACEHOLDER, pattern) if name not in fields]:
             raise UserError(f"{key}: {{{unknown[0]}}} is not a column. The columns are {', '.join(fields)}.")
         filled = re.sub(_PLACEHOLDER, lambda name: escape(str(fields[name[1]])), pattern)

@@ -1,6 +1,7 @@
 """Which recordings a spec names, with the columns that their paths and tables give them."""
 
 import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -10,11 +11,12 @@ import pandas as pd
 from brainscale.config.spec import Source
 from brainscale.errors import UserError
 from brainscale.recordings import bids
+from brainscale.recordings.selection import select
 from brainscale.recordings.tables import (
+    canonical,
     find_column,
     label_key,
     read_table,
-    require_column,
     with_columns_named,
 )
 
@@ -23,9 +25,9 @@ _ID_COLUMNS = ("participant_id", "subject_id", "sub_id", "subject", "participant
 _VARIANTS = ("space", "res", "den", "echo", "desc", "part")
 
 
-def find_recordings(dataset: bids.Dataset, source: Source) -> tuple[pd.DataFrame, list[str]]:
-    """One row of text per recording, and the names of the columns that describe participants."""
-    matches = bids.match(dataset.root, source.recordings)
+def find_recordings(dataset: bids.Dataset, source: Source) -> tuple[pd.DataFrame, list[str], dict[str, str]]:
+    """One row of text per recording, the columns that describe participants, and why files were left out."""
+    matches = _first_parts(bids.match(dataset.root, source.recordings))
     if not matches:
         raise UserError(
             f"source.recordings: no files match {source.recordings} under {dataset.root}. "
@@ -38,13 +40,28 @@ def find_recordings(dataset: bids.Dataset, source: Source) -> tuple[pd.DataFrame
     for extra in (_per_folder(dataset, table, "scans"), _per_folder(dataset, table, "sessions")):
         table = _add_columns(table, extra)
     participant_columns = [name for name in participants.columns if not find_column(table, name)]
-    table = _selected(_add_columns(table, participants), source.where)
+    table, left_out = select(_add_columns(table, participants), source, dataset)
     _check_one_file_per_run(table, matches)
-    return table.reset_index(drop=True), participant_columns
+    return table.reset_index(drop=True), participant_columns, left_out
 
 
-def _subject_key(subject: Any) -> str:
-    return label_key(str(subject).casefold().removeprefix("sub-"))
+def _first_parts(matches: dict[str, dict[str, str]]) -> dict[str, dict[str, str]]:
+    """A left hemisphere stands for its pair, and the first part of a split FIF file for the others."""
+    rights = {bids.right_hemisphere(path) for path in matches}
+    later = re.compile(r"(-\d+|_split-0*(?:[2-9]|[1-9]\d+)(_\w+))\.fif$")
+    firsts = {
+        path: later.sub(lambda part: f"_split-01{part[2]}.fif" if part[2] else ".fif", path)
+        for path in matches
+    }
+    return {
+        path: {
+            key: value
+            for key, value in fields.items()
+            if key not in ("hemi", "split") or not path.endswith((".gii", ".fif"))
+        }
+        for path, fields in matches.items()
+        if path not in rights and (firsts[path] == path or firsts[path] not in matches)
+    }
 
 
 def _check_subjects(table: pd.DataFrame) -> None:
@@ -56,8 +73,8 @@ def _check_subjects(table: pd.DataFrame) -> None:
         )
     spellings = table.subject.drop_duplicates()
     if len(
-        alike := spellings[spellings.map(_subject_key).duplicated(keep=False)].sort_values(
-            key=lambda s: s.map(_subject_key)
+        alike := spellings[spellings.map(bids.subject_key).duplicated(keep=False)].sort_values(
+            key=lambda s: s.map(bids.subject_key)
         )
     ):
         raise UserError(
@@ -80,9 +97,11 @@ def _participants(dataset: bids.Dataset, source: Source, table: pd.DataFrame) ->
     paths = source.participants
     if paths is None:
         paths = dataset.inherited("", "participants", "tsv")
-    keys, joined = table.subject.map(_subject_key), pd.DataFrame(index=table.index)
+    keys, joined = table.subject.map(bids.subject_key), pd.DataFrame(index=table.index)
     for url in map(dataset.url, paths):
-        listed = _indexed(url, _ID_COLUMNS, _subject_key)
+        listed = _indexed(
+            url, (canonical(source.id_column),) if source.id_column else _ID_COLUMNS, bids.subject_key
+        )
         if not keys.isin(listed.index).any():
             raise UserError(
                 f"{url} has no row for any recording's subject, such as {table.subject.iloc[0]}. "
@@ -144,19 +163,6 @@ def _add_columns(table: pd.DataFrame, extra: pd.DataFrame) -> pd.DataFrame:
     extra = with_columns_named(extra, table.columns)
     filled = {name: table[name].fillna(extra[name]) if name in table else extra[name] for name in extra}
     return pd.DataFrame({**dict(table.items()), **filled}, index=table.index)
-
-
-def _selected(table: pd.DataFrame, where: dict[str, list[str]]) -> pd.DataFrame:
-    for name, wanted in where.items():
-        cells = require_column(table, name, "source.where")
-        key = _subject_key if cells.name == "subject" else label_key
-        table = table[cells.map(key, na_action="ignore").isin([key(value) for value in wanted])]
-        if table.empty:
-            raise UserError(
-                f"source.where: no recording has {name} {' or '.join(wanted)}. "
-                f"Its values include {', '.join(cells.dropna().unique()[:8])}."
-            )
-    return table
 
 
 def _check_one_file_per_run(table: pd.DataFrame, matches: dict[str, dict[str, str]]) -> None:

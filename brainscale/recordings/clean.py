@@ -1,40 +1,139 @@
-"""Detrending, filtering and scaling, with units that have no signal marked as missing."""
+"""Denoising by nilearn (fMRI) or MNE (EEG and MEG), then resampling and scaling."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 
 from brainscale.config.spec import Clean
 
-_BLOCK_UNITS = 4096
+Transform = Callable[[np.ndarray], np.ndarray]
+
+# Small enough for the CPU's cache.
+_BLOCK_VALUES = 2**17
 # What is left of a constant or a straight line is rounding error, about this far below its size.
 _ROUNDING = 1e-10
 # nilearn's fifth-order Butterworth filter pads each end with up to this many time points.
 SHORTEST_FILTERED = 34
 
 
-def clean(series: np.ndarray, settings: Clean, repetition_time: float | None) -> np.ndarray:
-    """From time × units to float32 units × time. A missing unit is all zeros, and no other unit is."""
+def by_nilearn(
+    settings: Clean, step: float | None, confounds: np.ndarray | None, kept: np.ndarray | None
+) -> Transform:
     from nilearn import signal
 
-    for start in range(0, series.shape[1], _BLOCK_UNITS):
-        block = series[:, start : start + _BLOCK_UNITS]  # a view, cleaned in place to bound memory
-        block[:, ~np.isfinite(block).all(0)] = 0
-        floor = _ROUNDING * np.abs(block).max(0)
-        varies = block.std(0) > floor
-        block[:] = signal.clean(
+    filtered = bool(settings.high_pass or settings.low_pass)
+
+    def denoise(block: np.ndarray) -> np.ndarray:
+        return signal.clean(
             block,
             detrend=settings.detrend,
             standardize=None,
+            confounds=confounds,
+            sample_mask=None if kept is None else kept.copy(),  # nilearn shifts it in place
             high_pass=settings.high_pass,
             low_pass=settings.low_pass,
-            t_r=repetition_time,
+            t_r=step,
+            **({"butterworth__copy": True} if filtered else {}),  # else it filters column by column
         )
-        spread = block.std(0, ddof=1)
-        present = varies & (spread > floor)
-        if settings.standardize:
-            block -= block.mean(0)
-        if settings.standardize == "unit":
+
+    return denoise
+
+
+def by_mne(settings: Clean, step: float) -> Transform:
+    from mne.filter import filter_data, notch_filter
+    from scipy.signal import detrend
+
+    def denoise(block: np.ndarray) -> np.ndarray:
+        rows = detrend(block.T) if settings.detrend else block.T.copy()
+        if settings.notch:
+            rows = notch_filter(rows, 1 / step, settings.notch, verbose="error")
+        if settings.high_pass or settings.low_pass:
+            rows = filter_data(rows, 1 / step, settings.high_pass, settings.low_pass, verbose="error")
+        return rows.T
+
+    return denoise
+
+
+def resampled_length(count: int, ratio: float) -> int:
+    return max(1, round(count * ratio))
+
+
+def resampling_by_mne(ratio: float) -> Transform:
+    from mne.filter import resample
+
+    return lambda block: resample(block, up=ratio, npad="auto", axis=0, verbose="error")
+
+
+def resampling_in_phase(ratio: float) -> Transform:
+    """MNE's method can shift a signal by half a time point, which in fMRI is a second or more."""
+    from scipy.signal import resample_poly
+
+    up, down = Fraction(ratio).limit_denominator(10_000).as_integer_ratio()
+
+    def resample(block: np.ndarray) -> np.ndarray:
+        mean = block.mean(0)  # taken out, or the filter's ripple on it would swamp the signal
+        return (
+            resample_poly(block - mean, up, down, padtype="line")[: resampled_length(len(block), ratio)]
+            + mean
+        )
+
+    return resample
+
+
+def per_segment(transform: Transform, lengths: list[int]) -> Transform:
+    """So that no filter reaches across a gap."""
+    return lambda block: np.concatenate(
+        [transform(part) for part in np.split(block, np.cumsum(lengths)[:-1])]
+    )
+
+
+@dataclass(frozen=True)
+class Cleaner:
+    steps: list[Transform]
+    standardize: str | bool  # unit, recording or False
+    types: np.ndarray  # units of one type share a scale
+    time_points: int  # after the steps
+
+    def __call__(self, series: np.ndarray) -> np.ndarray:
+        """From time × units, which it overwrites, to units × time. Missing units, and only they, are zero."""
+        result, spread = series[: self.time_points], np.zeros(series.shape[1])
+        if len(result) < self.time_points:
+            result = np.empty((self.time_points, series.shape[1]), series.dtype)
+        width = max(1, _BLOCK_VALUES // len(series))
+        for start in range(0, series.shape[1], width):
+            columns = slice(start, start + width)
+            result[:, columns], spread[columns] = self._block(series[:, columns].astype(float))
+        if self.standardize == "recording":
+            scales = np.ones(len(spread))
+            for kind in np.unique(self.types[spread > 0]):
+                scales[self.types == kind] = np.sqrt(
+                    np.mean(spread[(self.types == kind) & (spread > 0)] ** 2)
+                )
+            result /= scales
+        return result.T
+
+    def _block(self, block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The cleaned block, and each unit's standard deviation before scaling."""
+        low, high = block.min(0), block.max(0)
+        present = np.isfinite(low) & np.isfinite(high) & (high > low)
+        block[:, ~present] = 0
+        for step in self.steps:
+            block = step(block)
+        centred = block - block.mean(0)
+        spread = np.sqrt(np.einsum("tu,tu->u", centred, centred) / (len(block) - 1))
+        present &= spread > _ROUNDING * np.maximum(-low, high)
+        if self.standardize:
+            block = centred
+        if self.standardize == "unit":
             block /= np.where(present, spread, 1)
         block[:, ~present] = 0
-    if settings.standardize == "recording" and series.any():
-        series /= np.sqrt(np.vdot(series, series) / series.any(0).sum() / (len(series) - 1))
-    return np.ascontiguousarray(series.T, np.float32)
+        return block, spread * present
+
+
+def narrowed(signal: np.ndarray, float16: bool) -> np.ndarray:
+    """float16 only where no unit would overflow, or fade into its coarse smallest numbers."""
+    peaks = np.maximum(signal.max(1), -signal.min(1))
+    fits = ((peaks == 0) | ((peaks > 2**-10) & (peaks < np.finfo(np.float16).max))).all()
+    return np.ascontiguousarray(signal, np.float16 if float16 and fits else np.float32)

@@ -1,127 +1,165 @@
 """One recording: what its header and companions say, and its cleaned signal."""
 
-import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from brainscale import storage
-from brainscale.config.spec import Clean, Spec
+from brainscale.config.spec import Spec
 from brainscale.errors import UserError
-from brainscale.recordings import arrays, bids, nifti
-from brainscale.recordings.clean import SHORTEST_FILTERED, clean
-from brainscale.recordings.tables import find_column, numbers, read_table, require_column, with_columns_named
-from brainscale.recordings.units import TEMPLATE
+from brainscale.recordings import bids, clean, confounds, formats
+from brainscale.recordings.formats.common import Files, Header, Units, check_size
+from brainscale.recordings.tables import numbers, require_column
 
 # The share of the units that must have a signal. Less suggests a misaligned image, which a table cannot be.
-_IMAGE_COVERAGE, _TABLE_COVERAGE = 0.5, 0.25
+_COVERAGE, _TABLE_COVERAGE = 0.5, 0.25
 # Anything longer is milliseconds taken for seconds.
 _LONGEST_REPETITION_TIME = 30.0
+# Anything more, for fMRI, is a repetition time taken for a rate.
+_MOST_UPSAMPLING = 3.5
 
 
 @dataclass(frozen=True)
 class Recording:
     path: str
-    url: str
-    time_points: int
+    family: str
+    files: Files
+    identity: str  # changes with the files, the units, and the settings for reading them
+    header: Header  # as the file has it
+    step: float | None  # seconds per time point, in the file
+    # After volumes are dropped, and after resampling too; as in `Header`.
+    kept: list[tuple[float, int]]
+    segments: list[tuple[float, int]]
     repetition_time: float | None
-    mask_url: str | None
-    stamps: list[Any]
 
-    def read(self, positions: np.ndarray, settings: Clean) -> np.ndarray:
-        """The cleaned signal, units × time."""
-        if self.url.lower().endswith(nifti.EXTENSIONS):
-            series, least = nifti.read_series(self.url, positions), _IMAGE_COVERAGE
-        else:
-            series, least = arrays.read_series(self.url, len(positions)), _TABLE_COVERAGE
-        if len(series) != self.time_points:
-            raise UserError(f"{self.url} changed while it was being sharded. Run the command again.")
-        if self.mask_url:
-            series[:, nifti.labels_at(self.mask_url, positions) == 0] = np.nan
-        signal = clean(series, settings, self.repetition_time)
-        if (coverage := signal.any(1).mean()) < least:
-            raise UserError(
-                f"{self.url} has a signal in only {coverage:.0%} of the units. Check that it is aligned with "
-                "them, or leave it out."
-            )
-        return signal
+    @property
+    def time_points(self) -> int:
+        return sum(count for _, count in self.segments)
 
     def seconds_per_point(self, purpose: str) -> float:
-        if self.repetition_time is None:
+        return _required(self.repetition_time, self.files.url, purpose)
+
+    def read(self, spec: Spec, units: Units) -> np.ndarray:
+        """The cleaned signal, units × time, as it is stored."""
+        url = self.files.url
+        with formats.blamed_on(url):
+            series = formats.reader(self.family).read_series(spec, self.files, units)
+            if len(series) != self.header.time_points:
+                raise UserError(f"{url} changed while it was being sharded. Run the command again.")
+            signal = self._cleaner(spec, units)(series)
+        if (coverage := signal.any(1).mean()) < (_TABLE_COVERAGE if self.family == "series" else _COVERAGE):
             raise UserError(
-                f"{self.url} has no usable repetition time, which {purpose} needs. "
-                "Set source.repetition_time, in seconds."
+                f"{url} has a signal in only {coverage:.0%} of the units. Check that it is aligned with them, "
+                "or leave it out."
             )
-        return self.repetition_time
+        return clean.narrowed(signal, spec.float16 and bool(spec.clean.standardize))
+
+    def _cleaner(self, spec: Spec, units: Units) -> clean.Cleaner:
+        settings, lengths = spec.clean, [count for _, count in self.kept]
+        if self.family == "sensors":
+            steps = [clean.per_segment(clean.by_mne(settings, self.step or 1.0), lengths)]
+        elif self.files.confounds and settings.confounds:
+            regressors, kept = confounds.load(
+                self.files.confounds, settings.confounds, self.header.time_points
+            )
+            steps = [
+                clean.by_nilearn(
+                    settings, self.step, regressors, kept if len(kept) < len(regressors) else None
+                )
+            ]
+        else:
+            steps = [clean.by_nilearn(settings, self.step, None, None)]
+        if self.step and self.repetition_time and self.step != self.repetition_time:
+            resampling = clean.resampling_by_mne if self.family == "sensors" else clean.resampling_in_phase
+            steps.append(clean.per_segment(resampling(self.step / self.repetition_time), lengths))
+        standardize = settings.standardize
+        if standardize is True:  # the channels' relative power is much of what EEG and MEG say
+            standardize = "recording" if self.family == "sensors" else "unit"
+        types = units.table.type.to_numpy(str) if "type" in units.table else np.zeros(len(units.table))
+        return clean.Cleaner(steps, standardize, types, self.time_points)
 
 
-def describe(dataset: bids.Dataset, spec: Spec, row: dict[str, Any], positions: np.ndarray) -> Recording:
-    """Checks a catalogue row against the spec, from the header alone."""
-    url, mask, in_header = dataset.url(row["path"]), None, None
-    if spec.units.mask and url.lower().endswith(nifti.EXTENSIONS):
-        header = nifti.read_header(url)
-        _check_alignment(spec, url, header.grid, positions)
-        time_points, in_header = header.volumes, header.repetition_time
-        mask = _own_mask(dataset, spec, row)
-    elif spec.units.table and url.lower().endswith(arrays.EXTENSIONS):
-        time_points = arrays.time_points(url, len(positions))
-    else:
+def _required(seconds: float | None, url: str, purpose: str) -> float:
+    if seconds is None:
         raise UserError(
-            f"source.recordings: cannot read {url}. units.mask goes with .nii and .nii.gz files, and "
-            "units.table with .npy and .1D files."
+            f"{url} has no usable repetition time, which {purpose} needs. Set source.repetition_time, in seconds."
         )
-    if time_points < 3:
-        raise UserError(f"{url} has {time_points} time point(s), and needs 3. Leave it out of the pattern.")
-    seconds = _repetition_time(dataset, spec, row, in_header)
-    stamps = [storage.stamp(file) for file in (url, mask) if file]
-    recording = Recording(row["path"], url, time_points, seconds, mask, stamps)
-    _check_filters(recording, spec.clean)
-    return recording
+    return seconds
 
 
-def check_spaces(spec: Spec, catalogue: pd.DataFrame) -> None:
-    """Images in another space can overlap the mask well, so only their declared spaces can tell."""
-    if not spec.units.mask:
-        return
-    named = {bids.entities(path).get("space", spec.source.space) for path in catalogue.path}
-    declared = {"source.space": spec.source.space} | {f"a recording in {name}": name for name in named}
-    for key, path in {"units.mask": spec.units.mask, "units.systems": spec.units.systems or ""}.items():
-        declared[key] = bids.entities(path).get("space") or bids.entities(path).get("tpl")
-    spaces = sorted({name.casefold(): name for name in declared.values() if name}.values())
-    template = spec.units.mask.lower() == TEMPLATE
-    if template and spaces and not spaces[0].upper().startswith("MNI"):
-        spaces.append("MNI152")
-    if len(spaces) > 1:
-        raise UserError(
-            f"The recordings, units and source.space name different spaces: {' and '.join(spaces)}. "
-            "brainscale never registers images, so use recordings and a mask that are in one space."
-        )
-    if None in named and (template or re.match("(?i)MNI", "".join(spaces))):
-        raise UserError(
-            "units.mask is in a template's space, but a recording declares no space. brainscale never "
-            "registers images: if they are in that space already, say so with source.space."
-        )
-
-
-def _check_alignment(spec: Spec, url: str, grid: nifti.Grid, positions: np.ndarray) -> None:
-    if (overlap := grid.nearest(positions)[1].mean()) < _IMAGE_COVERAGE:
-        raise UserError(
-            f"units.mask: only {overlap:.0%} of {spec.units.mask} lies inside {url}. brainscale never "
-            "registers images, so use a mask in the recordings' space."
-        )
+def find_files(dataset: bids.Dataset, spec: Spec, row: dict[str, Any], family: str) -> Files:
+    path = row["path"]
+    files = Files(dataset.url(path))
+    if family == "volumes":
+        files = replace(files, mask=_own_mask(dataset, spec, row))
+    elif family == "sensors" and (tables := dataset.inherited(path, "channels", "tsv")):
+        files = replace(files, channels=dataset.url(tables[-1]))
+    elif path.lower().endswith(".gii"):
+        if not (right := bids.right_hemisphere(path)) or not storage.exists(dataset.url(right)):
+            raise UserError(
+                f"{files.url} is not one of a pair, such as hemi-L and hemi-R. Add the other file."
+            )
+        files = replace(files, partner=dataset.url(right))
+    return (
+        replace(files, confounds=confounds.find(dataset, spec.source, row)) if spec.clean.confounds else files
+    )
 
 
 def _own_mask(dataset: bids.Dataset, spec: Spec, row: dict[str, Any]) -> str | None:
     if spec.source.mask:
         return dataset.url(dataset.companion(spec.source.mask, row, "source.mask"))
-    own = bids.entities(row["path"])
     masks = dataset.inherited(row["path"], "mask", "nii", desc="brain")
     # fMRIPrep's mask of this run, and not one in another space or a region of interest.
-    wanted = {"desc": "brain", "space": own.get("space")}
+    wanted = {"desc": "brain", "space": bids.entities(row["path"]).get("space")}
     masks = [path for path in masks if all(bids.entities(path).get(key) == wanted[key] for key in wanted)]
     return dataset.url(masks[-1]) if masks else None
+
+
+def describe(
+    dataset: bids.Dataset,
+    spec: Spec,
+    row: dict[str, Any],
+    units: Units,
+    known: Callable[[str], Header | None],
+) -> Recording:
+    """Checks a catalogue row against the spec. `known` may have the header by identity, which saves a read."""
+    family = formats.family(row["path"], spec)
+    files = find_files(dataset, spec, row, family)
+    with formats.blamed_on(files.url):
+        urls = [url for url in vars(files).values() if url]
+        if family == "sensors":
+            from brainscale.recordings.formats.sensors import companions
+
+            urls += companions(files.url)
+        settings = spec.source.variable, spec.source.transpose, spec.clean.reference
+        identity = storage.digest([row["path"], [storage.stamp(url) for url in urls], units.digest, settings])
+        header = known(identity) or formats.reader(family).read_header(spec, files, units)
+    check_size(files.url, header.time_points, len(units.table))
+    step = (
+        header.seconds_per_point
+        if family == "sensors"
+        else _repetition_time(dataset, spec, row, header.seconds_per_point)
+    )
+    kept = header.segments
+    if files.confounds and spec.clean.confounds:
+        volumes = confounds.load(files.confounds, spec.clean.confounds, header.time_points)[1]
+        kept = [
+            (int(run[0]), len(run))
+            for run in np.split(volumes, np.flatnonzero(np.diff(volumes) > 1) + 1)
+            if len(run)
+        ]
+    recording = Recording(row["path"], family, files, identity, header, step, kept, kept, step)
+    _check_filters(recording, spec)
+    recording = _resampled(recording, spec.clean.resample) if spec.clean.resample else recording
+    if recording.time_points < 2:
+        raise UserError(
+            f"{files.url} has {recording.time_points} usable time point(s). Leave it out of the pattern."
+        )
+    check_size(files.url, recording.time_points, len(units.table))
+    return recording
 
 
 def _repetition_time(
@@ -140,34 +178,36 @@ def _repetition_time(
     return seconds
 
 
-def _check_filters(recording: Recording, settings: Clean) -> None:
-    for key, hertz in {"clean.high_pass": settings.high_pass, "clean.low_pass": settings.low_pass}.items():
-        if hertz is None:
-            continue
-        if hertz >= (nyquist := 0.5 / recording.seconds_per_point(key)):
+def _check_filters(recording: Recording, spec: Spec) -> None:
+    settings, url = spec.clean, recording.files.url
+    edges = {
+        "high_pass": settings.high_pass,
+        "low_pass": settings.low_pass,
+        "notch": max(settings.notch or [0]),
+    }
+    for key, hertz in edges.items():
+        if hertz and hertz >= (nyquist := 0.5 / recording.seconds_per_point(f"clean.{key}")):
             raise UserError(
-                f"{key} is {hertz} Hz, but {recording.url} holds only up to {nyquist:.3g} Hz. Lower it."
+                f"clean.{key} is {hertz} Hz, but {url} holds only up to {nyquist:.3g} Hz. Lower it."
             )
-        if recording.time_points < SHORTEST_FILTERED:
+        if hertz and recording.time_points < clean.SHORTEST_FILTERED:
             raise UserError(
-                f"{key} needs {SHORTEST_FILTERED} time points, and {recording.url} has "
-                f"{recording.time_points}. Leave it out, or do not filter."
+                f"clean.{key} needs {clean.SHORTEST_FILTERED} time points, and {url} has {recording.time_points}. "
+                "Leave it out, or do not filter."
             )
 
 
-def read_events(dataset: bids.Dataset, spec: Spec, row: dict[str, Any]) -> pd.DataFrame:
-    """A recording's events as text, but for onset and duration."""
-    if spec.source.events:
-        paths = [dataset.companion(spec.source.events, row, "source.events")]
-    elif not (paths := dataset.inherited(row["path"], "events", "tsv")):
+def _resampled(recording: Recording, hertz: float) -> Recording:
+    ratio, url = recording.seconds_per_point("clean.resample") * hertz, recording.files.url
+    if abs(ratio - 1) < 1e-9:
+        return recording
+    if recording.family != "sensors" and ratio > _MOST_UPSAMPLING:
         raise UserError(
-            f"windows.at is events, but {row['path']} has no events.tsv. Name it in source.events."
+            f"clean.resample is {hertz:g} Hz, {ratio:.3g} times the rate of {url}. For a repetition time, write {hertz:g}s."
         )
-    url = dataset.url(paths[-1])
-    events = with_columns_named(read_table(url, ["onset"]), ["duration", "trial_type"])
-    if spec.windows.length is None:
-        require_column(events, "duration", url)
-    for name in ("onset", "duration"):
-        if find_column(events, name):
-            events[name] = numbers(events[name], f"{url}, line")
-    return events
+    if recording.family != "sensors" and len(recording.kept) > 1:
+        raise UserError(
+            f"clean.resample cannot bridge the scrubbed volumes of {url}. Scrub or resample, not both."
+        )
+    segments = [(start * ratio, clean.resampled_length(count, ratio)) for start, count in recording.kept]
+    return replace(recording, segments=segments, repetition_time=1 / hertz)

@@ -13,7 +13,7 @@ import pandas as pd
 from brainscale import storage
 from brainscale.errors import UserError
 
-_MISSING = {"", "n/a", "na", "nan", "null", "#n/a"}
+MISSING = {"", "n/a", "na", "nan", "null", "#n/a"}
 # Could be 1234 or 1.234.
 _AMBIGUOUS = r"[+-]?[1-9]\d{0,2},\d{3}"
 
@@ -36,7 +36,7 @@ def split_rows(text: str, separator: str) -> Rows:
     return [(line, cells) for line, cells in rows if any(cells)]
 
 
-def _canonical(name: str) -> str:
+def canonical(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
@@ -56,7 +56,7 @@ def read_table(url: str, key: Sequence[str]) -> pd.DataFrame:
         except csv.Error as error:
             problem = f" Its quotes may not pair up ({error})."
             continue
-        headers = (i for i, (_, cells) in enumerate(rows) if any(_canonical(cell) in key for cell in cells))
+        headers = (i for i, (_, cells) in enumerate(rows) if any(canonical(cell) in key for cell in cells))
         if (start := next(headers, None)) is not None:
             found.append((rows[start:], separator))
     if not found:
@@ -74,7 +74,7 @@ def read_table(url: str, key: Sequence[str]) -> pd.DataFrame:
 
 def _frame(rows: Rows, url: str) -> pd.DataFrame:
     (_, header), *body = rows
-    named = [_canonical(name) for name in header if name]
+    named = [canonical(name) for name in header if name]
     if repeated := [name for name in named if named.count(name) > 1]:
         raise UserError(f"{url} has two columns named {repeated[0]}. Rename one.")
     width = max(i for i, name in enumerate(header) if name) + 1
@@ -85,7 +85,7 @@ def _frame(rows: Rows, url: str) -> pd.DataFrame:
                 "Quote values that hold the separator."
             )
     columns = {
-        name: [row[i] if i < len(row) and row[i].casefold() not in _MISSING else None for _, row in body]
+        name: [row[i] if i < len(row) and row[i].casefold() not in MISSING else None for _, row in body]
         for i, name in enumerate(header)
         if name
     }
@@ -96,7 +96,7 @@ def find_column(table: pd.DataFrame, name: str) -> str | None:
     """The table's own spelling of a column's name."""
     if name in table.columns:
         return name
-    return next((column for column in table.columns if _canonical(column) == _canonical(name)), None)
+    return next((column for column in table.columns if canonical(column) == canonical(name)), None)
 
 
 def require_column(table: pd.DataFrame, name: str, origin: str) -> pd.Series:

@@ -51,10 +51,10 @@ def recorded_job(output: str) -> dict[str, Any] | None:
         output,
         *(storage.join(output, name) for name in storage.names(output) if name.startswith("fold-")),
     ]
-    return recorded if any(_begun_stages(folder) for folder in folders) else None
+    return recorded if any(begun_stages(folder) for folder in folders) else None
 
 
-def _begun_stages(output: str) -> dict[str, dict[str, Any]]:
+def begun_stages(output: str) -> dict[str, dict[str, Any]]:
     """Also the heads that the job no longer names."""
     heads = [name for name in storage.names(storage.join(output, "finetune")) if "." not in name]
     found = {
@@ -66,7 +66,7 @@ def _begun_stages(output: str) -> dict[str, dict[str, Any]]:
 
 def _content(spec: dict[str, Any]) -> dict[str, Any]:
     """A spec without its locations, which may move."""
-    return {"data": spec | {"store": None, "source": spec["source"] | {"root": None}}}
+    return {"data": spec | {"store": None, "source": spec["source"] | {"root": None, "allow_failures": None}}}
 
 
 def pinned_store(job: Job, recorded: dict[str, Any]) -> Store | None:
@@ -89,7 +89,7 @@ def pinned_store(job: Job, recorded: dict[str, Any]) -> Store | None:
 
 def _recorded_split(output: str) -> pd.DataFrame | None:
     with suppress(FileNotFoundError):
-        if _begun_stages(output):
+        if begun_stages(output):
             return from_tsv(storage.read(storage.join(output, "split.tsv"))).set_axis(splits.COLUMNS, axis=1)
     return None
 
@@ -116,7 +116,7 @@ def jobs_by_fold(job: Job, data: Plan | Store) -> list[tuple[Job, pd.DataFrame |
         parts = splits.partition(each.split, table, data.samples)
         for name, target in targets.items():
             splits.check_head(name, target, parts, data.samples)
-        for stage, settings in _begun_stages(each.output).items():
+        for stage, settings in begun_stages(each.output).items():
             if stage in stage_names(each):
                 trained = {key: value for key, value in settings.items() if key not in ("store", "split.tsv")}
                 refuse_changes(each.output, differences(trained, stage_settings(each, stage)))
@@ -133,7 +133,7 @@ def _fold_job(job: Job, fold: str) -> Job:
 
 def check_unchanged(run: Run) -> None:
     """The store and the split's members, which are known only once the store is there."""
-    for stage, settings in _begun_stages(run.job.output).items():
+    for stage, settings in begun_stages(run.job.output).items():
         if stage in stage_names(run.job):
             refuse_changes(run.job.output, differences(settings, run.settings(stage)))
 

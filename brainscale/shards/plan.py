@@ -1,8 +1,10 @@
 """What a spec's store will hold, worked out from headers and tables before anything is written."""
 
 import re
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,64 +12,96 @@ import pandas as pd
 
 from brainscale import storage
 from brainscale.config.spec import Spec
-from brainscale.errors import UserError
-from brainscale.features import windows
-from brainscale.features.components import complete_systems
+from brainscale.errors import DamagedError, UserError
+from brainscale.features.components import complete_systems, positions_of
 from brainscale.features.windows import Span
-from brainscale.recordings import bids
+from brainscale.recordings import bids, formats
 from brainscale.recordings.catalogue import find_recordings
-from brainscale.recordings.recording import Recording, check_spaces, describe, read_events
+from brainscale.recordings.events import read_events
+from brainscale.recordings.formats.common import Header, Units
+from brainscale.recordings.recording import Recording, describe, find_files
+from brainscale.recordings.spaces import check_spaces
+from brainscale.recordings.systems import given_systems
 from brainscale.recordings.tables import find_column, typed
-from brainscale.recordings.units import AXES, read_units
+from brainscale.shards.sampling import cut
 from brainscale.shards.store import RECORDING_COLUMNS, SAMPLE_COLUMNS
 
 _HEADER_THREADS = 16
-_FAILURES_SHOWN = 10
+# Where the recordings define the units, the first readable one among these does.
+_CANDIDATES = 5
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One recording and the samples to cut from it, by key."""
+    """One recording and the samples to cut from it."""
 
     recording: Recording
-    spans: dict[str, Span]
+    spans: list[Span]
+    left_out: int
+
+    def sample_keys(self) -> list[str]:
+        # WebDataset ends a key at its first dot. The digest keeps alike names apart.
+        path = self.recording.path
+        stem = re.sub(r"[^A-Za-z0-9_-]", "_", path.rsplit("/")[-1].split(".")[0])[:60]
+        prefix = f"{stem}_{storage.digest(path)[:12]}"
+        return [f"{prefix}_{index:06d}" for index in range(len(self.spans))]
 
 
 @dataclass(frozen=True)
 class Plan:
     spec: Spec
+    units: Units
     entries: list[Entry]
-    units: pd.DataFrame
     recordings: pd.DataFrame
     samples: pd.DataFrame
     participant_columns: list[str]
-    events_left_out: int
+    unselected: dict[str, str]  # why, by path
+    failures: dict[str, str]
+
+    def without(self, failures: dict[str, str]) -> "Plan":
+        """The plan once these recordings have failed too."""
+        sound = ~self.recordings.path.isin(failures).to_numpy()
+        samples = self.samples[sound[self.samples.recording]].reset_index(drop=True)
+        return replace(
+            self,
+            entries=[entry for entry, keep in zip(self.entries, sound, strict=True) if keep],
+            recordings=self.recordings[sound].reset_index(drop=True),
+            samples=samples.assign(recording=(sound.cumsum() - 1)[samples.recording]),
+            failures=dict(sorted((self.failures | failures).items())),
+        )
 
 
 def plan_store(spec: Spec) -> Plan:
     dataset = bids.Dataset(storage.absolute(spec.source.root))
-    catalogue, participant_columns = find_recordings(dataset, spec.source)
-    check_spaces(spec, catalogue)
-    units = read_units(dataset.root, spec.units)
-    positions = units[AXES].to_numpy()
-    units["system"] = complete_systems(positions, units.system)
+    catalogue, participant_columns, unselected = find_recordings(dataset, spec.source)
+    units, known = _define_units(dataset, spec, catalogue), _known_headers(spec)
 
-    def plan_one(row: dict[str, Any]) -> tuple[Entry, pd.DataFrame, int] | UserError:
+    def plan_one(row: dict[str, Any]) -> tuple[Entry, pd.DataFrame] | str:
         try:
-            return _plan_recording(dataset, spec, row, positions)
+            recording = describe(dataset, spec, row, units, known)
+            spans, events, left_out = cut(
+                spec.windows, recording, read_events(dataset, spec, row, recording.header)
+            )
         except UserError as error:
-            return error
+            return str(error)
+        return Entry(recording, spans, left_out), events
 
     with ThreadPoolExecutor(_HEADER_THREADS) as pool:
-        results = list(pool.map(plan_one, catalogue.to_dict("records")))
-    refuse_failures([str(result) for result in results if isinstance(result, UserError)], len(results))
-    entries, events, left_out = zip(*(r for r in results if not isinstance(r, UserError)), strict=True)
-
-    renamed = _clear_of(catalogue, [*RECORDING_COLUMNS, *SAMPLE_COLUMNS])
-    labels = typed(
-        catalogue.rename(columns=renamed),
-        keep={key for path in catalogue.path for key in bids.entities(path)} | {"subject", "path"},
+        results = dict(zip(catalogue.path, pool.map(plan_one, catalogue.to_dict("records")), strict=True))
+    failures = {path: result for path, result in results.items() if isinstance(result, str)}
+    if len(failures) == len(results):
+        first, *others = dict.fromkeys(failures.values())
+        raise UserError(first + f" All {len(results)} recordings fail." * bool(others))
+    entries, events = map(
+        list, zip(*(each for each in results.values() if not isinstance(each, str)), strict=True)
     )
+    if units.modality != "fmri":
+        _check_comparable(spec, [entry.recording for entry in entries])
+
+    catalogue = catalogue[~catalogue.path.isin(failures)].reset_index(drop=True)
+    renamed = _clear_of(catalogue, [*RECORDING_COLUMNS, *SAMPLE_COLUMNS])
+    codes = {key for path in catalogue.path for key in bids.entities(path)} | {"subject", "path"}
+    labels = typed(catalogue.rename(columns=renamed), keep=codes)
     if spec.source.dataset:
         labels["dataset"] = spec.source.dataset
     recordings = labels.assign(
@@ -76,71 +110,63 @@ def plan_store(spec: Spec) -> Plan:
     )
     participant_columns = [renamed.get(name, name) for name in participant_columns]
     samples = _sample_table(entries, events, labels)
-    return Plan(spec, list(entries), units, recordings, samples, participant_columns, sum(left_out))
+    return Plan(spec, units, entries, recordings, samples, participant_columns, unselected, failures)
 
 
-def refuse_failures(failures: list[str], recordings: int) -> None:
-    """Raises one error for all the recordings that failed."""
-    distinct = list(dict.fromkeys(failures))
-    if len(distinct) == 1 or len(failures) == recordings:
-        others = f" All {recordings} recordings fail." if len(distinct) > 1 else ""
-        raise UserError(distinct[0] + others)
-    if failures:
-        more = [f"... and {len(distinct) - _FAILURES_SHOWN} more."] * (len(distinct) > _FAILURES_SHOWN)
-        lines = [f"{len(failures)} of {recordings} recordings fail:", *distinct[:_FAILURES_SHOWN], *more]
-        raise UserError("\n  ".join(lines))
-
-
-def _plan_recording(
-    dataset: bids.Dataset, spec: Spec, row: dict[str, Any], positions: np.ndarray
-) -> tuple[Entry, pd.DataFrame, int]:
-    """The entry, the events of its samples, and the number of events left out."""
-    recording = describe(dataset, spec, row, positions)
-
-    def points(key: str, least: float) -> int | None:
-        value = getattr(spec.windows, key)
-        if isinstance(value, str):
-            value = windows.to_points(float(value[:-1]), recording.seconds_per_point(f"windows.{key}"))
-        if value is not None and value < least:
-            raise UserError(f"windows.{key} comes to {value} time point(s). Make it at least {least}.")
-        return value
-
-    length, stride, delay = (
-        points("length", windows.SHORTEST),
-        points("stride", 1),
-        points("delay", -np.inf) or 0,
-    )
-
-    def span(start: int, whole: int) -> Span:
-        return Span(
-            start + delay, length or whole, stride or length or max(whole, 1), spec.windows.per_sample
-        )
-
-    if spec.windows.at == "grid":
-        spans = windows.grid(recording.time_points, span(0, recording.time_points - delay))
-        events = pd.DataFrame(index=range(len(spans)))
-        listed = len(spans)
-    else:
-        step, events = recording.seconds_per_point("windows.at"), read_events(dataset, spec, row)
-        listed, events = len(events), events.dropna(subset=["onset"] if length else ["onset", "duration"])
-        events = events.sort_values("onset", kind="stable")
-        spans = [
-            span(
-                windows.to_points(event["onset"], step), length or windows.to_points(event["duration"], step)
-            )
-            for event in events.to_dict("records")
-        ]
-    fits = np.array([span.fits(recording.time_points) for span in spans], bool)
-    if not fits.any():
+def _define_units(dataset: bids.Dataset, spec: Spec, catalogue: pd.DataFrame) -> Units:
+    (family, path), *others = {formats.family(path, spec): path for path in catalogue.path}.items()
+    if others:
         raise UserError(
-            f"{recording.url} gives no sample: no window fits in its {recording.time_points} time points. "
-            "Shorten windows.length, check that onsets are in seconds, or leave it out."
+            f"source.recordings: {path} and {others[0][1]} are different kinds of recording. Narrow the pattern."
         )
-    # WebDataset ends a key at its first dot. The digest keeps alike names apart.
-    stem = re.sub(r"[^A-Za-z0-9_-]", "_", recording.path.rsplit("/")[-1].split(".")[0])[:64]
-    prefix = f"{stem}_{storage.digest(recording.path)[:8]}"
-    keyed = {f"{prefix}_{i:06d}": spans[position] for i, position in enumerate(np.flatnonzero(fits))}
-    return Entry(recording, keyed), events[fits], listed - len(keyed)
+    formats.check_keys(family, spec, path)
+    if family == "volumes":
+        check_spaces(spec, catalogue)
+    errors = []
+    for row in catalogue.head(_CANDIDATES).to_dict("records"):
+        try:
+            with formats.blamed_on(dataset.url(row["path"])):
+                units = formats.reader(family).define_units(spec, find_files(dataset, spec, row, family))
+            break
+        except UserError as error:
+            errors.append(error)
+    else:
+        raise errors[0]
+    if len(repeated := units.table.name[units.table.name.duplicated()]):
+        raise UserError(f"units: two are named {repeated.iloc[0]}. Give each its own name.")
+    systems = complete_systems(positions_of(units.table), given_systems(spec, units))
+    return replace(units, table=units.table.assign(system=systems))
+
+
+def header_url(spec: Spec, identity: str) -> str:
+    return storage.join(storage.absolute(spec.store), f"receipts/header-{identity}.json")
+
+
+def _known_headers(spec: Spec) -> Callable[[str], Header | None]:
+    """Looks up what earlier sharding learnt. Some formats have to be read whole for their header."""
+    names = set(storage.names(storage.join(storage.absolute(spec.store), "receipts")))
+
+    def known(identity: str) -> Header | None:
+        if (url := header_url(spec, identity)).rsplit("/")[-1] in names:
+            with suppress(DamagedError):
+                return Header(**storage.read_json(url))
+        return None
+
+    return known
+
+
+def _check_comparable(spec: Spec, recordings: list[Recording]) -> None:
+    rates = {f"{1 / each.seconds_per_point(''):.6g} Hz": each.path for each in recordings}
+    references = (
+        {} if spec.clean.reference else {str(each.header.reference): each.path for each in recordings}
+    )
+    for what, found, remedy in (
+        ("rates", rates, "clean.resample"),
+        ("references", references, "clean.reference"),
+    ):
+        if len(found) > 1:
+            examples = " and ".join(f"{value} ({path})" for value, path in found.items())
+            raise UserError(f"The recordings have different {what}: {examples}. Set {remedy}.")
 
 
 def _clear_of(table: pd.DataFrame, taken: list[str]) -> dict[str, str]:
@@ -148,14 +174,14 @@ def _clear_of(table: pd.DataFrame, taken: list[str]) -> dict[str, str]:
     return {name: f"label_{name}" for ours in taken if (name := find_column(table, ours))}
 
 
-def _sample_table(entries: Any, events: Any, labels: pd.DataFrame) -> pd.DataFrame:
+def _sample_table(entries: list[Entry], events: list[pd.DataFrame], labels: pd.DataFrame) -> pd.DataFrame:
     samples = pd.DataFrame(
-        [
-            (key, index, span.start, span.length)
-            for index, entry in enumerate(entries)
-            for key, span in entry.spans.items()
-        ],
-        columns=["key", "recording", "start", "length"],
+        {
+            "key": [key for entry in entries for key in entry.sample_keys()],
+            "recording": np.repeat(np.arange(len(entries)), [len(entry.spans) for entry in entries]),
+            "start": [span.start for entry in entries for span in entry.spans],
+            "length": [span.length for entry in entries for span in entry.spans],
+        }
     )
     spellings: dict[str, str] = {}
     described = pd.concat(

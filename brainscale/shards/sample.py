@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)
+# Three headers, the JSON, and the arrays' headers and padding, on average.
+SAMPLE_OVERHEAD = 11 * tarfile.BLOCKSIZE // 2
 # What `np.save` writes before an array of three axes.
 _NPY_HEADER = 128
 
@@ -42,7 +44,7 @@ def encode(sample: Sample, about: dict[str, Any]) -> bytes:
     for extension, data in members.items():
         member = tarfile.TarInfo(f"{sample.key}.{extension}")
         member.size = len(data)
-        blocks += [member.tobuf(tarfile.GNU_FORMAT), data, bytes(-len(data) % tarfile.BLOCKSIZE)]
+        blocks += [member.tobuf(tarfile.USTAR_FORMAT), data, bytes(-len(data) % tarfile.BLOCKSIZE)]
     return b"".join(blocks)
 
 

@@ -70,7 +70,9 @@ class Store:
 
     def recording(self, index: int) -> np.ndarray:
         """The cleaned signal, units × time. Missing units are zero."""
-        return read_array(self.url, self.recordings["array"].iloc[index])
+        if pd.isna(name := self.recordings["array"].iloc[index]):
+            raise UserError(f"{self.url} was built with `zarr: false`, so it holds only samples.")
+        return read_array(self.url, name).astype(np.float32)
 
 
 def open_store(url: Any, fingerprint: str | None = None) -> Store:

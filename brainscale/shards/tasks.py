@@ -4,64 +4,100 @@ Arrays and tars are named by content. A receipt, named by the inputs and written
 """
 
 import io
+import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
-from functools import cached_property
+from dataclasses import asdict, astuple, dataclass
 from typing import Any
 
 import numpy as np
 
 from brainscale import storage
-from brainscale.config.spec import Clean
+from brainscale.config.spec import Spec
 from brainscale.errors import DamagedError, UserError
-from brainscale.features.graphs import nearest_neighbours
-from brainscale.shards.plan import Entry
-from brainscale.shards.sample import END_OF_ARCHIVE, Sample, encode
+from brainscale.recordings.formats.common import Units
+from brainscale.shards.plan import Entry, header_url
+from brainscale.shards.sample import END_OF_ARCHIVE, SAMPLE_OVERHEAD, Sample, encode
 from brainscale.shards.store import array_name, read_array
 
 _TAR_BYTES = 2**28
 _CHUNK_VALUES = 2**20
+# Above this, one graph per recording is the default, because each takes units² operations.
+_MANY_UNITS = 20_000
+# A task's libraries, and its copies of a recording: as read (twice for float64), cleaned, and for the graph.
+_BASE_BYTES, _BYTES_PER_VALUE = 2**28, 24
 
 
 @dataclass(frozen=True)
 class Task:
-    """What all the recordings of a store share."""
+    """What all the recordings of a store share. The spec's locations are absolute."""
 
-    store_url: str
-    positions: np.ndarray
-    clean: Clean
-    neighbours: int
-    graph_over: str
+    spec: Spec
+    units: Units
 
-    @cached_property
-    def _units_digest(self) -> str:
-        return storage.checksum(self.positions.tobytes())
+    @property
+    def is_large(self) -> bool:
+        return len(self.units.table) > _MANY_UNITS
+
+    @property
+    def graph_over(self) -> str:
+        return self.spec.graph.over or ("recording" if self.is_large else "window")
+
+    def url(self, *names: str) -> str:
+        return storage.join(self.spec.store, *names)
 
     def receipt_names(self, entry: Entry) -> tuple[str, str]:
         """Of the array, and of the tars."""
-        file = entry.recording
-        array = [file.path, file.stamps, file.repetition_time, self._units_digest, self.clean.model_dump()]
-        tars = [array, [asdict(span) for span in entry.spans.values()], self.neighbours, self.graph_over]
-        return f"{storage.digest(array)}.json", f"{storage.digest(tars)}.json"
+        spec, recording = self.spec, entry.recording
+        array = [recording.identity, recording.step, spec.clean.model_dump(), spec.float16]
+        tars = [
+            array,
+            [astuple(span) for span in entry.spans],
+            spec.graph.neighbours,
+            self.graph_over,
+            spec.zarr,
+        ]
+        return f"array-{storage.digest(array)}.json", f"tars-{storage.digest(tars)}.json"
 
-    def receipt_url(self, name: str) -> str:
-        return storage.join(self.store_url, "receipts", name)
+    def expected_bytes(self, entry: Entry) -> tuple[int, int]:
+        """Of the array before compression, and of the tars."""
+        spec, units = self.spec, len(self.units.table)
+        width = 2 if spec.float16 and spec.clean.standardize else 4
+        payload = sum(
+            span.count * units * (width * span.length + 4 * spec.graph.neighbours) for span in entry.spans
+        )
+        return spec.zarr * width * units * entry.recording.time_points, payload + SAMPLE_OVERHEAD * len(
+            entry.spans
+        )
+
+    def expected_files(self, entry: Entry) -> int:
+        tars = min(len(entry.spans), math.ceil(self.expected_bytes(entry)[1] / _TAR_BYTES))
+        return tars + 2 + 3 * self.spec.zarr  # two receipts, and the array with its own
+
+    def memory(self, entry: Entry) -> int:
+        recording, lookup = entry.recording, self.units.lookup
+        # Volumes are averaged into parcels as they are read, but surfaces are held whole.
+        width = len(lookup.get("sites", self.units.table))
+        values = width * max(recording.header.time_points, recording.time_points)
+        return _BASE_BYTES + _BYTES_PER_VALUE * values + 2 * min(_TAR_BYTES, self.expected_bytes(entry)[1])
 
 
-def shard_recording(task: Task, entry: Entry) -> dict[str, Any] | UserError:
-    """Returns the receipt, or a bad recording's error, so that it does not cost the others their work."""
-    array_receipt, tar_receipt = map(task.receipt_url, task.receipt_names(entry))
+def shard_recording(task: Task, entry: Entry, device: str | None = None) -> dict[str, Any] | str:
+    """Returns the receipt, or why the recording failed, so that it does not cost the others their work."""
+    array_receipt, tar_receipt = (task.url("receipts", name) for name in task.receipt_names(entry))
+    recording, name = entry.recording, None
     try:
-        name = storage.read_json(array_receipt)["array"]
-        signal = read_array(task.store_url, name)
+        signal = read_array(task.spec.store, stored := storage.read_json(array_receipt)["array"])
+        name = stored if task.spec.zarr else None
     except (FileNotFoundError, DamagedError):
         try:
-            signal = entry.recording.read(task.positions, task.clean)
+            signal = recording.read(task.spec, task.units)
         except UserError as error:
-            return error
-        name = _write_array(task.store_url, signal)
-        storage.write_json(array_receipt, {"array": name})
-    places = _write_tars(task.store_url, _samples(task, entry, signal))
+            return str(error)
+        storage.write_json(header_url(task.spec, recording.identity), asdict(recording.header))
+        if task.spec.zarr:
+            name = _write_array(task.spec.store, signal)
+            storage.write_json(array_receipt, {"array": name})
+    places = _write_tars(task.spec.store, _samples(task, entry, signal, device))
     receipt = {"array": name, "missing_units": int((~signal.any(1)).sum()), "samples": places}
     storage.write_json(tar_receipt, receipt)
     return receipt
@@ -87,12 +123,14 @@ def _write_array(store_url: str, signal: np.ndarray) -> str:
     return name
 
 
-def _samples(task: Task, entry: Entry, signal: np.ndarray) -> Iterator[bytes]:
-    whole = nearest_neighbours(signal, task.neighbours) if task.graph_over == "recording" else None
-    present = signal.any(1)
-    for key, span in entry.spans.items():
+def _samples(task: Task, entry: Entry, signal: np.ndarray, device: str | None) -> Iterator[bytes]:
+    from brainscale.features.graphs import nearest_neighbours
+
+    k, present = task.spec.graph.neighbours, signal.any(1)
+    whole = nearest_neighbours(signal, k, device) if task.graph_over == "recording" else None
+    for key, span in zip(entry.sample_keys(), entry.spans, strict=True):
         windows = span.cut(signal)
-        graphs = [nearest_neighbours(each, task.neighbours) if whole is None else whole for each in windows]
+        graphs = [nearest_neighbours(each, k, device) if whole is None else whole for each in windows]
         sample = Sample(key, windows, np.stack(graphs), present)
         yield encode(sample, {"recording": entry.recording.path, "start": span.start})
 

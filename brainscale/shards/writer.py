@@ -13,55 +13,72 @@ from brainscale.config.loading import redacted
 from brainscale.errors import DamagedError, UserError
 from brainscale.progress import ProgressBar
 from brainscale.ray_runtime import RayRuntime
-from brainscale.recordings.units import AXES
-from brainscale.shards.plan import Entry, Plan, refuse_failures
+from brainscale.shards.plan import Entry, Plan
 from brainscale.shards.store import FORMAT, FORMAT_VERSION, Store
 from brainscale.shards.tasks import Task, shard_recording
 
 log = logging.getLogger(__name__)
 
-# Above this, one graph per recording is the default, because each takes units² operations.
-_MOST_UNITS_FOR_WINDOW_GRAPHS = 20_000
 _RECEIPT_THREADS = 16
-# Bytes per value of a recording while it is cleaned: float64, the float32 result, and its encoding.
-_BYTES_PER_VALUE = 20
+# A task uses the GPU only for its graph.
+_GPU_SHARE = 0.25
+
+Results = Iterator[tuple[Entry, dict[str, Any] | str]]
+
+
+def task_of(plan: Plan) -> Task:
+    source = plan.spec.source.model_copy(update={"root": storage.absolute(plan.spec.source.root)})
+    return Task(
+        plan.spec.model_copy(update={"store": storage.absolute(plan.spec.store), "source": source}),
+        plan.units,
+    )
 
 
 def write_store(plan: Plan, runtime: RayRuntime | None) -> Store:
     """Without a runtime, the work is done in this process."""
-    url, graph = storage.absolute(plan.spec.store), plan.spec.graph
-    over = graph.over or ("window" if len(plan.units) <= _MOST_UNITS_FOR_WINDOW_GRAPHS else "recording")
-    task = Task(url, plan.units[AXES].to_numpy(), plan.spec.clean, graph.neighbours, over)
-    _check_destination(url)
-    receipts = _finished(task, plan.entries)
-    pending = {index: entry for index, entry in enumerate(plan.entries) if index not in receipts}
-    if pending:
-        storage.check_writable(url)
-        storage.write_json(
-            storage.join(url, "recordings.zarr/zarr.json"), {"zarr_format": 3, "node_type": "group"}
-        )
+    task, failures = task_of(plan), {}
+    _check_destination(task.url())
+    receipts = finished(task, plan.entries)
+    if pending := [entry for entry in plan.entries if entry.recording.path not in receipts]:
+        storage.check_writable(task.url())
+        if task.spec.zarr:
+            storage.write_json(
+                task.url("recordings.zarr/zarr.json"), {"zarr_format": 3, "node_type": "group"}
+            )
         if runtime:
             runtime.start()
         results = (
-            _on_ray(task, pending) if runtime else ((i, shard_recording(task, e)) for i, e in pending.items())
+            _on_ray(task, pending) if runtime else ((each, shard_recording(task, each)) for each in pending)
         )
-        failures = {}
         with ProgressBar("shard", len(pending)) as bar:
-            for done, (index, result) in enumerate(results, 1):
-                if isinstance(result, UserError):
-                    failures[index] = str(result)
+            for done, (entry, result) in enumerate(results, 1):
+                if isinstance(result, str):
+                    failures[entry.recording.path] = result
                 else:
-                    receipts[index] = result
+                    receipts[entry.recording.path] = result
                 bar.show(done)
-        refuse_failures([failures[index] for index in sorted(failures)], len(plan.entries))
-    store = _publish(url, plan, [receipts[index] for index in range(len(plan.entries))])
+    plan = plan.without(failures)
+    _report_failures(plan)
+    store = publish(task.url(), plan, [receipts[entry.recording.path] for entry in plan.entries])
     log.info(
-        f"Store {url}: {len(store.recordings)} recordings ({len(pending)} sharded now), "
+        f"Store {store.url}: {len(store.recordings)} recordings ({len(pending) - len(failures)} sharded now), "
         f"{len(store)} samples, {len(store.units)} units"
     )
-    if plan.events_left_out:
-        log.info(f"Left out {plan.events_left_out} event(s) that have no onset, or no room for a window")
+    if left_out := sum(entry.left_out for entry in plan.entries):
+        log.info(f"Left out {left_out} sample(s) with no onset, no room for a window, or a bad stretch")
     return store
+
+
+def _report_failures(plan: Plan) -> None:
+    if not plan.failures:
+        return
+    count = f"{len(plan.failures)} of {len(plan.failures) + len(plan.entries)} recordings failed"
+    causes = "".join(f"\n  {cause}" for cause in plan.failures.values())
+    if len(plan.failures) > plan.spec.source.allow_failures or not plan.entries:
+        raise UserError(
+            f"{count}, so nothing was published:{causes}\nCorrect them, or raise source.allow_failures."
+        )
+    log.warning(f"{count}, which source.allow_failures permits:{causes}")
 
 
 def _check_destination(url: str) -> None:
@@ -70,49 +87,55 @@ def _check_destination(url: str) -> None:
         storage.read_versioned(storage.join(url, "manifest.json"), FORMAT, FORMAT_VERSION)
 
 
-def _finished(task: Task, entries: list[Entry]) -> dict[int, dict[str, Any]]:
-    """The receipts of the recordings whose array and tars are there already."""
+def finished(task: Task, entries: list[Entry]) -> dict[str, dict[str, Any]]:
+    """The receipts of the recordings whose array and tars are there already, by path."""
     receipts, shards, arrays = (
-        set(storage.names(storage.join(task.store_url, folder)))
-        for folder in ("receipts", "shards", "recordings.zarr")
+        set(storage.names(task.url(folder))) for folder in ("receipts", "shards", "recordings.zarr")
     )
 
     def read(entry: Entry) -> dict[str, Any] | None:
         if (name := task.receipt_names(entry)[1]) in receipts:
             with suppress(DamagedError):
-                receipt = storage.read_json(task.receipt_url(name))
+                receipt = storage.read_json(task.url("receipts", name))
                 tars = {place["shard"].removeprefix("shards/") for place in receipt["samples"]}
-                return receipt if tars <= shards and receipt["array"] in arrays else None
+                return (
+                    receipt if tars <= shards and (receipt["array"] in arrays or not task.spec.zarr) else None
+                )
         return None
 
     with ThreadPoolExecutor(_RECEIPT_THREADS) as pool:
-        return {index: receipt for index, receipt in enumerate(pool.map(read, entries)) if receipt}
+        found = zip(entries, pool.map(read, entries), strict=True)
+        return {entry.recording.path: receipt for entry, receipt in found if receipt}
 
 
-def _on_ray(task: Task, entries: dict[int, Entry]) -> Iterator[tuple[int, dict[str, Any] | UserError]]:
+def _on_ray(task: Task, entries: list[Entry]) -> Results:
     import ray
 
-    remote, shared = ray.remote(shard_recording), ray.put(task)
-    resources = ray.cluster_resources()
-    waiting, running = list(reversed(entries)), dict[Any, int]()
+    remote, shared, resources = ray.remote(shard_recording), ray.put(task), ray.cluster_resources()
+    device = "cuda" if task.is_large and resources.get("GPU") else None
+    waiting, running = entries[::-1], dict[Any, Entry]()
     while waiting or running:
         while waiting and len(running) < 4 * resources["CPU"]:
-            index = waiting.pop()
+            entry = waiting.pop()
             # Told the memory, Ray queues large recordings instead of running out.
-            memory = _BYTES_PER_VALUE * len(task.positions) * entries[index].recording.time_points
-            options = remote.options(memory=min(memory, int(resources["memory"])))
-            running[options.remote(shared, entries[index])] = index
+            memory = min(task.memory(entry), int(resources["memory"]))
+            options = remote.options(memory=memory, num_gpus=_GPU_SHARE if device else 0)
+            running[options.remote(shared, entry, device)] = entry
         (done,), _ = ray.wait(list(running))
+        entry = running.pop(done)
         try:
-            yield running.pop(done), ray.get(done)
+            result = ray.get(done)
+        except (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError):
+            result = f"{entry.recording.files.url} crashed its worker each time. It may need more memory."
         except ray.exceptions.RayTaskError as error:
             raise error.cause from error
+        yield entry, result
 
 
-def _publish(url: str, plan: Plan, receipts: list[dict[str, Any]]) -> Store:
+def publish(url: str, plan: Plan, receipts: list[dict[str, Any]]) -> Store:
     places = pd.DataFrame([place for receipt in receipts for place in receipt["samples"]])
     frames = {
-        "units": plan.units,
+        "units": plan.units.table,
         "recordings": plan.recordings.join(pd.DataFrame(receipts, columns=["array", "missing_units"])),
         "samples": plan.samples.join(places),
     }
@@ -124,11 +147,20 @@ def _publish(url: str, plan: Plan, receipts: list[dict[str, Any]]) -> Store:
         if not storage.exists(storage.join(url, tables[name]["path"])):
             storage.write(storage.join(url, tables[name]["path"]), data)
     spec = redacted(plan.spec.model_dump(mode="json"))
-    content = {"tables": tables, "participant_columns": plan.participant_columns}
+    content = {
+        "tables": tables,
+        "participant_columns": plan.participant_columns,
+        "modality": plan.units.modality,
+    }
     # Where the data lies is no part of what it is.
-    fingerprint = storage.digest([content, spec["clean"], spec["windows"], spec["graph"]])[:16]
+    fingerprint = storage.digest(
+        [content, spec["clean"], spec["windows"], spec["graph"], list(plan.failures)]
+    )[:16]
     manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, "fingerprint": fingerprint, "spec": spec}
-    manifest |= content | {"events_left_out": plan.events_left_out}
+    manifest |= content | {
+        "left_out": sum(entry.left_out for entry in plan.entries),
+        "failures": redacted(plan.failures),
+    }
     version, newest = storage.join(url, f"versions/{fingerprint}.json"), storage.join(url, "manifest.json")
     if storage.exists(version):
         manifest = storage.read_json(version)

@@ -4,10 +4,11 @@ import glob as patterns
 import json
 import os
 import re
+import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
@@ -111,6 +112,20 @@ def open_stream(url: str, block_size: int) -> IO[bytes]:
         return fs.open(path, "rb", block_size=block_size)
 
 
+@contextmanager
+def local_copies(urls: list[str]) -> Iterator[list[str]]:
+    """Paths in one folder, for libraries that read only local files."""
+    if isinstance(filesystem(urls[0])[0], LocalFileSystem):
+        yield [filesystem(url)[1] for url in urls]
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [os.path.join(folder, url.rsplit("/")[-1]) for url in urls]
+        for url, local in zip(urls, paths, strict=True):
+            with _access(url, "read") as (fs, path):
+                fs.get_file(path, local)
+        yield paths
+
+
 def write(url: str, data: bytes | bytearray, *, exclusive: bool = False) -> None:
     """With `exclusive`, raises FileExistsError unless this call created the file."""
     with _access(url, "write") as (fs, path):
@@ -196,6 +211,14 @@ def names(folder: str) -> list[str]:
     return []
 
 
+def sizes(folder: str) -> dict[str, int]:
+    """The bytes of every file under a folder, by its path from there."""
+    with _access(folder, "list") as (fs, path):
+        return {
+            name.removeprefix(f"{path}/"): entry["size"] for name, entry in fs.find(path, detail=True).items()
+        }
+
+
 def glob(root: str, pattern: str) -> list[str]:
     """The sorted matches, relative to `root`."""
     with suppress(FileNotFoundError), _access(root, "list") as (fs, path):
@@ -212,13 +235,12 @@ def remove(url: str) -> None:
 
 
 def remove_folder(folder: str) -> None:
-    """Removes a folder that holds only files. fsspec's `rm` would expand wildcards in its name."""
-    for name in names(folder):
+    """File by file, because fsspec's `rm` would expand wildcards in the folder's name."""
+    for name in sizes(folder):
         remove(join(folder, name))
     fs, path = filesystem(folder)
     if isinstance(fs, LocalFileSystem):
-        with suppress(OSError):
-            fs.rmdir(path)
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def check_writable(folder: str) -> None:

@@ -16,11 +16,11 @@ from brainscale.config.job import Stage
 from brainscale.evaluation.scores import at_level, prediction_table, score
 from brainscale.evaluation.splits import partition
 from brainscale.evaluation.targets import Target, read_target
+from brainscale.features.components import positions_of
 from brainscale.inference.model_folder import load_model, save_model
 from brainscale.models.heads import Architecture
 from brainscale.models.inputs import Anatomy, Shape
 from brainscale.recordings.tables import to_tsv
-from brainscale.recordings.units import AXES
 from brainscale.runs import metrics
 from brainscale.runs.run import PRETRAIN, Run, Work, is_finished
 from brainscale.shards.store import open_store
@@ -133,7 +133,7 @@ class Worker:
         units, config = self.store.units, self.job.model
         torch.manual_seed(course.seed)
         model = architecture.build(
-            Anatomy.of(units[AXES].to_numpy(), units.system, config.components, config.anchors)
+            Anatomy.of(positions_of(units), units.system, config.components, config.anchors)
         )
         if pretrained:
             for name, module in load_model(self.run.url(PRETRAIN, "model")).named_children():
@@ -190,7 +190,9 @@ class Worker:
         if self.ranks.rank == 0:
             spec = self.store.manifest["spec"]
             # Not `source`, whose paths and filters can name participants.
-            expects = {key: spec[key] for key in ("clean", "windows", "graph")}
+            expects = {key: spec[key] for key in ("clean", "windows", "graph")} | {
+                "modality": self.store.manifest["modality"]
+            }
             about = about | {"spec": expects, "settings": self.run.settings(course.name)}
             self.run.lease.check()
             save_model(self.run.url(course.name, "model"), architecture, weights, self.store.units, about)

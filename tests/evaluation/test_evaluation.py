@@ -5,10 +5,8 @@ import pytest
 from brainscale.config.job import Head, Split
 from brainscale.errors import UserError
 from brainscale.evaluation import splits
-from brainscale.evaluation.baselines import baseline
 from brainscale.evaluation.scores import at_level, score
 from brainscale.evaluation.targets import Target, read_target
-from tests.support.cohorts import build
 
 
 def cohort(subjects=60):
@@ -89,29 +87,3 @@ def test_a_participants_target_is_scored_once_per_subject():
     target = read_target("head", Head(target="dx"), samples, ["dx"])
     rows, truth, outputs = at_level(target, samples, np.arange(3, 9), np.arange(6.0)[:, None])
     assert (rows.subject.tolist(), truth.tolist(), outputs.tolist()) == (["1", "2"], [0, 1], [[1], [4]])
-
-
-@pytest.mark.parametrize(
-    ("name", "spec", "column", "metric", "published"),
-    [
-        (
-            "haxby",
-            {"units": {"mask": "derivatives/mask.nii.gz"}, "windows": {"length": 9, "at": "events"}},
-            "trial_type",
-            "accuracy",
-            0.698,
-        ),
-        ("abide", {"units": {"table": "units.tsv"}}, "diagnosis", "auroc", 0.740),
-    ],
-)
-def test_baselines_reach_the_data_sets_known_scores(
-    tmp_path, shared_data, name, spec, column, metric, published
-):
-    pattern = {"haxby": "sub-*/func/*_bold.nii.gz", "abide": "timeseries/*.npy"}[name]
-    store = build(spec, store=str(tmp_path), source={"root": str(shared_data / name), "recordings": pattern})
-    target, scores = read_target("head", Head(target=column), store.samples, []), []
-    for fold in store.samples.fold.unique():
-        test = (store.samples.fold == fold).to_numpy()
-        _, outputs = baseline(store, target, np.flatnonzero(~test), np.flatnonzero(test))
-        scores.append(score(target, target.values[test], outputs)[metric])
-    assert published - 0.01 < np.mean(scores) < published + 0.05

@@ -1,18 +1,25 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from brainscale.features import graphs
 from brainscale.features.components import anchor_distances, complete_systems, components
 from brainscale.features.windows import Span, grid, to_points
 
+ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
-@pytest.mark.parametrize("block", [2**22, 50])
-def test_neighbours_are_the_most_correlated_others(monkeypatch, block):
-    monkeypatch.setattr(graphs, "_BLOCK_VALUES", block)
-    signal = 10_000 + np.random.default_rng(0).standard_normal((23, 15)).astype(np.float32)
-    correlations = np.corrcoef(signal) - 3 * np.eye(23)
-    np.testing.assert_array_equal(graphs.nearest_neighbours(signal, 5), np.argsort(-correlations)[:, :5])
+
+@pytest.mark.parametrize("block", [1024, 5])
+@pytest.mark.parametrize("device", [None, "cpu", pytest.param("cuda", marks=ON_GPU)])
+def test_neighbours_are_the_most_correlated_others(monkeypatch, block, device):
+    monkeypatch.setattr(graphs, "_DEVICE_BLOCK_VALUES", 150 * block)
+    monkeypatch.setattr(graphs, "_BLOCK", block)
+    signal = 10_000 + np.random.default_rng(0).standard_normal((150, 15)).astype(np.float32)
+    correlations = np.corrcoef(signal) - 3 * np.eye(150)
+    np.testing.assert_array_equal(
+        graphs.nearest_neighbours(signal, 5, device), np.argsort(-correlations)[:, :5]
+    )
 
 
 def test_a_constant_unit_has_no_edges_and_spare_places_are_minus_one():

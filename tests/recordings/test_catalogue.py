@@ -43,7 +43,7 @@ def test_events_that_do_not_fit_are_left_out_and_counted(tmp_path):
     rows = ["60\t8\tlast", "10\t12\tfirst", "n/a\t8\tblank", "70\t8\tlate", "-9\t8\tearly", "31\t6\tn/a"]
     write(tmp_path / EVENTS, "\n".join(["Onset\tDuration\tTrial_Type", *rows]))
     store = build(spec, windows={"at": "events", "length": "10s", "delay": 2})
-    assert store.samples.start.tolist() == [7, 18, 32] and store.manifest["events_left_out"] == 3
+    assert store.samples.start.tolist() == [7, 18, 32] and store.manifest["left_out"] == 3
     assert store.samples.trial_type.fillna("").tolist() == ["first", "", "last"]
     np.testing.assert_array_equal(store[2].signal[0], store.recording(0)[:, 32:37])
     assert plan(spec, windows={"at": "events"}).samples.length.tolist() == [6, 3, 4, 4]
@@ -52,7 +52,7 @@ def test_events_that_do_not_fit_are_left_out_and_counted(tmp_path):
 @pytest.mark.parametrize(
     ("file", "text", "changes", "message"),
     [
-        (None, "", {"source": {"recordings": "*.gii"}}, r"no files match \*.gii under"),
+        (None, "", {"source": {"recordings": "*.xyz"}}, r"no files match \*.xyz under"),
         (None, "", {"source": {"recordings": "mask.nii.gz"}}, "names no subject"),
         (None, "", {"source": {"where": {"task": "b"}}}, "no recording has task b"),
         (None, "", {"windows": {"length": 41}}, "gives no sample"),
@@ -74,10 +74,11 @@ def test_a_mistake_is_explained(tmp_path, file, text, changes, message):
 
 
 @pytest.mark.parametrize(
-    ("array", "message"), [(np.ones((13, 30)), "Transpose it"), (np.ones((9, 13), object), "object")]
+    ("array", "message"), [(np.ones((13, 30)), "source.transpose"), (np.ones((9, 13), object), "object")]
 )
 def test_an_array_that_is_not_time_by_units_is_refused(tmp_path, array, message):
     spec = series_cohort(tmp_path, subjects=2)
+    spec["source"]["recordings"] = "sub-01.npy"
     np.save(tmp_path / "raw/sub-01.npy", array)
     with pytest.raises(UserError, match=message):
         plan(spec)

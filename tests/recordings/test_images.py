@@ -6,8 +6,7 @@ import pytest
 from nilearn.maskers import NiftiMasker
 
 from brainscale.errors import UserError
-from brainscale.recordings import nifti
-from tests.support.cohorts import AFFINE, bold, build, plan, save_image, voxel_cohort, write
+from tests.support.cohorts import AFFINE, RAW, bold, build, plan, save_image, voxel_cohort, write
 
 RUN = "raw/sub-01/func/sub-01_task-a_bold.nii.gz"
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -15,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 @pytest.fixture
 def spec(tmp_path):
-    return voxel_cohort(tmp_path, subjects=1)
+    return voxel_cohort(tmp_path, subjects=1) | {"float16": False}
 
 
 def by_nilearn(image, mask, **settings):
@@ -41,7 +40,7 @@ def test_haxby_equals_nilearn(tmp_path, shared_data):
     spec = {"store": str(tmp_path), "source": source, "units": {"mask": "derivatives/mask.nii.gz"}}
     store = build(spec, windows={"length": 9, "at": "events"})
     expected = by_nilearn(root / store.recordings.path[4], root / "derivatives/mask.nii.gz")
-    np.testing.assert_allclose(store.recording(4), expected, atol=1e-5)
+    np.testing.assert_allclose(store.recording(4), expected, rtol=2**-11, atol=1e-6)  # float16's rounding
     assert store.samples.trial_type.value_counts().tolist() == [12] * 8
     assert store.recordings.fold.tolist() == [0, 1, 2, 3] * 3
     assert store.samples.start[:3].tolist() == [6, 21, 35]
@@ -69,14 +68,14 @@ def test_a_mask_on_another_grid_is_sampled_as_nilearn_does(tmp_path, spec):
 
 @pytest.mark.parametrize("kind", [nib.Nifti1Image, nib.Nifti2Image])
 @pytest.mark.parametrize("name", ["a.nii", "a.nii.gz"])
-def test_scaled_big_endian_integers_give_nibabels_values(tmp_path, kind, name):
+def test_scaled_big_endian_integers_give_nibabels_values(tmp_path, spec, kind, name):
     image = kind(bold(), AFFINE, kind.header_class(endianness=">"))
     image.set_data_dtype(">i2")
-    nib.save(image, tmp_path / name)
-    saved, voxels = nib.load(tmp_path / name), np.argwhere(np.ones((5, 6, 4)))
+    nib.save(image, path := tmp_path / f"raw/sub-02_{name}")
+    saved, mask = nib.load(path), nib.load(tmp_path / "raw/mask.nii.gz").get_fdata() > 0
     assert saved.dataobj.slope != 1 and saved.header.endianness == ">"
-    series = nifti.read_series(str(tmp_path / name), nib.affines.apply_affine(AFFINE, voxels))
-    np.testing.assert_allclose(series.T, saved.get_fdata().reshape(-1, 40))
+    store = build(spec, source={"recordings": path.name}, clean=RAW)
+    np.testing.assert_allclose(store.recording(0), saved.get_fdata()[mask], rtol=1e-7)
 
 
 def test_units_without_a_signal_of_their_own_are_missing(tmp_path, spec):
@@ -123,7 +122,7 @@ def test_systems_come_from_a_label_image_on_any_grid(tmp_path, spec):
         + np.outer([-2, 0, 0, 0], [0, 0, 0, 1])
     )
     save_image(tmp_path / "raw/systems.nii", np.array([[[7]], [[0]]], np.int16), flipped)
-    units = plan(spec, units={"systems": "systems.nii"}).units
+    units = plan(spec, units={"systems": "systems.nii"}).units.table
     assert (units.system == np.where(units.x >= 0, "7", units.system[0])).all() and units.system[0] != "7"
 
 

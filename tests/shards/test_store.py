@@ -98,7 +98,7 @@ def flip(path):
 
 DAMAGE = {
     "fails its checksum": flip,
-    "is cut short": lambda p: p.write_bytes(p.read_bytes()[:900]),
+    "is cut short": lambda p: p.write_bytes(p.read_bytes()[:200]),
     "is missing": Path.unlink,
 }
 

@@ -13,6 +13,7 @@ from brainscale.shards.plan import plan_store
 from brainscale.shards.writer import write_store
 
 AFFINE = np.array([[3.0, 0, 0, -6], [0, 3, 0, -9], [0, 0, 3, -3], [0, 0, 0, 1]])
+RAW = {"detrend": False, "standardize": False}
 
 
 def write(path, text):

@@ -1,6 +1,7 @@
-"""NIfTI-1 and NIfTI-2 images, read in one pass and sampled at positions in world space."""
+"""NIfTI-1 and NIfTI-2 images, read volume by volume in one pass."""
 
 import io
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,16 +12,13 @@ import numpy as np
 from isal import igzip, igzip_lib
 from nibabel.affines import apply_affine
 from nibabel.spatialimages import HeaderDataError
-from scipy import ndimage
 
 from brainscale import storage
 from brainscale.errors import UserError
+from brainscale.recordings.formats.common import MOST_DECODED, MOST_VOXELS, within
 
-EXTENSIONS = (".nii", ".nii.gz")
 _SECONDS = {"sec": 1.0, "msec": 1e-3, "usec": 1e-6}
 _NIFTI2_HEADER_BYTES = 540
-# Affines are stored as float32, so voxel centres that coincide can differ by this many voxels.
-_SAME_VOXEL = 1e-3
 
 
 @dataclass(frozen=True)
@@ -31,6 +29,10 @@ class Grid:
     def coordinates(self, positions: np.ndarray) -> np.ndarray:
         return apply_affine(np.linalg.inv(self.affine), positions)
 
+    def positions(self) -> np.ndarray:
+        """Of every voxel, in file order."""
+        return apply_affine(self.affine, np.indices(self.shape).reshape(3, -1, order="F").T)
+
     def nearest(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each position, the nearest voxel's index in file order, and whether the grid holds it."""
         voxels = np.floor(self.coordinates(positions) + 0.5).astype(np.int64)
@@ -39,14 +41,14 @@ class Grid:
 
 
 @dataclass(frozen=True)
-class Header:
+class ImageHeader:
     grid: Grid
     volumes: int
     repetition_time: float | None
 
 
 @contextmanager
-def _opened(url: str, block_size: int) -> Iterator[tuple[Header, Iterator[np.ndarray]]]:
+def opened(url: str, block_size: int) -> Iterator[tuple[ImageHeader, Iterator[np.ndarray]]]:
     """The header, and the scaled volumes one by one as flat arrays in file order."""
     try:
         with storage.open_stream(url, block_size) as file:
@@ -56,7 +58,7 @@ def _opened(url: str, block_size: int) -> Iterator[tuple[Header, Iterator[np.nda
             if not kinds:
                 raise HeaderDataError("it has no NIfTI header")
             raw = kinds[0](start[: kinds[0].sizeof_hdr])
-            header = _describe(raw)
+            header = _describe(raw, url)
             yield header, _volumes(stream, start, raw, header)
     except FileNotFoundError:
         raise UserError(f"{url} does not exist. Check the path.") from None
@@ -64,15 +66,17 @@ def _opened(url: str, block_size: int) -> Iterator[tuple[Header, Iterator[np.nda
         raise UserError(f"{url} is not a readable NIfTI image: {error}. Replace the file.") from error
 
 
-def _describe(raw: Any) -> Header:
+def _describe(raw: Any, url: str) -> ImageHeader:
     shape = (*raw.get_data_shape(), 1, 1, 1)
     if np.prod(shape[4:]) != 1 or raw.get_data_dtype().kind not in "iuf":
         raise HeaderDataError("it is not a series of volumes of real numbers")
+    within(url, math.prod(shape[:3]), MOST_VOXELS, "voxels per volume")
+    within(url, math.prod(shape), MOST_DECODED, "values")
     step = float(str(raw["pixdim"][4])) * _SECONDS.get(raw.get_xyzt_units()[1], 0)
-    return Header(Grid(shape[:3], raw.get_best_affine()), shape[3], step or None)
+    return ImageHeader(Grid(shape[:3], raw.get_best_affine()), shape[3], step or None)
 
 
-def _volumes(stream: IO[bytes], start: bytes, raw: Any, header: Header) -> Iterator[np.ndarray]:
+def _volumes(stream: IO[bytes], start: bytes, raw: Any, header: ImageHeader) -> Iterator[np.ndarray]:
     dtype, (slope, intercept) = raw.get_data_dtype(), raw.get_slope_inter()
     size = int(np.prod(header.grid.shape)) * dtype.itemsize
     offset = max(raw.get_data_offset(), raw.single_vox_offset)
@@ -92,47 +96,28 @@ def _volumes(stream: IO[bytes], start: bytes, raw: Any, header: Header) -> Itera
     stream.read(1)  # gzip checks its CRC only at the end
 
 
-def read_header(url: str) -> Header:
-    with _opened(url, 2**16) as (header, _):
+def read_header(url: str) -> ImageHeader:
+    with opened(url, 2**16) as (header, _):
         return header
 
 
 def read_volume(url: str) -> tuple[np.ndarray, Grid]:
     """A mask or label image, with 0 for NaN."""
-    with _opened(url, 2**23) as (header, volumes):
+    with opened(url, 2**23) as (header, volumes):
         if header.volumes != 1:
             raise UserError(f"{url} has {header.volumes} volumes. A mask or label image must have one.")
         (volume,) = volumes
         return np.nan_to_num(volume).reshape(header.grid.shape, order="F"), header.grid
 
 
-def labels_at(url: str, positions: np.ndarray) -> np.ndarray:
+def sample(volume: np.ndarray, grid: Grid, positions: np.ndarray) -> np.ndarray:
     """The value of the voxel nearest to each position, and 0 outside the image."""
-    volume, grid = read_volume(url)
     index, inside = grid.nearest(positions)
     return np.where(inside, volume.ravel("F")[index], 0)
 
 
-def read_series(url: str, positions: np.ndarray) -> np.ndarray:
-    """Time × positions, with NaN at positions that have no signal of their own."""
-    with _opened(url, 2**25) as (header, volumes):
-        index, usable = header.grid.nearest(positions)
-        coordinates = header.grid.coordinates(positions)
-        on_grid = np.abs(coordinates - coordinates.round()).max() < _SAME_VOXEL
-        series = np.empty((header.volumes, len(positions)))
-        first, varies = None, np.zeros(len(positions), bool)
-        for time, volume in enumerate(volumes):
-            nearest = volume[index]
-            first = nearest if first is None else first
-            usable &= np.isfinite(nearest)
-            varies |= nearest != first
-            series[time] = nearest if on_grid else _interpolated(volume, header.grid, coordinates)
-        # Interpolation would lend a voxel outside the brain its neighbours' signal.
-        series[:, ~(usable & varies)] = np.nan
-        return series
-
-
-def _interpolated(volume: np.ndarray, grid: Grid, coordinates: np.ndarray) -> np.ndarray:
-    """Cubic splines, as nilearn resamples."""
-    values = np.nan_to_num(volume.astype(float), posinf=0, neginf=0).reshape(grid.shape, order="F")
-    return ndimage.map_coordinates(values, coordinates.clip(0, np.array(grid.shape) - 1).T, order=3)
+def read_labels(url: str, key: str) -> tuple[np.ndarray, Grid]:
+    volume, grid = read_volume(url)
+    if np.abs(volume - volume.round()).max() > 1e-3 or not volume.any():
+        raise UserError(f"{key}: {url} is empty or holds fractions. Use an image of whole-number labels.")
+    return volume.round().astype(np.int32), grid

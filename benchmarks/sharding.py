@@ -1,0 +1,191 @@
+"""Sharding at whole-brain and cohort size, on simulated data.
+
+Usage: python -m benchmarks.sharding [clean] [graph] [cohort] [open]        (all four by default)
+"""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+VOLUMES, NEIGHBOURS, BLOCK = 200, 30, 1024
+
+
+def measured(work, *arguments):
+    """`work`'s result and peak resident MiB, in a fresh process."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_with_peak, work, *arguments).result()
+
+
+def _with_peak(work, *arguments):
+    result = work(*arguments)
+    (line,) = (
+        line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM")
+    )
+    return result, int(line.split()[1]) / 1024
+
+
+def simulate(folder):
+    """Smooth noise, so that near voxels correlate as they do in real data."""
+    import nibabel as nib
+    from nilearn.datasets import load_mni152_brain_mask
+    from scipy.ndimage import gaussian_filter
+
+    mask, rng = load_mni152_brain_mask(resolution=2), np.random.default_rng(0)
+    inside, values = mask.get_fdata() > 0, np.zeros((*mask.shape, VOLUMES), np.float32, order="F")
+    for volume in range(VOLUMES):
+        values[..., volume] = inside * (
+            10_000 + volume + 500 * gaussian_filter(rng.standard_normal(mask.shape), 1)
+        )
+    nib.save(mask, folder / "mask.nii.gz")
+    nib.save(nib.Nifti1Image(values, mask.affine), folder / "sub-1_bold.nii.gz")
+
+
+def clean_by_us(folder):
+    import nilearn.signal  # noqa: F401  (imports are not timed, on either side)
+
+    from tests.support.cohorts import plan
+
+    start = time.perf_counter()
+    source = {"root": str(folder), "recordings": "sub-1_bold.nii.gz"}
+    planned = plan({"store": f"{folder}/store", "source": source, "units": {"mask": "mask.nii.gz"}})
+    signal = planned.entries[0].recording.read(planned.spec, planned.units)
+    seconds = time.perf_counter() - start
+    np.save(folder / "ours.npy", signal)
+    return seconds
+
+
+def clean_by_nilearn(folder):
+    from nilearn.maskers import NiftiMasker
+
+    start = time.perf_counter()
+    masker = NiftiMasker(folder / "mask.nii.gz", detrend=True, standardize="zscore_sample")
+    signal = masker.fit_transform(folder / "sub-1_bold.nii.gz")
+    seconds = time.perf_counter() - start
+    np.save(folder / "nilearn.npy", signal)
+    return seconds
+
+
+def clean(folder):
+    (theirs, their_peak), (ours, our_peak) = measured(clean_by_nilearn, folder), measured(clean_by_us, folder)
+    signal = np.load(folder / "ours.npy")
+    difference = np.abs(signal - np.load(folder / "nilearn.npy").T).max()
+    print(f"Read and clean {signal.shape}: nilearn {theirs:.1f} s and {their_peak:.0f} MiB,")
+    print(
+        f"  ours {ours:.1f} s and {our_peak:.0f} MiB: {theirs / ours:.1f} times as fast, in {our_peak / their_peak:.2f}"
+    )
+    print(f"  of the memory. The largest difference is {difference:.1e}, in {signal.dtype}.")
+
+
+def our_graph(folder):
+    from brainscale.features.graphs import nearest_neighbours
+
+    signal = np.load(folder / "ours.npy")
+    nearest_neighbours(signal[:50], NEIGHBOURS)  # compiles
+    start = time.perf_counter()
+    np.save(folder / "graph.npy", nearest_neighbours(signal, NEIGHBOURS))
+    return time.perf_counter() - start
+
+
+def bare_product(folder):
+    """Every block of the units × units product costs the same, so a tenth of them is timed."""
+    signal, out = np.load(folder / "ours.npy").astype(np.float32), np.empty((BLOCK, BLOCK), np.float32)
+    blocks = [signal[start : start + BLOCK] for start in range(0, len(signal) - BLOCK, BLOCK)]
+    start = time.perf_counter()
+    for rows in blocks[::10]:
+        for columns in blocks:
+            np.matmul(rows, columns.T, out=out)
+    return (time.perf_counter() - start) * len(signal) ** 2 / (len(blocks[::10]) * len(blocks) * BLOCK**2)
+
+
+def graph(folder):
+    if not (folder / "ours.npy").exists():
+        measured(clean_by_us, folder)
+    (bare, _), (ours, peak) = measured(bare_product, folder), measured(our_graph, folder)
+    signal, found = np.load(folder / "ours.npy").astype(float), np.load(folder / "graph.npy")
+    signal -= signal.mean(1, keepdims=True)
+    signal /= np.linalg.norm(signal, axis=1, keepdims=True)
+    for unit in range(0, len(signal), 5000):
+        exact = signal @ signal[unit]
+        np.testing.assert_allclose(exact[found[unit]], np.sort(exact)[-2 : -NEIGHBOURS - 2 : -1], atol=1e-6)
+    print(
+        f"Graph: bare product {bare:.0f} s, ours {ours:.0f} s and {peak:.0f} MiB: {ours / bare:.2f} of its time."
+    )
+
+
+def shard_cohort(folder, recordings):
+    from brainscale.ray_runtime import RayRuntime
+    from brainscale.shards.writer import write_store
+    from tests.support.cohorts import plan, series_cohort
+
+    spec = series_cohort(folder, recordings, units=1000)
+    for number, path in enumerate(sorted(folder.glob("raw/*.npy"))):
+        np.save(path, np.random.default_rng(number).standard_normal((VOLUMES, 1000), np.float32))
+    with RayRuntime() as runtime:
+        runtime.start()
+        write_store(plan(spec, store=f"{folder}/warm", source={"recordings": "sub-0?.npy"}), runtime)
+        start = time.perf_counter()
+        write_store(plan(spec, windows={"length": 50}, graph={"neighbours": NEIGHBOURS}), runtime)
+        return time.perf_counter() - start
+
+
+def cohort(folder):
+    (few, few_peak), (many, many_peak) = (measured(shard_cohort, folder / str(n), n) for n in (60, 600))
+    print(f"60 recordings take {few:.1f} s and 600 take {many:.1f} s, {many / few:.1f} times as long.")
+    print(f"  The driver peaks at {few_peak:.0f} and {many_peak:.0f} MiB.")
+
+
+def publish_million(folder):
+    """Real tables for a million samples. Opening reads no tar, so none is written."""
+    from brainscale import storage
+    from brainscale.shards.writer import publish
+    from tests.support.cohorts import plan, series_cohort
+
+    spec = series_cohort(folder, 1000, units=2)
+    for path in folder.glob("raw/*.npy"):
+        np.save(path, np.zeros((1001, 2), np.float16))
+    planned, receipts = plan(spec, windows={"length": 2, "stride": 1}), []
+    for entry in planned.entries:
+        shard = f"shards/{storage.digest(entry.recording.path)}.tar"
+        keys = enumerate(entry.sample_keys())
+        places = [
+            {"shard": shard, "offset": i << 20, "size": 1 << 20, "checksum": storage.digest(key)}
+            for i, key in keys
+        ]
+        receipts.append({"array": None, "missing_units": 0, "samples": places})
+    publish(spec["store"], planned, receipts)
+
+
+def time_opening(folder):
+    from brainscale import open_store
+
+    start = time.perf_counter()
+    return len(open_store(folder / "store")), time.perf_counter() - start
+
+
+def opening(folder):
+    measured(publish_million, folder / "million")
+    (samples, seconds), peak = measured(time_opening, folder / "million")
+    print(
+        f"A store of {samples:,} samples opens in {seconds:.2f} s, and the process peaks at {peak:.0f} MiB."
+    )
+
+
+def main():
+    os.environ |= dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
+    parts = {"clean": clean, "graph": graph, "cohort": cohort, "open": opening}
+    chosen = sys.argv[1:] or list(parts)
+    with tempfile.TemporaryDirectory() as name:
+        if {"clean", "graph"} & set(chosen):
+            measured(simulate, Path(name))
+        for part in chosen:
+            parts[part](Path(name))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,149 @@
+"""The text of `shard --dry-run` and `inspect`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+from rich.filesize import decimal
+
+from brainscale import storage
+from brainscale.errors import DamagedError, UserError
+from brainscale.inference.model_config import read_config
+from brainscale.runs.checkpoint_folder import CheckpointFolder
+from brainscale.runs.metrics import read_metrics
+from brainscale.runs.setup import begun_stages
+from brainscale.shards import upkeep
+from brainscale.shards.plan import Plan
+from brainscale.shards.store import SAMPLE_COLUMNS, open_store
+from brainscale.shards.writer import finished, task_of
+
+_SHOWN = 10
+
+
+def _counts(cells: pd.Series) -> str:
+    counts, blank = cells.value_counts(), int(cells.isna().sum())
+    if len(counts) <= _SHOWN:
+        text = ", ".join(f"{value} ({count})" for value, count in counts.sort_index().items())
+    else:
+        text = (
+            f"{cells.min():g} to {cells.max():g}"
+            if pd.api.types.is_numeric_dtype(cells)
+            else f"{len(counts)} values"
+        )
+    return f"{text}; {blank} blank" if blank else text
+
+
+def _tables(units: pd.DataFrame, recordings: pd.DataFrame, samples: pd.DataFrame) -> Iterator[str]:
+    yield f"units: {len(units)}, in the systems {_counts(units.system)}"
+    points = recordings.time_points
+    yield f"recordings: {len(recordings)} of {recordings.subject.nunique()} subject(s), {points.min()} to {points.max()} time points"
+    yield f"samples: {len(samples)}, with the labels"
+    for name in samples.columns.drop([*SAMPLE_COLUMNS, "path"], errors="ignore"):
+        yield f"  {name}: {_counts(samples[name])}"
+
+
+def _reasons(title: str, reasons: dict[str, str]) -> Iterator[str]:
+    if reasons:
+        yield f"{title}: {len(reasons)}"
+        yield from (f"  {path}: {reason}" for path, reason in reasons.items())
+
+
+def describe_plan(plan: Plan) -> Iterator[str]:
+    task = task_of(plan)
+    done = finished(task, plan.entries)
+    pending = [entry for entry in plan.entries if entry.recording.path not in done]
+    yield f"matched: {len(plan.entries) + len(plan.unselected) + len(plan.failures)} recording(s)"
+    yield from (f"  {path}" for path in plan.recordings.path[:_SHOWN])
+    if len(plan.entries) > _SHOWN:
+        yield "  ..."
+    yield from _reasons("left out", plan.unselected)
+    yield from _reasons("failing", plan.failures)
+    short = {
+        e.recording.path: f"{e.left_out} with no onset, no room or a bad stretch"
+        for e in plan.entries
+        if e.left_out
+    }
+    yield from _reasons("recordings with samples left out", short)
+    yield from _tables(plan.units.table, plan.recordings, plan.samples)
+    for title, entries in (
+        ("expected size", plan.entries),
+        (f"still to write, for {len(pending)} recording(s)", pending),
+    ):
+        size = sum(sum(task.expected_bytes(entry)) for entry in entries)
+        yield f"{title}: about {decimal(size)} in {sum(map(task.expected_files, entries))} files"
+
+
+def describe(url: str, verify: bool) -> Iterator[str]:
+    """Of a store, run, checkpoint or model. Raises DamagedError after the last line."""
+    url, problems = storage.absolute(url), list[str]()
+    if (stage := url.rpartition("/checkpoints/step-"))[2].isdigit():
+        yield from _checkpoint(CheckpointFolder(stage[0]), int(stage[2]), verify, problems)
+    elif storage.exists(storage.join(url, "manifest.json")):
+        yield from _store(url, verify, problems)
+    elif storage.exists(storage.join(url, "job.yaml")):
+        yield from _run(url, verify, problems)
+    elif config := read_config(url):
+        yield from _model(url, config, verify, problems)
+    else:
+        raise UserError(f"{url} is not a store, run, checkpoint or model. Check the location.")
+    if problems:
+        raise DamagedError("\n  ".join([f"{len(problems)} check(s) failed:", *problems]))
+    if verify:
+        yield "all checksums hold"
+
+
+def _store(url: str, verify: bool, problems: list[str]) -> Iterator[str]:
+    store = open_store(url)
+    missing = store.recordings.missing_units
+    yield f"store of {store.manifest['modality']}, version {store.fingerprint}, of {len(upkeep.versions(url))} kept"
+    yield from _tables(store.units, store.recordings, store.samples)
+    yield f"missing units: in {(missing > 0).sum()} recording(s), at most {missing.max()}"
+    yield f"samples left out: {store.manifest['left_out']}"
+    yield from _reasons("failed recordings", store.manifest["failures"])
+    yield f"size: {decimal(upkeep.bytes_of(url, upkeep.contents(store)))}"
+    problems += upkeep.damage(store) if verify else []
+
+
+def _check(url: str, ranges: list[tuple[str, int | None, int | None]], problems: list[str]) -> None:
+    try:
+        for checksum, start, end in ranges:
+            storage.read_checked(url, checksum, start, end)
+    except DamagedError as error:
+        problems.append(str(error))
+
+
+def _checkpoint(folder: CheckpointFolder, step: int, verify: bool, problems: list[str]) -> Iterator[str]:
+    if (manifest := folder.manifest(step)) is None:
+        yield f"checkpoint of step {step}: incomplete"
+        return
+    files = manifest["files"]
+    yield f"checkpoint of step {step}: {len(files)} rank file(s), {decimal(sum(file['size'] for file in files.values()))}"
+    for name, file in files.items() if verify else ():
+        blocks = [
+            (checksum, start, start + 4 * len(manifest["kinds"]) * count)
+            for _, _, count, start, checksum in file["blocks"]
+        ]
+        _check(folder.url(step, name), [(file["header"][1], 0, file["header"][0]), *blocks], problems)
+
+
+def _model(url: str, config: dict[str, Any], verify: bool, problems: list[str]) -> Iterator[str]:
+    architecture = config["architecture"]
+    role = f"classes {', '.join(config['classes'])}" if config.get("classes") else "regression"
+    yield f"model: {architecture['model']}, {role if architecture['outputs'] else 'pretrained'}"
+    for name, checksum in config["checksums"].items() if verify else ():
+        _check(storage.join(url, name), [(checksum, None, None)], problems)
+
+
+def _run(url: str, verify: bool, problems: list[str]) -> Iterator[str]:
+    for fold in ["", *(f"{name}/" for name in storage.names(url) if name.startswith("fold-"))]:
+        for stage in begun_stages(storage.join(url, fold)):
+            folder = CheckpointFolder(storage.join(url, fold + stage))
+            last = "".join(
+                f" step {line['step']}, loss {line['loss']:.4f}"
+                for line in read_metrics(folder.stage_url)[-1:]
+            )
+            yield f"{fold}{stage}:{last}"
+            for step in folder.steps():
+                yield from (f"  {line}" for line in _checkpoint(folder, step, verify, problems))
+            if config := read_config(model := storage.join(folder.stage_url, "model")):
+                yield from (f"  {line}" for line in _model(model, config, verify, problems))

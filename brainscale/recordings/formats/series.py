@@ -1,0 +1,163 @@
+"""Ready-made time series, one row per time point and one column per unit."""
+
+import io
+import math
+
+import numpy as np
+import pandas as pd
+
+from brainscale import storage
+from brainscale.config.spec import Spec
+from brainscale.errors import UserError
+from brainscale.recordings import tables
+from brainscale.recordings.formats import nifti
+from brainscale.recordings.formats.common import (
+    AXES,
+    MOST_VALUES,
+    Files,
+    Header,
+    Units,
+    check_size,
+    locate,
+    unit_table,
+    within,
+)
+
+
+def define_units(spec: Spec, first: Files) -> Units:
+    if not spec.units.table:
+        values, names = _read(spec, first.url)
+        return Units(unit_table(names or [str(column + 1) for column in range(values.shape[1])]))
+    table = tables.read_table(url := locate(spec, spec.units.table), ["name"])
+    if table.empty:
+        raise UserError(f"{url} lists no units. Add one row for each column of the time series.")
+    if len(blank := table.index[table.name.isna()]):
+        raise UserError(f"{url}, line {blank[0]}: a unit needs a name. Fill it in.")
+    units = unit_table(table.name)
+    for axis in AXES if any(tables.find_column(table, axis) for axis in AXES) else ():
+        units[axis] = tables.numbers(tables.require_column(table, axis, url), f"{url}, line").to_numpy()
+    if system := tables.find_column(table, "system"):
+        units["system"] = tables.labels(table[system]).reset_index(drop=True)
+    return Units(units)
+
+
+def read_header(spec: Spec, files: Files, units: Units) -> Header:
+    if not files.url.lower().endswith(".npy"):
+        return Header([(0, len(read_series(spec, files, units)))])
+    with storage.open_stream(files.url, 2**12) as file:
+        old, new = np.lib.format.read_array_header_1_0, np.lib.format.read_array_header_2_0
+        shape, _, dtype = (old if np.lib.format.read_magic(file) == (1, 0) else new)(file)
+    _check_array(files.url, shape, dtype)
+    shape = shape[::-1] if spec.source.transpose else shape
+    _check_width(files.url, shape, len(units.table))
+    return Header([(0, shape[0])])
+
+
+def read_series(spec: Spec, files: Files, units: Units) -> np.ndarray:
+    values, names = _read(spec, files.url)
+    columns = pd.Index([name.casefold() for name in names or ()])
+    wanted = units.table.name.str.casefold()
+    if columns.isin(wanted).any():
+        if columns.has_duplicates:
+            raise UserError(
+                f"{files.url} has two columns named {columns[columns.duplicated()][0]}. Rename one."
+            )
+        return pd.DataFrame(values, columns=columns).reindex(columns=wanted).to_numpy(copy=True)
+    _check_width(files.url, values.shape, len(wanted))
+    return values
+
+
+def _read(spec: Spec, url: str) -> tuple[np.ndarray, list[str] | None]:
+    """Time × columns, and the columns' names where the file has them."""
+    within(url, storage.info(url)["size"], 4 * MOST_VALUES, "bytes")
+    names, ending = None, url.lower().removesuffix(".gz").rsplit(".")[-1]
+    if ending == "npy":
+        values = np.load(io.BytesIO(storage.read_input(url)), allow_pickle=False)
+    elif ending == "mat":
+        values = _matlab(url, spec.source.variable)
+    elif ending == "nii":
+        values = nifti.read_volume(url)[0].squeeze()
+    else:
+        values, names = _text(url)
+    _check_array(url, values.shape, values.dtype)
+    return (values.T.astype(float), None) if spec.source.transpose else (values.astype(float), names)
+
+
+def _check_array(url: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
+    if dtype.kind not in "iuf" or len(shape) != 2:
+        raise UserError(
+            f"{url} holds {dtype} values of shape {shape}. Save it as time × units of real numbers."
+        )
+    check_size(url, max(shape), min(shape))
+
+
+def _check_width(url: str, shape: tuple[int, ...], units: int) -> None:
+    if shape[1] != units:
+        remedy = "Switch source.transpose" if shape[0] == units else "Check that units.table belongs to it"
+        raise UserError(f"{url} has shape {shape}, but must be time × {units} units. {remedy}.")
+
+
+def _matlab(url: str, variable: str | None) -> np.ndarray:
+    from scipy.io import loadmat, matlab, whosmat
+
+    file = io.BytesIO(storage.read_input(url))
+    if matlab.matfile_version(file)[0] == 2:
+        raise UserError(f"{url} is a MATLAB 7.3 file. Save it with the -v7 option.")
+    matrices = {name: shape for name, shape, _ in whosmat(file) if len(shape) == 2 and min(shape) > 1}
+    if len(chosen := [name for name in matrices if variable in (None, name)]) != 1:
+        raise UserError(
+            f"{url} holds the matrices {', '.join(matrices) or 'none'}. Name one in source.variable."
+        )
+    within(url, math.prod(matrices[chosen[0]]), MOST_VALUES, "values")
+    return loadmat(file, variable_names=chosen)[chosen[0]]
+
+
+def _floats(cells: list[str]) -> list[float] | None:
+    try:
+        return [
+            math.nan
+            if cell.casefold() in tables.MISSING
+            else float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+            for cell in cells
+        ]
+    except ValueError:
+        return None
+
+
+def _text(url: str) -> tuple[np.ndarray, list[str] | None]:
+    """The last row is data, so it shows the separator. The row above the first row of numbers may name them."""
+    text = tables.read_text(url)
+    last = next((line for line in reversed(text.splitlines()) if line.strip() and line[0] != "#"), "")
+    separator = next((each for each in "\t;," if each in last), " ")
+    rows = [
+        (line, cells) for line, cells in tables.split_rows(text, separator) if not cells[0].startswith("#")
+    ]
+    if not rows:
+        raise UserError(f"{url} holds no time points. Replace the file, or leave it out.")
+    # A separator at the end of every row adds no column.
+    like_data = (cells for _, cells in rows if len(cells) == len(rows[-1][1]))
+    width = max(max(i for i, cell in enumerate(cells) if cell) + 1 for cells in like_data)
+    # pandas and R put a column of row labels under a blank heading.
+    labelled = (
+        rows[0][1][0] == "" and len(rows[0][1]) >= width and all(rows[0][1][1:width]) and rows[-1][1][0] != ""
+    )
+    values, names = [], None
+    for line, cells in rows:
+        cells = cells[labelled:] if any(cells[width:]) else cells[labelled:width]
+        numbers = _floats(cells) if len(cells) == width - labelled else None
+        # pandas heads unnamed columns 0, 1, 2, and XCP-D heads parcels by number.
+        counts = (
+            numbers is not None
+            and len(numbers) > 2
+            and numbers[0] in (0, 1)
+            and (np.diff(numbers) == 1).all()
+        )
+        if numbers is not None and (values or not counts):
+            values.append(numbers)
+        elif values:
+            raise UserError(f"{url}, line {line}, is not a row of {width - labelled} numbers. Correct it.")
+        elif len(cells) == width - labelled and all(cells):
+            if not counts and any(_floats([cell]) and "." in cell for cell in cells):
+                raise UserError(f"{url}, line {line}, mixes numbers and text. Correct it.")
+            names = None if counts else cells
+    return np.array(values, ndmin=2), names

@@ -1,0 +1,176 @@
+"""CIFTI and GIFTI. Sites are matched by structure and vertex number, and voxels by position."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import nibabel as nib
+import numpy as np
+import pandas as pd
+from nibabel.affines import apply_affine
+from nibabel.cifti2 import BrainModelAxis, ParcelsAxis, SeriesAxis
+
+from brainscale import storage
+from brainscale.config.spec import Spec
+from brainscale.errors import UserError
+from brainscale.recordings.formats import blamed_on
+from brainscale.recordings.formats.common import (
+    MOST_VALUES,
+    Files,
+    Header,
+    Units,
+    check_size,
+    locate,
+    majority,
+    parcel_means,
+    unit_table,
+    within,
+)
+
+_HEMISPHERES = ("CIFTI_STRUCTURE_CORTEX_LEFT", "CIFTI_STRUCTURE_CORTEX_RIGHT")
+
+
+@dataclass(frozen=True)
+class _Sites:
+    names: np.ndarray  # cortex_left_12 for a vertex; voxel_-10_4_2, in millimetres, for a voxel
+    meshes: dict[str, int]  # each surface's number of vertices
+
+    @classmethod
+    def of(cls, axis: BrainModelAxis) -> "_Sites":
+        structures = pd.Series(axis.name).str.removeprefix("CIFTI_STRUCTURE_").str.lower()
+        names = (structures + "_" + pd.Series(axis.vertex).astype("str")).to_numpy(object)
+        if axis.volume_mask.any():
+            positions = apply_affine(axis.affine, axis.voxel[axis.volume_mask]).round(2) + 0.0
+            names[axis.volume_mask] = [f"voxel_{x:g}_{y:g}_{z:g}" for x, y, z in positions.tolist()]
+        return cls(names.astype(str), dict(axis.nvertices))
+
+    @classmethod
+    def of_hemispheres(cls, sizes: Sequence[int]) -> "_Sites":
+        left, right = (
+            BrainModelAxis.from_surface(np.arange(n), n, name)
+            for n, name in zip(sizes, _HEMISPHERES, strict=True)
+        )
+        return cls.of(left + right)
+
+    def find(self, units: Units, url: str) -> np.ndarray:
+        """Where each of the units' sites is among these, or -1."""
+        for name, size in zip(_HEMISPHERES, units.lookup["meshes"], strict=True):
+            if size and self.meshes.get(name, size) != size:
+                raise UserError(
+                    f"{url} is on a mesh of {self.meshes[name]} vertices, and the units on one of {size}. "
+                    "brainscale never resamples surfaces, so use files of one density."
+                )
+        return pd.Index(self.names).get_indexer(units.lookup["sites"])
+
+
+def _cifti(url: str, values: bool = True) -> tuple[Any, Any, np.ndarray]:
+    """The two axes, and the matrix if it is wanted."""
+    with blamed_on(url), storage.open_stream(url, 2**22) as file:
+        image = nib.Cifti2Image.from_stream(file)  # type: ignore[arg-type]
+        check_size(url, *image.shape)
+        return image.header.get_axis(0), image.header.get_axis(1), np.asarray(image.dataobj if values else [])
+
+
+def _gifti(url: str) -> np.ndarray:
+    """Maps × vertices."""
+    within(url, storage.info(url)["size"], MOST_VALUES, "bytes")
+    arrays = [array.data for array in nib.GiftiImage.from_bytes(storage.read_input(url)).darrays]
+    return arrays[0].T if arrays[0].ndim == 2 else np.stack(arrays)
+
+
+def _dense(files: Files) -> tuple[_Sites | ParcelsAxis, np.ndarray]:
+    if files.partner:
+        halves = _gifti(files.url), _gifti(files.partner)
+        return _Sites.of_hemispheres([half.shape[1] for half in halves]), np.hstack(halves)
+    _, axis, values = _cifti(files.url)
+    return axis if isinstance(axis, ParcelsAxis) else _Sites.of(axis), values
+
+
+def _labels(urls: list[str]) -> tuple[_Sites, np.ndarray, dict[int, str]]:
+    """The first map of a dlabel, or a left and a right label.gii."""
+    if len(urls) == 1 and urls[0].lower().endswith(".dlabel.nii"):
+        maps, axis, values = _cifti(urls[0])
+        return _Sites.of(axis), values[0].astype(int), {key: name for key, (name, _) in maps.label[0].items()}
+    if len(urls) != 2 or not all(url.lower().endswith(".gii") for url in urls):
+        raise UserError(
+            "units.atlas: surfaces need a .dlabel.nii file, or a list of a left and a right .label.gii."
+        )
+    halves, names = [], dict[int, str]()
+    for side, url in zip("LR", urls, strict=True):
+        # The hemispheres often use the same numbers.
+        with blamed_on(url):
+            image, shift = nib.GiftiImage.from_bytes(storage.read_input(url)), max(names, default=0)
+        own = {key + shift: name for key, name in image.labeltable.get_labels_as_dict().items() if key > 0}
+        names |= {key: f"{name}_{side}" if name in names.values() else name for key, name in own.items()}
+        halves.append(np.where(image.darrays[0].data > 0, image.darrays[0].data + shift, 0))
+    return _Sites.of_hemispheres([len(half) for half in halves]), np.concatenate(halves), names
+
+
+def _positions(spec: Spec, sites: _Sites) -> np.ndarray:
+    """NaN for vertices, unless `units.surfaces` gives their meshes."""
+    names, positions = pd.Series(sites.names), np.full((len(sites.names), 3), np.nan)
+    if (voxel := names.str.startswith("voxel_")).any():
+        positions[voxel] = names[voxel].str.split("_", expand=True).iloc[:, 1:].astype(float)
+    for name, path in zip(_HEMISPHERES, spec.units.surfaces or (), strict=False):
+        with blamed_on(url := locate(spec, path)):
+            points = np.asarray(nib.GiftiImage.from_bytes(storage.read_input(url)).agg_data("pointset"))
+        if len(points) != sites.meshes.get(name, len(points)):
+            raise UserError(
+                f"units.surfaces: {url} has {len(points)} vertices, not the {sites.meshes[name]} of the units."
+            )
+        own = names.str.startswith(name.removeprefix("CIFTI_STRUCTURE_").lower())
+        positions[own] = points[names[own].str.split("_").str[-1].astype(int)]
+    return positions
+
+
+def define_units(spec: Spec, first: Files) -> Units:
+    if spec.units.atlas:
+        sites, labels, named = _labels([locate(spec, path) for path in spec.units.atlas])
+        sites = _Sites(sites.names[labels > 0], sites.meshes)
+        used, parcel = np.unique(labels[labels > 0], return_inverse=True)
+        names = [named.get(label, str(label)) for label in used.tolist()]
+    else:
+        axis = _dense(first)[0] if first.partner else _cifti(first.url, values=False)[1]
+        if isinstance(axis, ParcelsAxis):
+            return Units(unit_table(axis.name))
+        sites = axis if isinstance(axis, _Sites) else _Sites.of(axis)
+        names, parcel = sites.names.tolist(), np.arange(len(sites.names))
+    meshes = np.array([sites.meshes.get(name, 0) for name in _HEMISPHERES])
+    table = unit_table(names, parcel_means(_positions(spec, sites), parcel, len(names)))
+    return Units(table, lookup={"sites": sites.names, "parcel": parcel, "meshes": meshes})
+
+
+def read_header(spec: Spec, files: Files, units: Units) -> Header:
+    if files.partner:
+        return Header([(0, len(_gifti(files.url)))])
+    time = _cifti(files.url, values=False)[0]
+    in_seconds = isinstance(time, SeriesAxis) and time.unit == "SECOND"
+    return Header([(0, len(time))], float(time.step) if in_seconds else None)
+
+
+def read_series(spec: Spec, files: Files, units: Units) -> np.ndarray:
+    axis, values = _dense(files)
+    if isinstance(axis, ParcelsAxis):
+        columns = pd.Index(axis.name).get_indexer(units.table.name)
+    elif not units.lookup:
+        raise UserError(
+            f"{files.url} is not parcellated like the other recordings. Name their dlabel in units.atlas."
+        )
+    else:
+        columns = axis.find(units, files.url)
+    series = values[:, columns].astype(np.promote_types(values.dtype, np.float32), copy=False)
+    series[:, columns < 0] = np.nan
+    if isinstance(axis, _Sites) and spec.units.atlas:
+        return parcel_means(series.T, units.lookup["parcel"], len(units.table)).T
+    return series
+
+
+def labels_of_units(url: str, units: Units) -> tuple[np.ndarray, dict[int, str]]:
+    """What a dlabel says at each unit, and the names of its labels."""
+    if "sites" not in units.lookup:
+        raise UserError(
+            f"units.systems: {url} can label only vertices, or the parcels of a dlabel. Use a table."
+        )
+    sites, labels, names = _labels([url])
+    found = sites.find(units, url)
+    return majority(np.where(found >= 0, labels[found], 0), units.lookup["parcel"], len(units.table)), names

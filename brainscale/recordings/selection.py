@@ -1,0 +1,55 @@
+"""`source.where`: which of the matched recordings are wanted."""
+
+import operator
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pandas as pd
+
+from brainscale.config.spec import Source
+from brainscale.errors import UserError
+from brainscale.recordings import bids, confounds
+from brainscale.recordings.tables import find_column, label_key, numbers, require_column
+
+MOTION = "mean_fd"
+_COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_READ_THREADS = 16
+
+
+def _passes(cells: pd.Series, conditions: list[str]) -> pd.Series:
+    """A cell must meet every comparison, and equal one of the plain values if there are any."""
+    key = bids.subject_key if cells.name == "subject" else label_key
+    keys, passes, plain = cells.map(key, na_action="ignore"), cells.notna(), []
+    for condition in conditions:
+        if bound := re.fullmatch(r"([<>]=?)\s*(.*)", condition):
+            limit = numbers(pd.Series([bound[2]], [cells.name], name="the limit"), "source.where,").iloc[0]
+            passes &= _COMPARISONS[bound[1]](numbers(cells, "source.where, for"), limit)
+        elif condition.startswith("!="):
+            passes &= keys != key(condition[2:].strip())
+        else:
+            plain.append(key(condition))
+    return passes & keys.isin(plain) if plain else passes
+
+
+def select(table: pd.DataFrame, source: Source, dataset: bids.Dataset) -> tuple[pd.DataFrame, dict[str, str]]:
+    """The rows that pass, and for each other path the reason."""
+    left_out = {}
+    # Motion comes last, because it is read from a file per recording.
+    for name, conditions in sorted(source.where.items(), key=lambda item: item[0] == MOTION):
+        if name == MOTION and not find_column(table, name):
+            with ThreadPoolExecutor(_READ_THREADS) as pool:
+                urls = (confounds.find(dataset, source, row) for row in table.to_dict("records"))
+                table = table.assign(**{MOTION: list(pool.map(confounds.mean_displacement, urls))})
+        cells = require_column(table, name, "source.where").set_axis(table.path)
+        passes = _passes(cells, conditions)
+        if not passes.any():
+            raise UserError(
+                f"source.where: no recording has {name} {', '.join(conditions)}. "
+                f"Its values include {', '.join(map(str, cells.dropna().unique()[:8]))}."
+            )
+        left_out |= {
+            path: f"source.where: {name} is {cell}"
+            for path, cell in cells[~passes].astype(object).fillna("blank").items()
+        }
+        table = table[passes.to_numpy()]
+    return table, left_out

@@ -1,0 +1,142 @@
+"""Failures, dry runs, leaner stores, inspect and prune."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from brainscale import open_store, storage
+from brainscale.cli import app
+from brainscale.errors import DamagedError, UserError
+from brainscale.recordings.formats import series
+from brainscale.shards import upkeep
+from tests.support.cohorts import build, merged, save_yaml, series_cohort, small_job, write
+from tests.support.commands import Background, command, run
+
+
+@pytest.fixture
+def spec(tmp_path):
+    return series_cohort(tmp_path)
+
+
+@pytest.fixture
+def cli(monkeypatch):
+    monkeypatch.setattr("brainscale.cli.output.log_to_console", lambda: None)
+    return lambda *words: CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False).stdout
+
+
+def spoil(tmp_path):
+    """One fails from its header, and one only when it is read."""
+    write(tmp_path / "raw/sub-01.npy", "text")
+    np.save(tmp_path / "raw/sub-04.npy", np.zeros((20, 13)))
+
+
+def test_failures_are_all_listed_and_publish_nothing_unless_allowed(tmp_path, spec):
+    spoil(tmp_path)
+    with pytest.raises(
+        UserError, match=r"2 of 24 .*\n.*sub-01.npy cannot be read.*\n.*sub-04.npy has a signal"
+    ):
+        build(spec, source={"allow_failures": 1})
+    assert (
+        not (tmp_path / "store/manifest.json").exists() and len(list(tmp_path.glob("store/shards/*"))) == 22
+    )
+    allowed = merged(spec, source={"allow_failures": 2})
+    store = build(allowed)
+    assert list(store.manifest["failures"]) == ["sub-01.npy", "sub-04.npy"] and len(store) == 22
+    assert store.recordings.path[store.samples.recording].tolist() == store.samples.path.tolist()
+    np.testing.assert_array_equal(store[21].signal[0], store.recording(21))
+    run(small_job(allowed, tmp_path / "run", finetune=None, pretrain={"steps": 1}))
+    assert len((tmp_path / "run/split.tsv").read_text().splitlines()) == 1 + 22
+
+
+def test_a_dry_run_writes_nothing_and_foresees_the_size(tmp_path, spec, cli):
+    write(tmp_path / "raw/sub-01.npy", "text")
+    spec = merged(
+        spec,
+        source={"where": {"subject": "!= 5"}, "allow_failures": 1},
+        windows={"length": 5},
+        graph={"neighbours": 300},
+    )
+    text = cli("shard", save_yaml(tmp_path / "spec.yaml", spec), "--dry-run")
+    assert (
+        "matched: 24" in text and "sub-05.npy: source.where: subject is 05" in text and "failing: 1" in text
+    )
+    assert not (tmp_path / "store").exists()
+    megabytes, files = re.search(r"expected size: about ([\d.]+) MB in (\d+) files", text).groups()
+    sizes = storage.sizes(build(spec).url)
+    assert float(megabytes) * 1e6 == pytest.approx(sum(sizes.values()), rel=0.1)
+    assert int(files) == pytest.approx(len(sizes), rel=0.1)
+
+
+def test_a_leaner_store_caps_windows_and_leaves_out_the_arrays(tmp_path, spec):
+    lean = build(spec, zarr=False, windows={"length": 4, "max_per_recording": 3})
+    assert lean.samples.start[:3].tolist() == [0, 8, 16] and lean[0].signal.dtype == np.float16
+    assert not (tmp_path / "store/recordings.zarr").exists() and not upkeep.damage(lean)
+    with pytest.raises(UserError, match="zarr: false"):
+        lean.recording(0)
+    np.testing.assert_array_equal(lean[1].signal[0], build(spec).recording(0)[:, 8:12])
+
+
+def test_new_windows_open_no_raw_file(spec, monkeypatch):
+    build(spec)
+    for name in ("read_header", "read_series"):
+        monkeypatch.delattr(series, name)
+    assert len(build(spec, windows={"length": 10}, graph={"neighbours": 2})) == 48
+
+
+def test_prune_deletes_what_only_old_versions_use(tmp_path, spec, cli):
+    pinned = build(spec, windows={"length": 10})
+    run(small_job(pinned.url, tmp_path / "run"), "pretrain", 1)
+    old, newest = build(spec, clean={"detrend": False}), build(spec)
+    write(unpublished := tmp_path / "store/shards/being-written.tar", "")
+    before = storage.sizes(newest.url)
+    assert (
+        "Would delete 2 old version(s)" in cli("prune", newest.url, "--dry-run")
+        and storage.sizes(newest.url) == before
+    )
+    assert old.fingerprint in cli("prune", newest.url, "--keep", tmp_path / "run")
+    assert not upkeep.damage(open_store(newest.url, pinned.fingerprint)) and not upkeep.damage(
+        open_store(newest.url)
+    )
+    cli("prune", newest.url)
+    unpublished.unlink()
+    left = {"/".join(path.split("/")[:2]) for path in storage.sizes(newest.url) if not path.endswith(".json")}
+    assert left == upkeep.contents(newest) and upkeep.versions(newest.url) == [newest.fingerprint]
+    assert build(spec, clean={"detrend": False}).fingerprint == old.fingerprint and not upkeep.damage(old)
+
+
+def test_inspect_describes_and_verifies(tmp_path, spec, reference, cli):
+    store = build(spec)
+    text = cli("inspect", store.url, "--verify")
+    for expected in (
+        "units: 13",
+        "recordings: 24 of 24",
+        "group: a (12), b (12)",
+        "missing units: in 1",
+        "size:",
+        "hold",
+    ):
+        assert expected in text
+    text = cli("inspect", reference, "--verify")
+    assert (
+        "pretrain: step 10" in text and "fst-mamba, classes a, b" in text and "checkpoint of step 8" in text
+    )
+    assert "step 10: 1 rank file" in cli("inspect", reference / "pretrain/checkpoints/step-00000010")
+    write(Path(store.url, store.samples.shard[3]), "")
+    with pytest.raises(DamagedError, match=store.samples.key[3]):
+        cli("inspect", store.url, "--verify")
+
+
+def test_sharding_on_ray_resumes_after_a_kill_to_the_fingerprint_of_one_process(tmp_path):
+    spec = merged(series_cohort(tmp_path, subjects=80), windows={"length": 4, "stride": 1})
+    file = save_yaml(tmp_path / "spec.yaml", spec)
+    with Background("shard", file) as running:
+        running.wait_for(lambda: len(list(tmp_path.glob("store/receipts/tars-*"))) > 3, pause=0.01)
+        running.process.kill()
+        running.finish()
+    done = len(list(tmp_path.glob("store/receipts/tars-*")))
+    assert done < 80 and not (tmp_path / "store/manifest.json").exists()
+    assert f"({80 - done} sharded now)" in command("shard", file).stderr
+    assert open_store(spec["store"]).fingerprint == build(spec, store=str(tmp_path / "alone")).fingerprint
