@@ -47,8 +47,7 @@ def simulate(folder):
 
 
 def clean_by_us(folder):
-    import nilearn.signal  # noqa: F401  (imports are not timed, on either side)
-
+    import brainscale.recordings.formats.volumes  # noqa: F401  (imports are not timed, on either side)
     from tests.support.cohorts import plan
 
     start = time.perf_counter()
@@ -77,7 +76,8 @@ def clean(folder):
     difference = np.abs(signal - np.load(folder / "nilearn.npy").T).max()
     print(f"Read and clean {signal.shape}: nilearn {theirs:.1f} s and {their_peak:.0f} MiB,")
     print(
-        f"  ours {ours:.1f} s and {our_peak:.0f} MiB: {theirs / ours:.1f} times as fast, in {our_peak / their_peak:.2f}"
+        f"  ours {ours:.1f} s and {our_peak:.0f} MiB: {theirs / ours:.1f} times as fast, "
+        f"in {our_peak / their_peak:.2f}"
     )
     print(f"  of the memory. The largest difference is {difference:.1e}, in {signal.dtype}.")
 
@@ -114,7 +114,8 @@ def graph(folder):
         exact = signal @ signal[unit]
         np.testing.assert_allclose(exact[found[unit]], np.sort(exact)[-2 : -NEIGHBOURS - 2 : -1], atol=1e-6)
     print(
-        f"Graph: bare product {bare:.0f} s, ours {ours:.0f} s and {peak:.0f} MiB: {ours / bare:.2f} of its time."
+        f"Graph: bare product {bare:.0f} s, ours {ours:.0f} s and {peak:.0f} MiB: "
+        f"{ours / bare:.2f} of its time."
     )
 
 
@@ -146,9 +147,9 @@ def publish_million(folder):
     from brainscale.shards.writer import publish
     from tests.support.cohorts import plan, series_cohort
 
-    spec = series_cohort(folder, 1000, units=2)
+    spec = series_cohort(folder, 1000, units=6)
     for path in folder.glob("raw/*.npy"):
-        np.save(path, np.zeros((1001, 2), np.float16))
+        np.save(path, np.zeros((1001, 6), np.float16))
     planned, receipts = plan(spec, windows={"length": 2, "stride": 1}), []
     for entry in planned.entries:
         shard = f"shards/{storage.digest(entry.recording.path)}.tar"

@@ -102,7 +102,8 @@ def main():
                 theirs, own = map(statistics.median, zip(*rounds, strict=True))
                 size = store.samples["size"][0] / 1e6
                 print(
-                    f"| {size:.2f} MB | {1000 * delay:.0f} ms | {theirs:.0f} | {own:.0f} | {own / theirs:.2f} |"
+                    f"| {size:.2f} MB | {1000 * delay:.0f} ms | {theirs:.0f} | {own:.0f} "
+                    f"| {own / theirs:.2f} |"
                 )
 
         compute = {"launcher": "direct", "cache_mb": 0}
@@ -110,7 +111,8 @@ def main():
         lines = read_metrics(f"{name}/run/pretrain")
         waited, total = (sum(line[key] for line in lines) for key in ("data_wait", "seconds"))
         print(
-            f"\nWith {1000 * DELAY:.0f} ms per request, 100 steps took {total:.0f} s and waited {waited / total:.2%}."
+            f"\nWith {1000 * DELAY:.0f} ms per request, 100 steps took {total:.0f} s "
+            f"and waited {waited / total:.2%}."
         )
 
 

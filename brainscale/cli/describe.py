@@ -36,7 +36,8 @@ def _counts(cells: pd.Series) -> str:
 def _tables(units: pd.DataFrame, recordings: pd.DataFrame, samples: pd.DataFrame) -> Iterator[str]:
     yield f"units: {len(units)}, in the systems {_counts(units.system)}"
     points = recordings.time_points
-    yield f"recordings: {len(recordings)} of {recordings.subject.nunique()} subject(s), {points.min()} to {points.max()} time points"
+    yield f"recordings: {len(recordings)} of {recordings.subject.nunique()} subject(s)"
+    yield f"time points: {points.min()} to {points.max()}"
     yield f"samples: {len(samples)}, with the labels"
     for name in samples.columns.drop([*SAMPLE_COLUMNS, "path"], errors="ignore"):
         yield f"  {name}: {_counts(samples[name])}"
@@ -95,7 +96,8 @@ def describe(url: str, verify: bool) -> Iterator[str]:
 def _store(url: str, verify: bool, problems: list[str]) -> Iterator[str]:
     store = open_store(url)
     missing = store.recordings.missing_units
-    yield f"store of {store.manifest['modality']}, version {store.fingerprint}, of {len(upkeep.versions(url))} kept"
+    yield f"store of {store.manifest['modality']}, version {store.fingerprint}"
+    yield f"versions: {', '.join(upkeep.versions(url))}"
     yield from _tables(store.units, store.recordings, store.samples)
     yield f"missing units: in {(missing > 0).sum()} recording(s), at most {missing.max()}"
     yield f"samples left out: {store.manifest['left_out']}"
@@ -117,7 +119,8 @@ def _checkpoint(folder: CheckpointFolder, step: int, verify: bool, problems: lis
         yield f"checkpoint of step {step}: incomplete"
         return
     files = manifest["files"]
-    yield f"checkpoint of step {step}: {len(files)} rank file(s), {decimal(sum(file['size'] for file in files.values()))}"
+    size = decimal(sum(file["size"] for file in files.values()))
+    yield f"checkpoint of step {step}: {len(files)} rank file(s), {size}"
     for name, file in files.items() if verify else ():
         blocks = [
             (checksum, start, start + 4 * len(manifest["kinds"]) * count)

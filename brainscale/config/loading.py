@@ -37,7 +37,7 @@ class _UnknownKey(ValueError):
 
 
 class _Loader(yaml.SafeLoader):
-    """Leaves numbers as text for the schema to convert: YAML 1.1 would read subject 010 as 8, and NO as false."""
+    """Leaves scalars for the schema to convert: YAML 1.1 reads subject 010 as 8, and NO as false."""
 
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
 

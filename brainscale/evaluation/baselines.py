@@ -1,4 +1,4 @@
-"""The classical model that a head is scored beside. Its settings are fixed, so it needs no validation data."""
+"""The classical model that a head is scored beside. Its settings are fixed, so it needs no validation."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +17,7 @@ from brainscale.shards.sample import Sample
 from brainscale.shards.store import Store
 
 _MOST_COMPONENTS = 400
-# The features of the fitted samples are held in memory. Past this many values, the samples are thinned evenly.
+# The fitted features are held in memory. Past this many values, the samples are thinned evenly.
 _MOST_VALUES = 2**29
 _READ_THREADS = 4
 # Delta, theta, alpha, beta and gamma, in Hz.

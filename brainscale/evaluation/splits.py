@@ -41,8 +41,8 @@ def group_folds(split: Split, samples: pd.DataFrame, target: Target | None, seed
     if isinstance(split.folds, int):
         if not 2 <= split.folds <= len(order):
             raise UserError(
-                f"split.folds is {split.folds}, and {groups.name} has {len(order)} group(s). Use from 2 folds "
-                "to one per group, or another split.group."
+                f"split.folds is {split.folds}, and {groups.name} has {len(order)} group(s). Use from 2 "
+                "folds to one per group, or another split.group."
             )
         return pd.Series(np.arange(len(order)) % split.folds, order).astype("str")
     folds = _complete_column(samples, split.folds, "split.folds").groupby(groups)
@@ -67,7 +67,7 @@ def assign(split: Split, folds: pd.Series) -> pd.DataFrame:
     test = members("test", split.test)
     if split.validation is None:
         rest = folds.index[~test]
-        # Evenly spaced along the dealing order, and two where possible, so that both ends of the labels occur.
+        # Evenly spaced in dealing order, and two where possible, so that both ends of the labels occur.
         count = max(round(len(rest) / _VALIDATION_EVERY), min(2, len(rest) // 2))
         validation = folds.index.isin(
             rest[((np.arange(count) + 0.5) * len(rest) / max(count, 1)).astype(int)]

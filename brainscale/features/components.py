@@ -33,7 +33,8 @@ def complete_systems(positions: np.ndarray, systems: pd.Series) -> pd.Series:
     blank = systems.isna().to_numpy()
     count = _DEFAULT_SYSTEMS if blank.all() else round(systems.nunique() * blank.sum() / (~blank).sum())
     systems = systems.copy()
-    systems[blank] = [f"cluster-{index + 1}" for index in spatial_clusters(positions[blank], count)]
+    names = np.array([f"cluster-{index + 1}" for index in range(max(count, 1))], object)
+    systems[blank] = names[spatial_clusters(positions[blank], count)]
     return systems
 
 

@@ -129,7 +129,7 @@ class ComponentMerging(nn.Linear):
 
 
 class FSTMamba(nn.Module):
-    """From dFNC to one vector per sample. `extra_channels` per component can stand beside the correlations."""
+    """From dFNC to one vector per sample. `extra_channels` per component stand beside the correlations."""
 
     def __init__(self, config: FSTMambaConfig, extra_channels: int = 0) -> None:
         super().__init__()
@@ -147,7 +147,7 @@ class FSTMamba(nn.Module):
             nn.init.zeros_(self.embed_extra.weight)
 
     def forward(self, dfnc: Tensor, in_time: Tensor, present: Tensor, extra: Tensor | None = None) -> Tensor:
-        """dfnc: batch × frames × N × N; in_time: batch × frames; present: batch × N; extra: batch × N × channels."""
+        """After the batch axis, dfnc is frames × N × N, in_time frames, present N, and extra N × channels."""
         pairs = present[:, :, None] & present[:, None]
         cells = self.embed(masked_mean(dfnc, in_time[..., None, None], 1)[..., None])
         frames = self.embed(masked_mean(dfnc, pairs[:, None], (2, 3))[..., None])

@@ -31,7 +31,7 @@ class UnitReadout(nn.Module):
 
 
 class Output(nn.Linear):
-    """The last layer. A regression head learns a standardised target, and answers in the target's own scale."""
+    """The last layer. A regression head learns a standardised target, and answers in its own scale."""
 
     centre: Tensor
     scale: Tensor

@@ -26,7 +26,7 @@ def take(tokens: Tensor, order: Tensor) -> Tensor:
 
 
 def scan_in_order(scan: nn.Module, tokens: Tensor, order: Tensor) -> Tensor:
-    """Scans batch × tokens × features along `order` (batch × sequences × length), and puts the outputs back."""
+    """Scans batch × tokens × features along `order` (batch × sequences × length), then undoes the order."""
     flat = order.flatten(1)
     outputs = scan(take(tokens, flat).view(-1, order.shape[-1], tokens.shape[-1]))
     positions = torch.arange(flat.shape[1], device=flat.device).expand_as(flat)

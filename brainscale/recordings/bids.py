@@ -3,7 +3,7 @@
 import json
 import posixpath
 import re
-from glob import escape
+from glob import escape, has_magic
 from typing import Any
 
 from brainscale import storage
@@ -24,7 +24,7 @@ def entities(path: str) -> dict[str, str]:
 
 
 def suffix(path: str) -> str:
-    return posixpath.basename(path).split(".")[0].split("_")[-1]
+    return _parts(path)[-1]
 
 
 def subject_key(subject: Any) -> str:
@@ -72,34 +72,49 @@ def match(root: str, pattern: str) -> dict[str, dict[str, str]]:
     return found
 
 
+def _parts(path: str) -> list[str]:
+    return posixpath.basename(path).split(".")[0].split("_")
+
+
+# A folder's files by suffix, extension and the first part of their name.
+_Listing = dict[tuple[str, str, str], list[str]]
+
+
 class Dataset:
     """Finds a recording's companion files, listing each folder once."""
 
     def __init__(self, root: str) -> None:
         self.root = root
-        self._listings: dict[str, dict[tuple[str, str], list[tuple[str, dict[str, str]]]]] = {}
+        self._listings: dict[str, _Listing] = {}
 
     def url(self, path: str) -> str:
         return storage.join(self.root, path)
 
-    def _listing(self, folder: str) -> dict[tuple[str, str], list[tuple[str, dict[str, str]]]]:
-        """A folder's files and their entities, by suffix and extension."""
+    def _listing(self, folder: str) -> _Listing:
         if folder not in self._listings:
-            listing: dict[tuple[str, str], list[tuple[str, dict[str, str]]]] = {}
+            listing: _Listing = {}
             for name in storage.names(self.url(folder)):
-                kind = suffix(name), name.partition(".")[2].removesuffix(".gz")
-                listing.setdefault(kind, []).append((posixpath.join(folder, name), entities(name)))
+                *parts, kind = _parts(name)
+                key = kind, name.partition(".")[2].removesuffix(".gz"), parts[0] if parts else ""
+                listing.setdefault(key, []).append(posixpath.join(folder, name))
             self._listings[folder] = listing
         return self._listings[folder]
 
-    def inherited(self, path: str, kind: str, extension: str, **replaced: str) -> list[str]:
-        """The files that apply to a recording by BIDS's inheritance principle, most specific last."""
-        own, folders = entities(path) | replaced, path.split("/")[:-1]
+    def inherited(self, path: str, kind: str, extension: str, desc: str = "") -> list[str]:
+        """The files that apply to a recording by BIDS's inheritance principle, most specific last.
+
+        Every part of such a file's name, but for its suffix and `desc`, is in the recording's too.
+        """
+        folders = path.split("/")[:-1]
+        own = {*_parts(path), *(folder for folder in folders if folder.startswith(("sub-", "ses-")))}
+        if desc:
+            own = {part for part in own if not part.startswith("desc-")} | {f"desc-{desc}"}
         found = []
         for depth in range(len(folders) + 1):
-            listed = self._listing("/".join(folders[:depth])).get((kind, extension), [])
-            applying = [(len(theirs), file) for file, theirs in listed if theirs.items() <= own.items()]
-            found += [file for _, file in sorted(applying)]
+            listing = self._listing("/".join(folders[:depth]))
+            listed = (file for first in {"", *own} for file in listing.get((kind, extension, first), ()))
+            applying = (file for file in listed if own.issuperset(_parts(file)[:-1]))
+            found += sorted(applying, key=lambda file: (len(_parts(file)), file))
         return found
 
     def sidecar(self, path: str) -> dict[str, Any]:
@@ -116,8 +131,13 @@ class Dataset:
         fields = {"stem": re.sub(r"\.[^./]+(\.gz)?$", "", fields["path"])} | fields
         if unknown := [name for name in re.findall(_PLACEHOLDER, pattern) if name not in fields]:
             raise UserError(f"{key}: {{{unknown[0]}}} is not a column. The columns are {', '.join(fields)}.")
-        filled = re.sub(_PLACEHOLDER, lambda name: escape(str(fields[name[1]])), pattern)
-        matches = storage.glob(self.root, filled)
+        quote = escape if has_magic(pattern) else str
+        filled = re.sub(_PLACEHOLDER, lambda name: quote(str(fields[name[1]])), pattern)
+        matches = (
+            storage.glob(self.root, filled)
+            if has_magic(pattern)
+            else [filled] * storage.exists(self.url(filled))
+        )
         if len(matches) != 1:
             raise UserError(
                 f"{key}: {len(matches)} files match {self.url(filled)}, for {fields['path']}. "

@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import pandas as pd
@@ -130,24 +131,26 @@ def _acquisition(path: str) -> str:
 def _per_folder(dataset: bids.Dataset, table: pd.DataFrame, kind: str) -> pd.DataFrame:
     """Each recording's row in the nearest scans or sessions table."""
     column, key = {"scans": ("filename", _scan_key), "sessions": ("session_id", _session_key)}[kind]
-    listed: dict[str, dict[str, Any]] = {}
+
+    @cache
+    def rows_in(file: str) -> dict[str, dict[str, Any]]:
+        rows = _indexed(dataset.url(file), (column,), key).to_dict("index")
+        # A table of raw scans describes their derivatives too.
+        return {_acquisition(name): row for name, row in rows.items() if name.startswith("sub-")} | rows
+
     spellings: dict[str, str] = {}
-    rows: list[dict[str, Any]] = []
+    found = []
     for path in table.path:
-        row: dict[str, Any] = {}
-        if files := dataset.inherited(path, kind, "tsv"):
-            if files[-1] not in listed:
-                listed[files[-1]] = _indexed(dataset.url(files[-1]), (column,), key).to_dict("index")
-            if kind == "scans":
-                own = listed[files[-1]]
-                row = own.get(key(path)) or next(
-                    (cells for name, cells in own.items() if _acquisition(name) == _acquisition(key(path))),
-                    {},
-                )
-            else:
-                row = listed[files[-1]].get(key(bids.entities(path).get("session", "")), {})
-        rows.append({spellings.setdefault(name.casefold(), name): cell for name, cell in row.items()})
-    return pd.DataFrame(rows, index=table.index, dtype="str")
+        files = dataset.inherited(path, kind, "tsv")
+        rows = rows_in(files[-1]) if files else {}
+        names = (
+            [key(path), _acquisition(path)]
+            if kind == "scans"
+            else [key(bids.entities(path).get("session", ""))]
+        )
+        row = next((rows[name] for name in names if name in rows), {})
+        found.append({spellings.setdefault(name.casefold(), name): cell for name, cell in row.items()})
+    return pd.DataFrame(found, index=table.index, dtype="str")
 
 
 def _scan_key(filename: str) -> str:
@@ -173,8 +176,8 @@ def _check_one_file_per_run(table: pd.DataFrame, matches: dict[str, dict[str, st
     for first, second, *_ in (paths for paths in runs.values() if len(paths) > 1):
         if differing := [key for key in _VARIANTS if matches[first].get(key) != matches[second].get(key)]:
             raise UserError(
-                f"source.recordings: {first} and {second} are one run, and differ in {' and '.join(differing)}. "
-                "Narrow the pattern to one of them."
+                f"source.recordings: {first} and {second} are one run, and differ in "
+                f"{' and '.join(differing)}. Narrow the pattern to one of them."
             )
         if first.removesuffix(".gz") == second.removesuffix(".gz"):
             raise UserError(

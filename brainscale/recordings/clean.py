@@ -18,12 +18,21 @@ _ROUNDING = 1e-10
 SHORTEST_FILTERED = 34
 
 
+def detrend(block: np.ndarray) -> np.ndarray:
+    """The whole of the default cleaning, which so needs neither nilearn's import nor its copies."""
+    ramp = np.arange(len(block)) - (len(block) - 1) / 2
+    basis = np.stack([np.full(len(block), len(block) ** -0.5), ramp / np.linalg.norm(ramp)])
+    block -= basis.T @ (basis @ block)
+    return block
+
+
 def by_nilearn(
     settings: Clean, step: float | None, confounds: np.ndarray | None, kept: np.ndarray | None
 ) -> Transform:
-    from nilearn import signal
-
     filtered = bool(settings.high_pass or settings.low_pass)
+    if not filtered and confounds is None:
+        return detrend if settings.detrend else lambda block: block
+    from nilearn import signal
 
     def denoise(block: np.ndarray) -> np.ndarray:
         return signal.clean(
@@ -43,10 +52,9 @@ def by_nilearn(
 
 def by_mne(settings: Clean, step: float) -> Transform:
     from mne.filter import filter_data, notch_filter
-    from scipy.signal import detrend
 
     def denoise(block: np.ndarray) -> np.ndarray:
-        rows = detrend(block.T) if settings.detrend else block.T.copy()
+        rows = (detrend(block) if settings.detrend and len(block) > 1 else block).T.copy()
         if settings.notch:
             rows = notch_filter(rows, 1 / step, settings.notch, verbose="error")
         if settings.high_pass or settings.low_pass:
@@ -136,4 +144,8 @@ def narrowed(signal: np.ndarray, float16: bool) -> np.ndarray:
     """float16 only where no unit would overflow, or fade into its coarse smallest numbers."""
     peaks = np.maximum(signal.max(1), -signal.min(1))
     fits = ((peaks == 0) | ((peaks > 2**-10) & (peaks < np.finfo(np.float16).max))).all()
-    return np.ascontiguousarray(signal, np.float16 if float16 and fits else np.float32)
+    stored = np.empty(signal.shape, np.float16 if float16 and fits else np.float32)
+    rows = max(1, _BLOCK_VALUES // signal.shape[1])
+    for start in range(0, len(signal), rows):  # by blocks, because this transposes
+        stored[start : start + rows] = signal[start : start + rows]
+    return stored

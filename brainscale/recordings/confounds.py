@@ -41,7 +41,7 @@ def load(url: str, wanted: list[str], volumes: int) -> tuple[np.ndarray, np.ndar
     table = read_table(url, known[:1] or ["trans_x"])
     if len(table) != volumes:
         raise UserError(
-            f"{url} has {len(table)} rows, and its recording {volumes} volumes. Use the table of that recording."
+            f"{url} has {len(table)} rows, and its recording {volumes} volumes. Use its own table."
         )
     if strategy:
         return _by_strategy(url, table, wanted[0])

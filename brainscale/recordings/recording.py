@@ -52,8 +52,8 @@ class Recording:
             signal = self._cleaner(spec, units)(series)
         if (coverage := signal.any(1).mean()) < (_TABLE_COVERAGE if self.family == "series" else _COVERAGE):
             raise UserError(
-                f"{url} has a signal in only {coverage:.0%} of the units. Check that it is aligned with them, "
-                "or leave it out."
+                f"{url} has a signal in only {coverage:.0%} of the units. Check that it is aligned with "
+                "them, or leave it out."
             )
         return clean.narrowed(signal, spec.float16 and bool(spec.clean.standardize))
 
@@ -85,7 +85,8 @@ class Recording:
 def _required(seconds: float | None, url: str, purpose: str) -> float:
     if seconds is None:
         raise UserError(
-            f"{url} has no usable repetition time, which {purpose} needs. Set source.repetition_time, in seconds."
+            f"{url} has no usable repetition time, which {purpose} needs. "
+            "Set source.repetition_time, in seconds."
         )
     return seconds
 
@@ -125,7 +126,7 @@ def describe(
     units: Units,
     known: Callable[[str], Header | None],
 ) -> Recording:
-    """Checks a catalogue row against the spec. `known` may have the header by identity, which saves a read."""
+    """Checks a catalogue row against the spec. `known` may have the header by its identity."""
     family = formats.family(row["path"], spec)
     files = find_files(dataset, spec, row, family)
     with formats.blamed_on(files.url):
@@ -192,8 +193,8 @@ def _check_filters(recording: Recording, spec: Spec) -> None:
             )
         if hertz and recording.time_points < clean.SHORTEST_FILTERED:
             raise UserError(
-                f"clean.{key} needs {clean.SHORTEST_FILTERED} time points, and {url} has {recording.time_points}. "
-                "Leave it out, or do not filter."
+                f"clean.{key} needs {clean.SHORTEST_FILTERED} time points, and {url} has "
+                f"{recording.time_points}. Leave it out, or do not filter."
             )
 
 
@@ -203,7 +204,8 @@ def _resampled(recording: Recording, hertz: float) -> Recording:
         return recording
     if recording.family != "sensors" and ratio > _MOST_UPSAMPLING:
         raise UserError(
-            f"clean.resample is {hertz:g} Hz, {ratio:.3g} times the rate of {url}. For a repetition time, write {hertz:g}s."
+            f"clean.resample is {hertz:g} Hz, {ratio:.3g} times the rate of {url}. "
+            f"For a repetition time, write {hertz:g}s."
         )
     if recording.family != "sensors" and len(recording.kept) > 1:
         raise UserError(

@@ -33,7 +33,7 @@ def _passes(cells: pd.Series, conditions: list[str]) -> pd.Series:
 
 def select(table: pd.DataFrame, source: Source, dataset: bids.Dataset) -> tuple[pd.DataFrame, dict[str, str]]:
     """The rows that pass, and for each other path the reason."""
-    left_out = {}
+    left_out: dict[str, str] = {}
     # Motion comes last, because it is read from a file per recording.
     for name, conditions in sorted(source.where.items(), key=lambda item: item[0] == MOTION):
         if name == MOTION and not find_column(table, name):

@@ -30,7 +30,8 @@ def check_spaces(spec: Spec, catalogue: pd.DataFrame) -> None:
         spaces.pop(_ANY_MNI.casefold(), None)
     if len(spaces) > 1:
         raise UserError(
-            f"The recordings, units and source.space name different spaces: {' and '.join(sorted(spaces.values()))}. "
+            f"The recordings, units and source.space name different spaces: "
+            f"{' and '.join(sorted(spaces.values()))}. "
             "brainscale never registers images, so use recordings and units that are in one space."
         )
     if None in recordings and any(name.startswith("mni") for name in spaces):
@@ -40,6 +41,7 @@ def check_spaces(spec: Spec, catalogue: pd.DataFrame) -> None:
         )
     if spaces.keys() & {"t1w", "anat", "func", "native", "boldref"} and catalogue.subject.nunique() > 1:
         raise UserError(
-            f"The recordings are in each subject's own space ({next(iter(spaces.values()))}), where one mask or atlas "
-            "cannot fit them all. brainscale never registers images, so use their outputs in a template's space."
+            f"The recordings are in each subject's own space ({next(iter(spaces.values()))}), where one "
+            "mask or atlas cannot fit them all. brainscale never registers images, so use their outputs in "
+            "a template's space."
         )

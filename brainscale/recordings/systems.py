@@ -14,7 +14,8 @@ from brainscale.recordings.tables import labels, read_table, require_column
 def given_systems(spec: Spec, units: Units) -> pd.Series:
     """From `units.systems`, else the unit table, else the units' names. Blank where none of them says."""
     if not spec.units.systems:
-        return units.table.system.fillna(units.table.name.map(network)).astype("str")
+        names = units.table.name
+        return units.table.system.fillna(names[names.str.contains("Networks_")].map(network).astype("str"))
     url = locate(spec, spec.units.systems)
     with blamed_on(url):
         names = (
@@ -22,7 +23,7 @@ def given_systems(spec: Spec, units: Units) -> pd.Series:
         )
     if names.isna().all():
         raise UserError(f"units.systems: {url} labels none of the units. Use one that is made for them.")
-    return names.map(lambda name: network(name) or name, na_action="ignore").astype("str")
+    return names.map({name: network(name) or name for name in names.dropna().unique()}).astype("str")
 
 
 def _from_table(url: str, units: Units) -> pd.Series:

@@ -128,7 +128,7 @@ def numbers(cells: pd.Series, origin: str) -> pd.Series:
 
 
 def typed(table: pd.DataFrame, keep: Iterable[str] = ()) -> pd.DataFrame:
-    """Turns columns of numbers into numbers. Codes such as 007 stay text, as do those too long for a float."""
+    """Turns columns of numbers into numbers. Codes such as 007 stay text, as do very long ones."""
     table = table.copy()
     for name in table.columns.difference(list(keep)):
         cells = table[name]

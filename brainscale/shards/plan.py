@@ -117,7 +117,8 @@ def _define_units(dataset: bids.Dataset, spec: Spec, catalogue: pd.DataFrame) ->
     (family, path), *others = {formats.family(path, spec): path for path in catalogue.path}.items()
     if others:
         raise UserError(
-            f"source.recordings: {path} and {others[0][1]} are different kinds of recording. Narrow the pattern."
+            f"source.recordings: {path} and {others[0][1]} are different kinds of recording. "
+            "Narrow the pattern."
         )
     formats.check_keys(family, spec, path)
     if family == "volumes":

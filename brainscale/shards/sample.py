@@ -1,4 +1,4 @@
-"""A sample, and its bytes: three members of a WebDataset tar. Tar has no index, so samples are simply joined."""
+"""A sample, and its bytes: three members of a WebDataset tar. A shard is these, joined end to end."""
 
 import io
 import json

@@ -121,8 +121,8 @@ def cut(
     chosen = np.flatnonzero(cutter.unspoilt(spans))
     if not len(chosen):
         raise UserError(
-            f"{recording.files.url} gives no sample: no window fits in its {recording.time_points} time points. "
-            "Shorten windows.length, check that onsets are in seconds, or leave it out."
+            f"{recording.files.url} gives no sample: no window fits in its {recording.time_points} time "
+            "points. Shorten windows.length, check that onsets are in seconds, or leave it out."
         )
     left_out = listed - len(chosen)
     if settings.max_per_recording and len(chosen) > settings.max_per_recording:

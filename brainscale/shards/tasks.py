@@ -126,7 +126,7 @@ def _write_array(store_url: str, signal: np.ndarray) -> str:
 def _samples(task: Task, entry: Entry, signal: np.ndarray, device: str | None) -> Iterator[bytes]:
     from brainscale.features.graphs import nearest_neighbours
 
-    k, present = task.spec.graph.neighbours, signal.any(1)
+    k, present = task.spec.graph.neighbours, np.asarray(signal.any(1))
     whole = nearest_neighbours(signal, k, device) if task.graph_over == "recording" else None
     for key, span in zip(entry.sample_keys(), entry.spans, strict=True):
         windows = span.cut(signal)

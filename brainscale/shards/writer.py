@@ -61,8 +61,8 @@ def write_store(plan: Plan, runtime: RayRuntime | None) -> Store:
     _report_failures(plan)
     store = publish(task.url(), plan, [receipts[entry.recording.path] for entry in plan.entries])
     log.info(
-        f"Store {store.url}: {len(store.recordings)} recordings ({len(pending) - len(failures)} sharded now), "
-        f"{len(store)} samples, {len(store.units)} units"
+        f"Store {store.url}: {len(store.recordings)} recordings "
+        f"({len(pending) - len(failures)} sharded now), {len(store)} samples, {len(store.units)} units"
     )
     if left_out := sum(entry.left_out for entry in plan.entries):
         log.info(f"Left out {left_out} sample(s) with no onset, no room for a window, or a bad stretch")

@@ -222,7 +222,7 @@ def sizes(folder: str) -> dict[str, int]:
 def glob(root: str, pattern: str) -> list[str]:
     """The sorted matches, relative to `root`."""
     with suppress(FileNotFoundError), _access(root, "list") as (fs, path):
-        fs.ls(path, detail=False)  # glob would take a refusal for an empty folder
+        fs.info(path)  # glob would take a refusal for an empty folder
         prefix = path.rstrip("/") + "/"
         return sorted(match.removeprefix(prefix) for match in fs.glob(patterns.escape(prefix) + pattern))
     return []

@@ -62,7 +62,7 @@ def evaluation_draws(indices: np.ndarray, batch_size: int) -> list[Draw]:
 
 
 def _even_batches(indices: np.ndarray, batch_size: int) -> list[np.ndarray]:
-    """A shortfall is spread over the batches, because a tiny last one would be a noisy step with no negatives."""
+    """A shortfall is spread over the batches: a tiny last one would be a noisy step with no negatives."""
     return np.array_split(indices, math.ceil(len(indices) / batch_size))
 
 

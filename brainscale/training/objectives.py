@@ -66,8 +66,8 @@ def contrastive_losses(
 
 
 def self_supervised(config: BrainMambaConfig) -> Objective:
-    """The contrastive loss needs the whole global batch at once. So it is taken on detached encodings, and its
-    gradients are then sent back through each micro-batch (Gao et al. 2021)."""
+    """The contrastive loss needs the whole global batch at once. So it is taken on detached encodings, and
+    its gradients are then sent back through each micro-batch (Gao et al. 2021)."""
 
     def objective(learner: Learner, micro_batches: list[MicroBatch]) -> dict[str, Tensor]:
         ranks, training = learner.ranks, torch.is_grad_enabled()

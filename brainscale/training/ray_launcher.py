@@ -95,7 +95,7 @@ def _gpus(compute: Compute) -> bool:
 
     if uses_gpus(compute) and found < compute.workers:
         raise UserError(
-            f"compute.workers is {compute.workers}, but there are {found} GPU(s). Use one per GPU."
+            f"compute.workers is {compute.workers}, but there are {found} GPU(s). Use one per GPU, or device: cpu."
         )
     return uses_gpus(compute)
 
@@ -122,7 +122,7 @@ def launch(compute: Compute, work: Work, max_steps: int | None, folder: Path) ->
         ).fit()
 
     log.info(
-        f"Starting {compute.workers} {'GPU' if gpus else 'CPU'} worker(s) under ZeRO stage {compute.zero_stage}"
+        f"Starting {compute.workers} {'GPU' if gpus else 'CPU'} worker(s) at ZeRO stage {compute.zero_stage}"
     )
     with signals.interrupt_later() as stop_requested, Display() as display:
         reached: dict[str, int] = {}

@@ -145,7 +145,7 @@ class Worker:
     def _trained(
         self, course: Course, architecture: Architecture, pretrained: bool
     ) -> Iterator[Engine | None]:
-        """Resumes and trains. Yields the engine with the final or best weights, or None if it stopped early."""
+        """Resumes and trains. Yields the engine with its final or best weights, or None after a stop."""
         stage, url, lease = course.stage, self.run.url(course.name), self.run.lease
         model = self._model(course, architecture, pretrained)
         with closing(Engine(model, stage, self.job.compute, self._layout(stage), self.ranks)) as engine:

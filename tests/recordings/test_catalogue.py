@@ -38,6 +38,20 @@ def test_scans_and_sessions_tables_join_and_where_selects(tmp_path):
     ]
 
 
+def test_without_bids_names_a_recording_gets_only_its_own_companions(tmp_path):
+    spec, raw = series_cohort(tmp_path, subjects=1), tmp_path / "raw"
+    for name in "AB":
+        np.save(raw / f"{name}_rest.npy", np.load(raw / "sub-00.npy"))
+    write(raw / "B_rest.json", '{"RepetitionTime": 3}')
+    write(raw / "scans.tsv", "filename\tfold\nB_rest.npy\t1\n")
+    write(raw / "B_events.tsv", "onset\tduration\ttrial_type\n0\t60\ttask\n")
+    planned = plan(
+        spec, source={"recordings": "{subject}_rest.npy", "participants": []}, windows={"length": 20}
+    )
+    for column in (planned.recordings.repetition_time, planned.samples.fold, planned.samples.trial_type):
+        assert column.isna().tolist() == [True, False]
+
+
 def test_events_that_do_not_fit_are_left_out_and_counted(tmp_path):
     spec = voxel_cohort(tmp_path, subjects=1)
     rows = ["60\t8\tlast", "10\t12\tfirst", "n/a\t8\tblank", "70\t8\tlate", "-9\t8\tearly", "31\t6\tn/a"]

@@ -69,6 +69,16 @@ def test_meg_gets_one_scale_per_channel_type_and_survives_float16(tmp_path):
     assert store.samples[["start", "length", "trial_type"]].to_numpy().tolist() == [[600, 200, "tone"]]
 
 
+@pytest.mark.parametrize("naming", ["neuromag", "bids"])
+def test_a_fif_file_in_parts_is_one_recording(tmp_path, naming):
+    values = np.random.default_rng(0).standard_normal((2, 300_000))
+    raw = mne.io.RawArray(values, mne.create_info(["Cz", "Pz"], 1000, "eeg"))
+    assert len(raw.save(tmp_path / "sub-1_meg.fif", split_size="2MB", split_naming=naming)) == 3
+    store = build(spec_for(tmp_path, "*.fif", clean=RAW))
+    assert len(store) == 1
+    np.testing.assert_allclose(store.recording(0), values, rtol=1e-6)
+
+
 def test_a_channel_too_faint_for_float16_keeps_the_recording_in_float32(tmp_path, spec):
     save_edf(tmp_path / "sub-1_eeg.edf", PLAIN, 10, units=["V", "nV", "V"])
     signal = build(spec, float16=True, clean={"standardize": True})[0].signal[0]

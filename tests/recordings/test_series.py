@@ -53,6 +53,9 @@ def test_a_blank_column_or_an_absent_one_is_a_missing_unit(tmp_path):
         (BARE + "1,x,3\n" + BARE, "line 7"),
         ("0.5,x,3\n" + BARE, "line 1"),
         ("", "no time"),
+        ("#DIV/0!,2,3\n" + BARE, "line 1"),
+        ("1,2\n" + BARE, "line 1"),
+        ("1,x,3\n" + BARE, "line 1"),
     ],
 )
 def test_a_broken_row_is_never_dropped(tmp_path, text, message):

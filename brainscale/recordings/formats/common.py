@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
+import scipy
 
 from brainscale import storage
 from brainscale.config.spec import Spec
@@ -60,7 +60,7 @@ class Units:
         arrays = {
             name: [array.shape, storage.checksum(array.tobytes())] for name, array in self.lookup.items()
         }
-        return storage.digest([self.table.name.tolist(), arrays])
+        return storage.digest([self.table.name.str.cat(sep="\n"), arrays])
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def unit_table(names: Iterable[str], positions: np.ndarray | None = None) -> pd.
 def parcel_means(values: np.ndarray, parcel: np.ndarray, count: int) -> np.ndarray:
     """From sites × anything to parcels × anything. Sites that are not finite throughout do not count."""
     used = np.flatnonzero((parcel >= 0) & np.isfinite(values).all(1))
-    sums = sparse.csr_array((np.ones(len(used)), (parcel[used], used)), (count, len(values))) @ values
+    sums = scipy.sparse.csr_array((np.ones(len(used)), (parcel[used], used)), (count, len(values))) @ values
     sizes = np.bincount(parcel[used], minlength=count)
     return sums / np.where(sizes, sizes, np.nan)[:, None]
 

@@ -1,9 +1,10 @@
 """EEG and MEG, through MNE. Channels are matched by name, in any order."""
 
+import itertools
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import pairwise
 from typing import Any
 
 import mne
@@ -30,21 +31,18 @@ _JOINT = re.compile(r"(?i)^(boundary|new segment|edge boundary)")
 
 def companions(url: str) -> list[str]:
     """The files that hold the rest of a recording: samples, markers, or FIF's further parts."""
-    folder, name = url.rsplit("/", 1)
-    if name.lower().endswith(".vhdr"):
-        named = re.findall(rb"(?im)^(?:Data|Marker)File=(.+?)\s*$", storage.read_input(url))
-        stem = name[:-5]
-        wanted = "|".join(re.escape(each.decode("latin-1").replace("$b", stem)) for each in named)
-        pattern = rf"{wanted}|{re.escape(stem)}\.(eeg|vmrk|dat)"
-    elif name.lower().endswith(".set"):
-        pattern = rf"{re.escape(name[:-4])}\.fdt"
-    elif name.lower().endswith(".fif"):
-        pattern = re.escape(name[:-4]).replace(r"split\-01", r"split\-\d+") + r"(-\d+)?\.fif"
-    else:
-        return []
-    return [
-        f"{folder}/{each}" for each in storage.names(folder) if each != name and re.fullmatch(pattern, each)
-    ]
+    stem, extension = url.rsplit(".", 1)
+    if extension.lower() == "fif":
+        first = re.fullmatch(r"(.*_split-)01(_[^/]*)", url)
+        parts = (
+            f"{first[1]}{n + 1:02d}{first[2]}" if first else f"{stem}-{n}.fif" for n in itertools.count(1)
+        )
+        return list(itertools.takewhile(storage.exists, parts))
+    candidates = [f"{stem}.fdt"] if extension.lower() == "set" else []
+    if extension.lower() == "vhdr":
+        named = re.findall(rb"(?im)^(?:Data|Marker)File=([^/\\\r\n]+?)\s*$", storage.read_input(url))
+        candidates = [f"{url.rsplit('/', 1)[0]}/{os.fsdecode(name)}" for name in named]
+    return list(filter(storage.exists, candidates))
 
 
 class _Opened:
@@ -165,7 +163,7 @@ def read_header(spec: Spec, files: Files, units: Units) -> Header:
         joints = {
             min(max(round(onset * rate), 0), count) for onset, _, text in annotations if _JOINT.match(text)
         }
-        segments = [(start, stop - start) for start, stop in pairwise(sorted({0, count, *joints}))]
+        segments = [(start, stop - start) for start, stop in itertools.pairwise(sorted({0, count, *joints}))]
     references = {channels.parse(name).reference for name in used}
     if len(references - set(channels.EARS)) > 1:
         raise UserError(
@@ -186,7 +184,8 @@ def read_series(spec: Spec, files: Files, units: Units) -> np.ndarray:
     for row, found in zip(signal, sources, strict=True):
         if not all(np.array_equal(rows[found[0]], rows[name]) for name in found[1:]):
             raise UserError(
-                f"{files.url}: {' and '.join(found)} are one channel with different signals. List one in units.channels."
+                f"{files.url}: {' and '.join(found)} are one channel with different signals. "
+                "List one in units.channels."
             )
         if found and found[0] not in opened.bad and np.ptp(rows[found[0]]) > 0:
             row[:] = rows[found[0]]

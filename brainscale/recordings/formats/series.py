@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 
 import numpy as np
 import pandas as pd
@@ -124,40 +125,42 @@ def _floats(cells: list[str]) -> list[float] | None:
         return None
 
 
+def _is_comment(cell: str) -> bool:
+    """A spreadsheet's errors, such as #DIV/0! and #N/A, start as comments do."""
+    return cell.startswith("#") and not re.fullmatch(r"#([A-Z/0]+[!?]|N/A)", cell)
+
+
+def _counts(numbers: list[float] | None) -> bool:
+    """pandas heads unnamed columns 0, 1, 2, and other tools head parcels by number."""
+    return numbers is not None and len(numbers) > 2 and numbers[0] in (0, 1) and all(np.diff(numbers) == 1)
+
+
 def _text(url: str) -> tuple[np.ndarray, list[str] | None]:
-    """The last row is data, so it shows the separator. The row above the first row of numbers may name them."""
+    """The last row is data, so it shows the separator. Above the numbers may be a title and their names."""
     text = tables.read_text(url)
     last = next((line for line in reversed(text.splitlines()) if line.strip() and line[0] != "#"), "")
     separator = next((each for each in "\t;," if each in last), " ")
-    rows = [
-        (line, cells) for line, cells in tables.split_rows(text, separator) if not cells[0].startswith("#")
-    ]
-    if not rows:
-        raise UserError(f"{url} holds no time points. Replace the file, or leave it out.")
+    rows = [(line, cells) for line, cells in tables.split_rows(text, separator) if not _is_comment(cells[0])]
     # A separator at the end of every row adds no column.
     like_data = (cells for _, cells in rows if len(cells) == len(rows[-1][1]))
-    width = max(max(i for i, cell in enumerate(cells) if cell) + 1 for cells in like_data)
+    end = max((max(i for i, cell in enumerate(cells) if cell) + 1 for cells in like_data), default=0)
     # pandas and R put a column of row labels under a blank heading.
-    labelled = (
-        rows[0][1][0] == "" and len(rows[0][1]) >= width and all(rows[0][1][1:width]) and rows[-1][1][0] != ""
-    )
-    values, names = [], None
+    start = int(any(cells[0] == "" and _is_heading(cells[1:end]) for _, cells in rows[:1]))
+    values: list[list[float]] = []
+    names = None
     for line, cells in rows:
-        cells = cells[labelled:] if any(cells[width:]) else cells[labelled:width]
-        numbers = _floats(cells) if len(cells) == width - labelled else None
-        # pandas heads unnamed columns 0, 1, 2, and XCP-D heads parcels by number.
-        counts = (
-            numbers is not None
-            and len(numbers) > 2
-            and numbers[0] in (0, 1)
-            and (np.diff(numbers) == 1).all()
-        )
-        if numbers is not None and (values or not counts):
+        cells = cells[start:] if any(cells[end:]) else cells[start:end]
+        numbers = _floats(cells) if len(cells) == end - start else None
+        if not values and _is_heading([cell for cell in cells if cell]):
+            names = cells if len(cells) == end - start and all(cells) and numbers is None else None
+        elif numbers is None:
+            raise UserError(f"{url}, line {line}, is not a row of {end - start} numbers. Correct it.")
+        else:
             values.append(numbers)
-        elif values:
-            raise UserError(f"{url}, line {line}, is not a row of {width - labelled} numbers. Correct it.")
-        elif len(cells) == width - labelled and all(cells):
-            if not counts and any(_floats([cell]) and "." in cell for cell in cells):
-                raise UserError(f"{url}, line {line}, mixes numbers and text. Correct it.")
-            names = None if counts else cells
-    return np.array(values, ndmin=2), names
+    if not values:
+        raise UserError(f"{url} holds no time points: its last line must be numbers. Correct the file.")
+    return np.array(values), names
+
+
+def _is_heading(cells: list[str]) -> bool:
+    return _counts(_floats(cells)) or 2 * sum(_floats([cell]) is None for cell in cells) > len(cells)

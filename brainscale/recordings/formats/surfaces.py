@@ -116,7 +116,7 @@ def _positions(spec: Spec, sites: _Sites) -> np.ndarray:
             points = np.asarray(nib.GiftiImage.from_bytes(storage.read_input(url)).agg_data("pointset"))
         if len(points) != sites.meshes.get(name, len(points)):
             raise UserError(
-                f"units.surfaces: {url} has {len(points)} vertices, not the {sites.meshes[name]} of the units."
+                f"units.surfaces: {url} has {len(points)} vertices, and the units {sites.meshes[name]}."
             )
         own = names.str.startswith(name.removeprefix("CIFTI_STRUCTURE_").lower())
         positions[own] = points[names[own].str.split("_").str[-1].astype(int)]

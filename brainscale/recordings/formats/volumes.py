@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 import numpy as np
+import scipy  # loads a submodule when it is first used
 from nibabel.affines import apply_affine, voxel_sizes
-from scipy import ndimage
 
 from brainscale.config.spec import Spec
 from brainscale.errors import UserError
@@ -58,7 +58,7 @@ def define_units(spec: Spec, first: Files) -> Units:
 
 
 def _voxel_names(voxels: np.ndarray) -> list[str]:
-    return [f"voxel_{i}_{j}_{k}" for i, j, k in voxels.tolist()]
+    return [f"voxel_{i}_{j}_{k}" for i, j, k in zip(*voxels.T.tolist(), strict=True)]
 
 
 def _mask(spec: Spec, path: str) -> tuple[np.ndarray, Grid]:
@@ -102,7 +102,9 @@ def _finite(volume: np.ndarray, grid: Grid, fwhm: float | None) -> np.ndarray:
     """The volume without NaN, and smoothed as nilearn smooths."""
     values = np.nan_to_num(volume.astype(float), posinf=0, neginf=0).reshape(grid.shape, order="F")
     if fwhm:
-        values = ndimage.gaussian_filter(values, fwhm / np.sqrt(8 * np.log(2)) / voxel_sizes(grid.affine))
+        values = scipy.ndimage.gaussian_filter(
+            values, fwhm / np.sqrt(8 * np.log(2)) / voxel_sizes(grid.affine)
+        )
     return values
 
 
@@ -123,7 +125,7 @@ def _voxels(
         varies |= values != first
         if not on_grid:  # cubic splines, as nilearn resamples
             clipped = coordinates.clip(0, np.array(grid.shape) - 1).T
-            values = ndimage.map_coordinates(_finite(volume, grid, fwhm), clipped, order=3)
+            values = scipy.ndimage.map_coordinates(_finite(volume, grid, fwhm), clipped, order=3)
         elif fwhm:
             values = _finite(volume, grid, fwhm).ravel("F")[index]
         series[time] = values
