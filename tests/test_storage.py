@@ -122,6 +122,13 @@ def test_a_passing_fault_is_retried(remote_store, proxy, small_store, monkeypatc
     assert len(proxy.requests) == (2 if fault == "flip" else 4)
 
 
+def test_many_parallel_reads_all_outlast_an_outage(remote_store, proxy, small_store):
+    store, tries = brainscale.open_store(remote_store), Counter()
+    proxy.fault = lambda _, path: tries.update([path]) or (tries[path] <= 3 and "fail")
+    (samples,) = Stream(store, 1, 0).read([range(24)])
+    assert [sample.key for sample in samples] == small_store.samples.key.tolist()
+
+
 @pytest.mark.parametrize(
     ("content", "problem"), [(None, "is missing"), (b"", "is cut short"), (bytes(9000), "fails its checksum")]
 )

@@ -10,8 +10,8 @@ from urllib.request import getproxies
 import fsspec
 import urllib3
 
-# botocore's standard mode backs off exponentially: ten attempts ride out about a minute's outage.
-_ATTEMPTS = 10
+# botocore's waits double from up to a second, so these attempts ride out about a minute's outage.
+_ATTEMPTS = 8
 _CONNECTIONS = 32
 _ACCOUNT = ("AWS_ENDPOINT_URL", "AWS_PROFILE", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
 # A signature is reused for this long, and a failure closes the quick way for as long.
@@ -22,7 +22,8 @@ class Client:
     def __init__(self) -> None:
         settings = {
             "retries": {
-                "mode": "standard",
+                # The standard mode shares a budget of 35 retries, which parallel reads use up at once.
+                "mode": "legacy",
                 "total_max_attempts": int(os.environ.get("AWS_MAX_ATTEMPTS", _ATTEMPTS)),
             },
             "max_pool_connections": _CONNECTIONS,

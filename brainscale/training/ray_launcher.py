@@ -95,7 +95,8 @@ def _gpus(compute: Compute) -> bool:
 
     if uses_gpus(compute) and found < compute.workers:
         raise UserError(
-            f"compute.workers is {compute.workers}, but there are {found} GPU(s). Use one per GPU, or device: cpu."
+            f"compute.workers is {compute.workers}, but there are {found} GPU(s). Use one per GPU, "
+            "or device: cpu."
         )
     return uses_gpus(compute)
 
