@@ -77,7 +77,7 @@ def clean(folder):
     print(f"Read and clean {signal.shape}: nilearn {theirs:.1f} s and {their_peak:.0f} MiB,")
     print(
         f"  ours {ours:.1f} s and {our_peak:.0f} MiB: {theirs / ours:.1f} times as fast, "
-        f"in {our_peak / their_peak:.2f}"
+        f"in {our_peak / their_peak:.3f}"
     )
     print(f"  of the memory. The largest difference is {difference:.1e}, in {signal.dtype}.")
 

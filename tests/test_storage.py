@@ -49,6 +49,20 @@ def test_images_in_a_bucket_give_the_local_store(tmp_path, bucket, minio_server)
     np.testing.assert_array_equal(remote.recording(1), local.recording(1))
 
 
+def test_an_outage_while_sharding_is_no_fault_of_the_recording(
+    tmp_path, bucket, proxy, minio_server, monkeypatch
+):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    spec = in_bucket(voxel_cohort(tmp_path), bucket, minio_server)
+    proxy.fault = lambda method, path: method == "GET" and path.endswith("02_task-a_bold.nii.gz") and "fail"
+    with pytest.raises(StorageError, match="Cannot read"):
+        build(spec, source={"allow_failures": 1})
+
+
+def test_a_path_can_lead_out_of_a_folder_in_a_bucket():
+    assert storage.join("s3://b/study/derivatives/fmriprep", "../../a.tsv") == "s3://b/study/a.tsv"
+
+
 class RangeHandler(http.server.SimpleHTTPRequestHandler):
     def do_GET(self):
         if not (wanted := self.headers["Range"]):

@@ -81,7 +81,10 @@ def resolve(values: dict[str, Any], overrides: Sequence[str], origin: str) -> di
             key, equals, text = override.partition("=")
             if not equals or not key:
                 raise UserError(f"Cannot read the override {override}. Write it as dotted.key=value.")
-            OmegaConf.update(config, key, _parse(text, f"The override {key}"), merge=False)
+            try:
+                OmegaConf.update(config, key, _parse(text, f"The override {key}"), merge=False)
+            except (LookupError, TypeError, ValueError) as error:
+                raise UserError(f"{origin} has no place for the override {key}. Check the key.") from error
         return OmegaConf.to_container(config, resolve=True)  # type: ignore[return-value]
     except OmegaConfBaseException as error:
         cause = str(error).splitlines()[0]

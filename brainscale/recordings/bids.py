@@ -61,11 +61,16 @@ def _expression(pattern: str) -> re.Pattern[str]:
 def match(root: str, pattern: str) -> dict[str, dict[str, str]]:
     """Each matching file's path under `root`, with its entities and placeholders."""
     pattern = pattern.removeprefix("./")
+    if unclear := re.search(r"\*\{\w+\}|\{\w+\}[*{]|\{\d\w*\}|[^/]\*\*|\*\*[^/]", pattern):
+        raise UserError(
+            f"source.recordings: cannot match {unclear[0]} in {pattern}. Name a placeholder with a word, "
+            "keep text between it and any *, and use ** only for whole folders."
+        )
     loose = _expression(pattern)
     # Where both fit, underscores go to the other fields: MAX_MUN_0051318 is site MAX_MUN, subject 0051318.
     expressions = [re.compile(loose.pattern.replace("<subject>[^/]+?", "<subject>[^/_]+")), loose]
     found = {}
-    for path in storage.glob(root, re.sub(rf"\*?(?:{_PLACEHOLDER})+\*?", "*", pattern)):
+    for path in storage.glob(root, re.sub(_PLACEHOLDER, "*", pattern)):
         fits = (fit for expression in expressions if (fit := expression.fullmatch(path)))
         if (fit := next(fits, None)) and not posixpath.basename(path).startswith("."):
             found[path] = entities(path) | fit.groupdict()

@@ -12,7 +12,7 @@ import pandas as pd
 from brainscale.config.spec import Source
 from brainscale.errors import UserError
 from brainscale.recordings import bids
-from brainscale.recordings.selection import select
+from brainscale.recordings.selection import Selection, select
 from brainscale.recordings.tables import (
     canonical,
     find_column,
@@ -26,8 +26,8 @@ _ID_COLUMNS = ("participant_id", "subject_id", "sub_id", "subject", "participant
 _VARIANTS = ("space", "res", "den", "echo", "desc", "part")
 
 
-def find_recordings(dataset: bids.Dataset, source: Source) -> tuple[pd.DataFrame, list[str], dict[str, str]]:
-    """One row of text per recording, the columns that describe participants, and why files were left out."""
+def find_recordings(dataset: bids.Dataset, source: Source) -> tuple[Selection, list[str]]:
+    """One row of text per recording, and the names of the columns that describe participants."""
     matches = _first_parts(bids.match(dataset.root, source.recordings))
     if not matches:
         raise UserError(
@@ -41,9 +41,9 @@ def find_recordings(dataset: bids.Dataset, source: Source) -> tuple[pd.DataFrame
     for extra in (_per_folder(dataset, table, "scans"), _per_folder(dataset, table, "sessions")):
         table = _add_columns(table, extra)
     participant_columns = [name for name in participants.columns if not find_column(table, name)]
-    table, left_out = select(_add_columns(table, participants), source, dataset)
-    _check_one_file_per_run(table, matches)
-    return table.reset_index(drop=True), participant_columns, left_out
+    selection = select(_add_columns(table, participants), source, dataset)
+    _check_one_file_per_run(selection.table, matches)
+    return selection, participant_columns
 
 
 def _first_parts(matches: dict[str, dict[str, str]]) -> dict[str, dict[str, str]]:
@@ -174,12 +174,9 @@ def _check_one_file_per_run(table: pd.DataFrame, matches: dict[str, dict[str, st
         own = {key: value for key, value in matches[path].items() if key not in _VARIANTS}
         runs[posixpath.dirname(path), _acquisition(path), *own.items()].append(path)
     for first, second, *_ in (paths for paths in runs.values() if len(paths) > 1):
-        if differing := [key for key in _VARIANTS if matches[first].get(key) != matches[second].get(key)]:
-            raise UserError(
-                f"source.recordings: {first} and {second} are one run, and differ in "
-                f"{' and '.join(differing)}. Narrow the pattern to one of them."
-            )
-        if first.removesuffix(".gz") == second.removesuffix(".gz"):
-            raise UserError(
-                f"source.recordings: {first} is also there as {second}. Narrow the pattern to one."
-            )
+        differing = [key for key in _VARIANTS if matches[first].get(key) != matches[second].get(key)]
+        differing = differing or sorted(set(re.split("[_.]", first)) ^ set(re.split("[_.]", second)))
+        raise UserError(
+            f"source.recordings: {first} and {second} count as one run, and differ in "
+            f"{' and '.join(differing)}. Narrow the pattern to one, or tell them apart with a placeholder."
+        )

@@ -39,7 +39,7 @@ def by_nilearn(
             block,
             detrend=settings.detrend,
             standardize=None,
-            confounds=confounds,
+            confounds=confounds if confounds is not None and confounds.size else None,
             sample_mask=None if kept is None else kept.copy(),  # nilearn shifts it in place
             high_pass=settings.high_pass,
             low_pass=settings.low_pass,

@@ -15,6 +15,8 @@ from brainscale.recordings import bids
 from brainscale.recordings.tables import canonical, numbers, read_table, require_column
 
 _STRATEGIES = ("simple", "scrubbing", "compcor")
+# fMRIPrep writes no such column for a run that is still, steady or short.
+_IF_ANY = ("motion_outlier", "non_steady_state_outlier", "cosine")
 _DISPLACEMENT = "framewise_displacement"
 
 
@@ -45,9 +47,14 @@ def load(url: str, wanted: list[str], volumes: int) -> tuple[np.ndarray, np.ndar
         )
     if strategy:
         return _by_strategy(url, table, wanted[0])
-    names = [match for name in wanted for match in fnmatch.filter(table.columns, name) or [name]]
+    names = [
+        match
+        for name in wanted
+        for match in fnmatch.filter(table.columns, name) or ([] if name.startswith(_IF_ANY) else [name])
+    ]
     chosen = pd.concat(
-        [numbers(require_column(table, name, f"clean.confounds, {url}"), f"{url}, line") for name in names],
+        [table[[]]]
+        + [numbers(require_column(table, name, f"clean.confounds, {url}"), f"{url}, line") for name in names],
         axis=1,
     )
     # Derivatives and displacement have no first value. nilearn takes the second.
@@ -57,7 +64,7 @@ def load(url: str, wanted: list[str], volumes: int) -> tuple[np.ndarray, np.ndar
     unsteady = np.zeros(volumes, bool)
     for name in fnmatch.filter(table.columns, "non_steady_state_outlier*"):
         unsteady |= numbers(table[name], f"{url}, line").to_numpy() == 1
-    return (chosen - chosen[~unsteady].mean()).to_numpy(), np.flatnonzero(~unsteady)
+    return (chosen - chosen[~unsteady].mean()).to_numpy(float), np.flatnonzero(~unsteady)
 
 
 def _by_strategy(url: str, table: pd.DataFrame, strategy: str) -> tuple[np.ndarray, np.ndarray]:

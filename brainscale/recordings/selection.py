@@ -3,6 +3,7 @@
 import operator
 import re
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -14,6 +15,13 @@ from brainscale.recordings.tables import find_column, label_key, numbers, requir
 MOTION = "mean_fd"
 _COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _READ_THREADS = 16
+
+
+class Selection(NamedTuple):
+    table: pd.DataFrame
+    # Why, by path.
+    left_out: dict[str, str]
+    failures: dict[str, str]
 
 
 def _passes(cells: pd.Series, conditions: list[str]) -> pd.Series:
@@ -31,15 +39,25 @@ def _passes(cells: pd.Series, conditions: list[str]) -> pd.Series:
     return passes & keys.isin(plain) if plain else passes
 
 
-def select(table: pd.DataFrame, source: Source, dataset: bids.Dataset) -> tuple[pd.DataFrame, dict[str, str]]:
-    """The rows that pass, and for each other path the reason."""
+def select(table: pd.DataFrame, source: Source, dataset: bids.Dataset) -> Selection:
+    def motion_of(row: dict[str, Any]) -> float | str:
+        try:
+            return confounds.mean_displacement(confounds.find(dataset, source, row))
+        except UserError as error:
+            return str(error)
+
     left_out: dict[str, str] = {}
+    failures: dict[str, str] = {}
     # Motion comes last, because it is read from a file per recording.
     for name, conditions in sorted(source.where.items(), key=lambda item: item[0] == MOTION):
         if name == MOTION and not find_column(table, name):
             with ThreadPoolExecutor(_READ_THREADS) as pool:
-                urls = (confounds.find(dataset, source, row) for row in table.to_dict("records"))
-                table = table.assign(**{MOTION: list(pool.map(confounds.mean_displacement, urls))})
+                motion = dict(zip(table.path, pool.map(motion_of, table.to_dict("records")), strict=True))
+            failures = {path: found for path, found in motion.items() if isinstance(found, str)}
+            table = table[~table.path.isin(failures)]
+            if table.empty:
+                raise UserError(next(iter(failures.values())))
+            table = table.assign(**{MOTION: [motion[path] for path in table.path]})
         cells = require_column(table, name, "source.where").set_axis(table.path)
         passes = _passes(cells, conditions)
         if not passes.any():
@@ -52,4 +70,4 @@ def select(table: pd.DataFrame, source: Source, dataset: bids.Dataset) -> tuple[
             for path, cell in cells[~passes].astype(object).fillna("blank").items()
         }
         table = table[passes.to_numpy()]
-    return table, left_out
+    return Selection(table.reset_index(drop=True), left_out, failures)

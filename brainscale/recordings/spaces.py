@@ -26,7 +26,7 @@ def check_spaces(spec: Spec, catalogue: pd.DataFrame) -> None:
     images = [spec.units.mask, *(spec.units.atlas or ()), spec.units.systems]
     units = {_space(path) for path in images if path} - {None}
     spaces = {name.casefold(): name for name in {*recordings, *units, spec.source.space} if name}
-    if any(name.startswith("mni") and name != _ANY_MNI.casefold() for name in spaces):
+    if any(name.startswith("mni152") and name != _ANY_MNI.casefold() for name in spaces):
         spaces.pop(_ANY_MNI.casefold(), None)
     if len(spaces) > 1:
         raise UserError(
@@ -39,7 +39,10 @@ def check_spaces(spec: Spec, catalogue: pd.DataFrame) -> None:
             "units are in a template's space, but a recording declares no space. brainscale never registers "
             "images: if the recordings are in that space already, say so with source.space."
         )
-    if spaces.keys() & {"t1w", "anat", "func", "native", "boldref"} and catalogue.subject.nunique() > 1:
+    if (
+        spaces.keys() & {"t1w", "anat", "func", "native", "fsnative", "boldref"}
+        and catalogue.subject.nunique() > 1
+    ):
         raise UserError(
             f"The recordings are in each subject's own space ({next(iter(spaces.values()))}), where one "
             "mask or atlas cannot fit them all. brainscale never registers images, so use their outputs in "

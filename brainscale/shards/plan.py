@@ -73,7 +73,7 @@ class Plan:
 
 def plan_store(spec: Spec) -> Plan:
     dataset = bids.Dataset(storage.absolute(spec.source.root))
-    catalogue, participant_columns, unselected = find_recordings(dataset, spec.source)
+    (catalogue, unselected, unreadable), participant_columns = find_recordings(dataset, spec.source)
     units, known = _define_units(dataset, spec, catalogue), _known_headers(spec)
 
     def plan_one(row: dict[str, Any]) -> tuple[Entry, pd.DataFrame] | str:
@@ -110,7 +110,9 @@ def plan_store(spec: Spec) -> Plan:
     )
     participant_columns = [renamed.get(name, name) for name in participant_columns]
     samples = _sample_table(entries, events, labels)
-    return Plan(spec, units, entries, recordings, samples, participant_columns, unselected, failures)
+    return Plan(
+        spec, units, entries, recordings, samples, participant_columns, unselected, unreadable | failures
+    )
 
 
 def _define_units(dataset: bids.Dataset, spec: Spec, catalogue: pd.DataFrame) -> Units:
@@ -121,7 +123,7 @@ def _define_units(dataset: bids.Dataset, spec: Spec, catalogue: pd.DataFrame) ->
             "Narrow the pattern."
         )
     formats.check_keys(family, spec, path)
-    if family == "volumes":
+    if family in ("volumes", "surfaces"):
         check_spaces(spec, catalogue)
     errors = []
     for row in catalogue.head(_CANDIDATES).to_dict("records"):

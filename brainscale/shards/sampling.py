@@ -84,7 +84,8 @@ class _Cutter:
 def _interval_labels(cutter: _Cutter, spans: list[Span], events: pd.DataFrame) -> pd.DataFrame:
     """The label that covers most of each sample, where time without one counts for the background."""
     column = str(label_column(events))
-    events = events.dropna(subset=["onset", "duration", column])
+    open_ended = events.onset[events.duration.isna()].dropna().to_numpy(float)
+    events = events.dropna(subset=["onset", "duration"])
     lag = cutter.delay * cutter.recording.seconds_per_point("source.events")
     start, stop = (times - lag for times in cutter.seconds(spans, "source.events"))
 
@@ -92,10 +93,14 @@ def _interval_labels(cutter: _Cutter, spans: list[Span], events: pd.DataFrame) -
         return windows.covered(start, stop, rows.onset.to_numpy(float), rows.duration.to_numpy(float))
 
     shares = {label: covered(rows) for label, rows in events.groupby(labels(events[column]))}
+    shares[""] = covered(events[events[column].isna()])
     background = cutter.settings.background
     # Last, so that a label wins a tie.
     shares[background] = shares.pop(background, 0) + stop - start - covered(events)
-    return pd.DataFrame({"onset": start + lag, column: pd.DataFrame(shares).round(6).idxmax(axis=1)})
+    winners = pd.DataFrame(shares).round(6).idxmax(axis=1)
+    # An event of unknown length may or may not cover the sample that it starts in.
+    unknown = np.searchsorted(np.sort(open_ended), stop) > np.searchsorted(np.sort(open_ended), start)
+    return pd.DataFrame({"onset": start + lag, column: winners.where((winners != "") & ~unknown)})
 
 
 def cut(

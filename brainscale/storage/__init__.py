@@ -1,8 +1,10 @@
 """The one fsspec layer. Every location is a path or a URL, and every write is whole or absent."""
 
 import glob as patterns
+import io
 import json
 import os
+import posixpath
 import re
 import shutil
 import tempfile
@@ -10,7 +12,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import fsspec
 import xxhash
@@ -28,6 +30,9 @@ def absolute(location: str) -> str:
 def join(root: str, *names: str) -> str:
     for name in names:
         root = name if "://" in name or name.startswith("/") else f"{root.rstrip('/')}/{name}"
+    if "://" in root and "/../" in root:  # object stores take ".." for a name
+        scheme, rest = root.split("://", 1)
+        return f"{scheme}://{posixpath.normpath(rest)}"
     return root
 
 
@@ -107,9 +112,26 @@ def read_checked(url: str, expected: str, start: int | None = None, end: int | N
     raise DamagedError(f"{url} {problem}")
 
 
+class _Stream(io.BufferedIOBase):
+    """Tells a failure of storage from a fault in the file, which a decoder could not."""
+
+    def __init__(self, url: str, file: IO[bytes]) -> None:
+        self._url, self._file = url, file
+
+    def read(self, size: int | None = -1) -> bytes:
+        with _access(self._url, "read"):
+            return self._file.read(-1 if size is None else size)
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self._file.seek(offset, whence)
+
+    def close(self) -> None:
+        self._file.close()
+
+
 def open_stream(url: str, block_size: int) -> IO[bytes]:
     with _access(url, "read") as (fs, path):
-        return fs.open(path, "rb", block_size=block_size)
+        return cast(IO[bytes], _Stream(url, fs.open(path, "rb", block_size=block_size)))
 
 
 @contextmanager
@@ -223,9 +245,20 @@ def glob(root: str, pattern: str) -> list[str]:
     """The sorted matches, relative to `root`."""
     with suppress(FileNotFoundError), _access(root, "list") as (fs, path):
         fs.info(path)  # glob would take a refusal for an empty folder
+        if isinstance(fs, LocalFileSystem):
+            return _local_glob(path, pattern)
         prefix = path.rstrip("/") + "/"
         return sorted(match.removeprefix(prefix) for match in fs.glob(patterns.escape(prefix) + pattern))
     return []
+
+
+def _local_glob(root: str, pattern: str) -> list[str]:
+    """fsspec's would pass over linked folders, and either would pass over those that it may not read."""
+    parts = pattern.split("/")
+    for depth in range(1, len(parts)):
+        for folder in patterns.iglob("/".join(parts[:depth]) + "/", root_dir=root, recursive=True):
+            os.scandir(os.path.join(root, folder)).close()
+    return sorted(set(patterns.glob(pattern, root_dir=root, recursive=True)))
 
 
 def remove(url: str) -> None:

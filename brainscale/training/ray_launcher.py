@@ -131,6 +131,8 @@ def launch(compute: Compute, work: Work, max_steps: int | None, folder: Path) ->
         while True:
             before = dict(reached)
             failure = _attend(fit, mailbox, stop_requested, display, reached)
+            if failure is not None and stop_requested():
+                log.warning("The workers ended before they could checkpoint. The last checkpoint stands.")
             if failure is None or stop_requested():
                 return
             # Only failures without progress count, so a long run can outlive any number of pre-emptions.

@@ -3,6 +3,8 @@ store: stores/neuromark
 source:
   root: /data/study/neuromark
   recordings: "*_sub{subject}_timecourses_ica_s{session}_.nii"
+  participants: participants.tsv
+  id_column: gift_index         # add this column: GIFT numbers subjects by their place in its input list
   repetition_time: 2.0
   # For .mat files, name the matrix too:
   # variable: tc

@@ -46,6 +46,7 @@ def test_files_saved_on_windows_read_the_same(tmp_path, encoding):
         ("Seed: 3", [], "unknown key Seed. Did you mean seed?"),
         ("", ["finetune.head.fst.depth=[1]"], "unknown key finetune.head.fst.depth"),
         ("", ["compute.zero_stage=4"], "compute.zero_stage: Input should be less than or equal to 3"),
+        ("", ["[a=1"], "no place for the override [a"),
         ("", ["pretrain.lr=fast"], "pretrain.lr: Input should be a valid number"),
         ("", ["pretrain.lr=nan"], "pretrain.lr: Input should be a finite number"),
         ("", ["finetune.other.epochs=2"], "finetune.other.target is required"),

@@ -52,6 +52,19 @@ def test_without_bids_names_a_recording_gets_only_its_own_companions(tmp_path):
         assert column.isna().tolist() == [True, False]
 
 
+def test_linked_folders_are_followed(tmp_path):
+    spec = voxel_cohort(tmp_path)
+    (tmp_path / "raw/sub-02").symlink_to((tmp_path / "raw/sub-02").rename(tmp_path / "elsewhere"))
+    assert plan(spec).recordings.subject.tolist() == ["01", "02"]
+
+
+def test_an_interval_without_a_label_is_not_background(tmp_path):
+    spec = voxel_cohort(tmp_path, subjects=1)
+    write(tmp_path / EVENTS, "onset\tduration\ttrial_type\n20\t20\tn/a\n45\t15\ta\n65\tn/a\tb\n")
+    found = plan(spec, windows={"length": 10}).samples.trial_type
+    assert found.fillna("").tolist() == ["background", "", "a", ""]
+
+
 def test_events_that_do_not_fit_are_left_out_and_counted(tmp_path):
     spec = voxel_cohort(tmp_path, subjects=1)
     rows = ["60\t8\tlast", "10\t12\tfirst", "n/a\t8\tblank", "70\t8\tlate", "-9\t8\tearly", "31\t6\tn/a"]
@@ -68,6 +81,10 @@ def test_events_that_do_not_fit_are_left_out_and_counted(tmp_path):
     [
         (None, "", {"source": {"recordings": "*.xyz"}}, r"no files match \*.xyz under"),
         (None, "", {"source": {"recordings": "mask.nii.gz"}}, "names no subject"),
+        (None, "", {"source": {"recordings": "*{subject}.nii"}}, r"cannot match \*\{subject\}"),
+        (None, "", {"source": {"recordings": "{0}_bold.nii"}}, "Name a placeholder with a word"),
+        (None, "", {"source": {"recordings": "**_bold.nii"}}, "only for whole folders"),
+        ("sub-01/func/sub-01_task-a_MSMAll_bold.nii.gz", "", {}, "differ in MSMAll"),
         (None, "", {"source": {"where": {"task": "b"}}}, "no recording has task b"),
         (None, "", {"windows": {"length": 41}}, "gives no sample"),
         (None, "", {"windows": {"at": "events"}}, "has no events.tsv"),
@@ -75,7 +92,7 @@ def test_events_that_do_not_fit_are_left_out_and_counted(tmp_path):
         ("participants.tsv", "participant_id\nsub-01\n1", {}, "lines 2 and 3 are both for 1"),
         ("participants.tsv", "participant_id\nsub-77", {}, "no row for any"),
         ("sub-01/func/sub-01_task-a_echo-2_bold.nii", "", {}, "differ in echo"),
-        ("sub-01/func/sub-01_task-a_bold.nii", "", {}, "also there as"),
+        ("sub-01/func/sub-01_task-a_bold.nii", "", {}, "differ in gz"),
         ("sub-1/func/sub-1_task-a_bold.nii", "", {}, "one person or two"),
     ],
 )

@@ -51,7 +51,9 @@ def test_columns_give_nilearns_result(tmp_path, spec):
     masker = NiftiMasker(str(tmp_path / "mask.nii"), **CLEANING)
     expected = masker.fit_transform(tmp_path / RUN, confounds=regressors, sample_mask=np.arange(2, 90))
     np.testing.assert_allclose(
-        build(spec, clean={"confounds": ["CSF", "trans_*_derivative1"]}).recording(0), expected.T, atol=1e-4
+        build(spec, clean={"confounds": ["CSF", "trans_*_derivative1", "motion_outlier*"]}).recording(0),
+        expected.T,
+        atol=1e-4,
     )
 
 
@@ -77,10 +79,12 @@ def test_confounds_of_another_length_are_refused(tmp_path, spec):
 def test_where_selects_by_mean_head_motion(tmp_path, spec):
     save_image(tmp_path / RUN.replace("sub-1", "sub-2"), bold(volumes=90))
     save_confounds(tmp_path / CONFOUNDS.replace("sub-1", "sub-2"), confounds())
+    save_image(tmp_path / RUN.replace("sub-1", "sub-3"), bold(volumes=90))
     planned = plan(spec, source={"where": {"mean_fd": ["< 0.15", ">=0"], "task": "!= b"}})
     assert planned.recordings.subject.tolist() == ["2"] and planned.recordings.mean_fd[0] == pytest.approx(
         0.1
     )
+    assert "has no desc-confounds" in planned.failures[RUN.replace("sub-1", "sub-3")]
     assert planned.unselected[RUN].startswith("source.where: mean_fd is 0.")
 
 

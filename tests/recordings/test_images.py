@@ -140,6 +140,7 @@ def test_systems_come_from_a_label_image_on_any_grid(tmp_path, spec):
             "MNI152NLin6Asym and T1w.*never registers",
         ),
         ("space-MNI152NLin6Asym_mask.nii", 1.0, 0, {}, "declares no space"),
+        ("mni152", None, 0, {"space": "MNIInfant"}, "different spaces"),
         ("mni152", None, 0, {}, "declares no space"),
         ("mni152", None, 0, {"space": "T1w"}, "different spaces"),
     ],

@@ -38,6 +38,20 @@ def test_what_is_not_over_the_brain_is_no_unit(tmp_path, spec):
     assert plan(spec).units.table.name.tolist() == ["Fp1", "T7", "Cz", "Fp1-F7"]
 
 
+def test_a_numbered_cap_needs_its_montage_and_keeps_every_electrode(tmp_path, spec):
+    names = [f"{bank}{number}" for bank in "ABCD" for number in range(1, 33)]
+    save_edf(tmp_path / "sub-1_eeg.edf", [(name, CZ) for name in names], 10)
+    with pytest.raises(UserError, match="only 8 of the 128 channels"):
+        plan(spec)
+    assert plan(spec, units={"montage": "biosemi128"}).units.table.name.tolist() == names
+
+
+def test_an_absent_contact_is_missing_and_not_its_neighbour(tmp_path, spec):
+    save_edf(tmp_path / "sub-1_eeg.edf", [("LA-1", FP1), ("LA-2", T7), ("LA-3", CZ)], 10)
+    save_edf(tmp_path / "sub-2_eeg.edf", [("LA-3", CZ), ("LA-1", FP1)], 10)
+    np.testing.assert_allclose(build(spec).recording(1), VOLTS * [[1], [0], [1]], rtol=1e-6, atol=1e-15)
+
+
 def test_cleaning_equals_mnes(tmp_path, spec):
     raw = mne.io.read_raw(tmp_path / "sub-1_eeg.edf", preload=True).set_eeg_reference("average")
     expected = raw.notch_filter(30).filter(2, 20).resample(50).get_data()

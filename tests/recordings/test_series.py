@@ -64,6 +64,18 @@ def test_a_broken_row_is_never_dropped(tmp_path, text, message):
         read(tmp_path)
 
 
+def test_parcel_numbers_head_columns_and_files_of_another_atlas_are_refused(tmp_path):
+    numbered = FRAME.set_axis([2001, 2002, 2101], axis=1)
+    write(tmp_path / "sub-1.csv", numbered.to_csv(index=False))
+    write(tmp_path / "sub-2.csv", numbered.rename(columns={2002: 2050}).to_csv(index=False))
+    store = build(spec := spec_for(tmp_path, "sub-*", clean=RAW))
+    assert store.units.name.tolist() == ["2001", "2002", "2101"]
+    np.testing.assert_allclose(store.recording(1).T, VALUES * [1, 0, 1], rtol=1e-6)
+    write(tmp_path / "sub-3.csv", FRAME.to_csv(index=False))
+    with pytest.raises(UserError, match="columns such as V1"):
+        build(spec)
+
+
 def test_matlab_files_name_their_matrix_where_there_are_several(tmp_path):
     savemat(tmp_path / "sub-1.mat", {"tc": VALUES.T, "fnc": np.eye(3), "TR": 2.0})
     with pytest.raises(UserError, match=r"tc, fnc\. Name one in source\.variable"):

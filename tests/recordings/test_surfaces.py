@@ -74,6 +74,12 @@ def test_gifti_pairs_give_the_cifti_result(tmp_path, spec):
         plan(spec, source=source)
 
 
+def test_another_surface_space_of_the_same_size_is_refused(tmp_path, spec):
+    (tmp_path / "atlas.dlabel.nii").rename(tmp_path / "space-fsLR_dseg.dlabel.nii")
+    with pytest.raises(UserError, match="fsLR and fsaverage"):
+        plan(spec, source={"space": "fsaverage"}, units={"atlas": "space-fsLR_dseg.dlabel.nii"})
+
+
 def test_another_mesh_is_refused(tmp_path, spec):
     save_cifti(tmp_path / "sub-1_bold.dtseries.nii", VALUES[:, COLUMNS], cortex(CORTEX, mesh=20))
     with pytest.raises(UserError, match="mesh of 20 vertices, and the units on one of 8"):

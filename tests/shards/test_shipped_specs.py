@@ -75,7 +75,7 @@ def test_neuromark_trains_without_positions(tmp_path):
         tmp_path / "components.tsv",
         "name\tsystem\n" + "".join(f"IC{n}\t{'SC' if n < 2 else 'VI'}\n" for n in range(5)),
     )
-    write(tmp_path / "participants.tsv", "participant_id\tgroup\n1\ta\n2\tb\n3\ta\n4\tb\n")
+    write(tmp_path / "participants.tsv", "gift_index\tgroup\n1\ta\n2\tb\n3\ta\n4\tb\n")
     store = shard("templates/neuromark-ica", tmp_path, f"source.root={tmp_path}")
     assert store[0].signal.shape == (1, 5, 60) and store.units.x.isna().all()
     run(small_job(store.url, tmp_path / "run", split=None, pretrain={"steps": 2}))

@@ -61,7 +61,7 @@ def blamed_on(url: str) -> Iterator[None]:
     """Libraries raise anything at all for a malformed file."""
     try:
         yield
-    except BrainscaleError:
+    except (BrainscaleError, MemoryError):
         raise
     except Exception as error:
         cause = str(error).strip().rstrip(".") or type(error).__name__

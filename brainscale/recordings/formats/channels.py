@@ -25,8 +25,7 @@ class Channel(NamedTuple):
 def parse(name: str) -> Channel:
     """`EEG T3-REF`, `t7` and `T7..` are one channel. A bipolar one, such as `FP1-F7`, keeps both names."""
     text = re.sub(r"^EEG[ _-]+(?=\D)", "", name.strip().upper()).replace(" ", "").rstrip(".")
-    # CTF adds the scanner's number, and MNE numbers repeated names.
-    text = re.sub(r"(?<=\w)-\d+$", "", text)
+    text = re.sub(r"^(M[LRZ][A-Z]\d\d)-\d+$", r"\1", text)  # CTF adds the scanner's number
     referenced = re.fullmatch(rf"(.+)-({_REFERENCES})", text)
     parts = (referenced[1] if referenced else text).split("-")
     return Channel(
@@ -34,8 +33,23 @@ def parse(name: str) -> Channel:
     )
 
 
-def may_be_brain(name: str) -> bool:
-    return parse(name).key not in EARS and not _NOT_BRAIN.search(name.upper())
+def without_numbering(names: list[str]) -> dict[str, str]:
+    """Each name as the file has it. MNE makes repeated ones unique by adding -0, -1 and so on."""
+    stems = {name: name.rpartition("-")[0] for name in names}
+    return {
+        name: stem if {f"{stem}-0", f"{stem}-1"} <= stems.keys() else name for name, stem in stems.items()
+    }
+
+
+def over_the_brain(names: list[str]) -> list[str]:
+    keys = [parse(name).key for name in names]
+    # In caps that number their electrodes, such as BioSemi's, A1 is on the scalp.
+    ears = [ear for ear in EARS if f"{ear[0]}3" not in keys]
+    return [
+        name
+        for name, key in zip(names, keys, strict=True)
+        if key not in ears and not _NOT_BRAIN.search(name.upper())
+    ]
 
 
 @cache

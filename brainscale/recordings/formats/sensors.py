@@ -1,6 +1,7 @@
 """EEG and MEG, through MNE. Channels are matched by name, in any order."""
 
 import itertools
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ from brainscale.errors import UserError
 from brainscale.recordings.formats import channels, edf
 from brainscale.recordings.formats.common import Files, Header, Units, check_size, unit_table
 from brainscale.recordings.tables import find_column, read_table
+
+log = logging.getLogger(__name__)
 
 _TYPES = {
     "eeg": ["eeg"],
@@ -55,6 +58,9 @@ class _Opened:
         check_size(self.url, int(self.raw.n_times), len(self.raw.ch_names))
         self.names: list[str] = list(self.raw.ch_names)
         self.types = dict(zip(self.names, self.raw.get_channel_types(), strict=True))
+        self.parsed = {
+            name: channels.parse(own) for name, own in channels.without_numbering(self.names).items()
+        }
         self.bad = set(self.raw.info["bads"])
         if files.channels:
             table = read_table(files.channels, ["name"]).set_index("name")
@@ -77,9 +83,7 @@ class _Opened:
 
     def matching(self, name: str) -> list[str]:
         key = channels.parse(name).key
-        return (
-            [name] if name in self.names else [each for each in self.names if channels.parse(each).key == key]
-        )
+        return [name] if name in self.names else [each for each in self.names if self.parsed[each].key == key]
 
 
 @contextmanager
@@ -95,7 +99,10 @@ def define_units(spec: Spec, first: Files) -> Units:
 
     def placed(name: str) -> tuple[str, np.ndarray]:
         """The unit's name and position."""
-        own, key = recorded.get(next(iter(opened.matching(name)), ""), np.zeros(3)), channels.parse(name).key
+        own, key = (
+            recorded.get(next(iter(opened.matching(name)), ""), np.zeros(3)),
+            opened.parsed.get(name, channels.parse(name)).key,
+        )
         known = channels.in_montage(key, montage)
         has_own = np.isfinite(own).all() and own.any() and not (spec.units.montage and known)
         return known[0] if known else name, own if has_own else known[1] if known else np.full(3, np.nan)
@@ -109,9 +116,17 @@ def define_units(spec: Spec, first: Files) -> Units:
             next((kind for kind in ("meg", "seeg", "ecog") if present & set(_TYPES[kind])), "eeg")
         ]
         types = {each for kind in kinds for each in _TYPES[kind.lower()]}
-        names = [name for name in opened.names if opened.types[name] in types and channels.may_be_brain(name)]
+        names = channels.over_the_brain([name for name in opened.names if opened.types[name] in types])
         # Clinical files label all sorts of things EEG. What has no place on the head is not.
-        names = [name for name in names if np.isfinite(placed(name)[1]).all()] or names
+        on_head = [name for name in names if np.isfinite(placed(name)[1]).all()]
+        if 0 < len(on_head) < len(names) / 2:
+            raise UserError(
+                f"units.channels: only {len(on_head)} of the {len(names)} channels of {first.url} are in "
+                f"the montage {montage}. Name their cap in units.montage, or list the channels."
+            )
+        if on_head and (others := [name for name in names if name not in on_head]):
+            log.info(f"These channels have no position, and are not taken as units: {', '.join(others)}")
+        names = on_head or names
         if not names:
             raise UserError(
                 f"units.channels: {first.url} has no {' or '.join(kinds)} channels. List them by name."
@@ -164,7 +179,7 @@ def read_header(spec: Spec, files: Files, units: Units) -> Header:
             min(max(round(onset * rate), 0), count) for onset, _, text in annotations if _JOINT.match(text)
         }
         segments = [(start, stop - start) for start, stop in itertools.pairwise(sorted({0, count, *joints}))]
-    references = {channels.parse(name).reference for name in used}
+    references = {opened.parsed[name].reference for name in used}
     if len(references - set(channels.EARS)) > 1:
         raise UserError(
             f"{files.url} mixes the references {' and '.join(sorted(references))}. List channels of one."

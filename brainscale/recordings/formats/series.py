@@ -64,6 +64,11 @@ def read_series(spec: Spec, files: Files, units: Units) -> np.ndarray:
                 f"{files.url} has two columns named {columns[columns.duplicated()][0]}. Rename one."
             )
         return pd.DataFrame(values, columns=columns).reindex(columns=wanted).to_numpy(copy=True)
+    if names and not spec.units.table and wanted.iloc[0] != "1":
+        raise UserError(
+            f"{files.url} has columns such as {names[0]}, and the first recording has none of them. "
+            "Narrow the pattern."
+        )
     _check_width(files.url, values.shape, len(wanted))
     return values
 
@@ -130,9 +135,11 @@ def _is_comment(cell: str) -> bool:
     return cell.startswith("#") and not re.fullmatch(r"#([A-Z/0]+[!?]|N/A)", cell)
 
 
-def _counts(numbers: list[float] | None) -> bool:
-    """pandas heads unnamed columns 0, 1, 2, and other tools head parcels by number."""
-    return numbers is not None and len(numbers) > 2 and numbers[0] in (0, 1) and all(np.diff(numbers) == 1)
+def _numbered(cells: list[str]) -> bool:
+    """pandas heads unnamed columns 0, 1, 2, and other tools head parcels by their labels."""
+    return (
+        len(cells) > 2 and all(map(str.isdecimal, cells)) and all(np.diff([int(cell) for cell in cells]) > 0)
+    )
 
 
 def _text(url: str) -> tuple[np.ndarray, list[str] | None]:
@@ -144,15 +151,22 @@ def _text(url: str) -> tuple[np.ndarray, list[str] | None]:
     # A separator at the end of every row adds no column.
     like_data = (cells for _, cells in rows if len(cells) == len(rows[-1][1]))
     end = max((max(i for i, cell in enumerate(cells) if cell) + 1 for cells in like_data), default=0)
+    # Only among fractions do whole numbers stand out as a heading.
+    fractions = bool(re.search(r"\d[.,]\d" if separator != "," else r"\d\.\d", text[-(2**16) :]))
+
+    def is_heading(cells: list[str]) -> bool:
+        words = sum(_floats([cell]) is None for cell in cells)
+        return 2 * words > len(cells) or (_numbered(cells) and (fractions or int(cells[-1]) <= len(cells)))
+
     # pandas and R put a column of row labels under a blank heading.
-    start = int(any(cells[0] == "" and _is_heading(cells[1:end]) for _, cells in rows[:1]))
+    start = int(any(cells[0] == "" and is_heading(cells[1:end]) for _, cells in rows[:1]))
     values: list[list[float]] = []
     names = None
     for line, cells in rows:
         cells = cells[start:] if any(cells[end:]) else cells[start:end]
         numbers = _floats(cells) if len(cells) == end - start else None
-        if not values and _is_heading([cell for cell in cells if cell]):
-            names = cells if len(cells) == end - start and all(cells) and numbers is None else None
+        if not values and is_heading([cell for cell in cells if cell]):
+            names = cells if len(cells) == end - start and all(cells) and cells[0] != "0" else None
         elif numbers is None:
             raise UserError(f"{url}, line {line}, is not a row of {end - start} numbers. Correct it.")
         else:
@@ -160,7 +174,3 @@ def _text(url: str) -> tuple[np.ndarray, list[str] | None]:
     if not values:
         raise UserError(f"{url} holds no time points: its last line must be numbers. Correct the file.")
     return np.array(values), names
-
-
-def _is_heading(cells: list[str]) -> bool:
-    return _counts(_floats(cells)) or 2 * sum(_floats([cell]) is None for cell in cells) > len(cells)
