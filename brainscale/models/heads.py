@@ -8,14 +8,16 @@ from torch import Tensor, nn
 
 from brainscale.config.model import BrainMambaConfig, FSTMambaConfig
 from brainscale.models.brainmamba import BrainMamba, Encoder, Readout
-from brainscale.models.connectivity import dynamic_connectivity
+from brainscale.models.connectivity import dynamic_connectivity, profiles
 from brainscale.models.fst_mamba import FSTMamba
 from brainscale.models.inputs import Anatomy, Batch, Shape
 from brainscale.models.sequences import dropout
 
-# AdamW moves a weight by about the learning rate per step. Without this, the per-unit weights, which start at
-# zero, would need many more steps than the rest of the head.
-_GAIN = 30.0
+# AdamW moves a weight by about the learning rate per step, which is slow for per-unit weights that start at
+# zero. Encodings get no such gain: all samples share most of them, so it would swing all outputs together.
+_INPUT_GAIN = 100.0
+# Correlations over fewer time points than this count for less.
+_RELIABLE_LENGTH = 200
 
 
 class UnitReadout(nn.Module):
@@ -26,8 +28,29 @@ class UnitReadout(nn.Module):
         self.features = nn.Linear(width, rank, bias=False)
         self.weight = nn.Parameter(torch.zeros(units, rank))
 
-    def forward(self, encodings: Tensor) -> Tensor:
-        return (self.features(encodings) * self.weight).sum(1) * (_GAIN / math.sqrt(encodings.shape[1]))
+    def forward(self, values: Tensor) -> Tensor:
+        return (self.features(values) * self.weight).sum(1) / math.sqrt(values.shape[1])
+
+
+class InputReadout(nn.Module):
+    """A linear path around the encoder, from each unit's mean and from how its profile is unusual."""
+
+    typical: Tensor
+
+    def __init__(self, anatomy: Anatomy, rank: int) -> None:
+        super().__init__()
+        self.anatomy = anatomy
+        self.profile = UnitReadout(anatomy.units, anatomy.components, rank)
+        self.mean = nn.Linear(anatomy.units, rank, bias=False)
+        nn.init.zeros_(self.mean.weight)
+        # The mean profile of the training samples, which fine-tuning sets before its first step.
+        self.register_buffer("typical", torch.zeros(anatomy.units, anatomy.components))
+
+    def forward(self, batch: Batch) -> Tensor:
+        reliability = batch.present * (batch.lengths / _RELIABLE_LENGTH).clamp(max=1)[:, None]
+        unusual = (profiles(batch, self.anatomy).mean(1) - self.typical) * reliability[..., None]
+        means = batch.masked_signal().sum(-1).mean(1) / batch.lengths[:, None]
+        return self.profile(unusual) + self.mean(means) / math.sqrt(self.anatomy.units)
 
 
 class Output(nn.Linear):
@@ -79,15 +102,17 @@ class BrainMambaHead(nn.Module):
         self.readout = Readout(config)
         self.fusion = nn.Sequential(nn.Linear(2 * width, 2 * width), nn.GELU(), nn.Linear(2 * width, width))
         self.unit_readout = UnitReadout(anatomy.units, 3 * width, rank) if rank else None
-        self.output = architecture.output(width + rank)
+        self.input_readout = InputReadout(anatomy, rank) if rank else None
+        self.output = architecture.output(width + 2 * rank)
 
     def forward(self, batch: Batch) -> Tensor:
         encoding = self.encoder(batch)
         views = dropout(torch.cat([encoding.network, encoding.series], -1), self.dropout, batch, "views")
         fused = self.fusion(views) * batch.present[..., None]  # Eq. 9
         features = [self.readout(fused, encoding.order, batch.present)]
-        if self.unit_readout is not None:
+        if self.unit_readout is not None and self.input_readout is not None:
             features.append(self.unit_readout(torch.cat([fused, views], -1)))
+            features.append(_INPUT_GAIN * self.input_readout(batch))
         return self.output(torch.cat(features, -1))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from brainscale import storage
 from brainscale.config.job import Stage
@@ -18,7 +18,8 @@ from brainscale.evaluation.splits import partition
 from brainscale.evaluation.targets import Target, read_target
 from brainscale.features.components import positions_of
 from brainscale.inference.model_folder import load_model, save_model
-from brainscale.models.heads import Architecture
+from brainscale.models.connectivity import profiles
+from brainscale.models.heads import Architecture, BrainMambaHead
 from brainscale.models.inputs import Anatomy, Shape
 from brainscale.recordings.tables import to_tsv
 from brainscale.runs import metrics
@@ -36,6 +37,7 @@ log = logging.getLogger(__name__)
 
 # Pretraining's validation loss is only logged, so it need not read a large split whole.
 _PRETRAIN_VALIDATION_BATCHES = 16
+_TYPICAL_SAMPLES = 256
 
 
 def run_stages(work: Work, max_steps: int | None, ranks: Ranks, monitor: Monitor) -> None:
@@ -139,7 +141,18 @@ class Worker:
             for name, module in load_model(self.run.url(PRETRAIN, "model")).named_children():
                 if hasattr(model, name):
                     model.get_submodule(name).load_state_dict(module.state_dict())
+        if isinstance(model, BrainMambaHead) and model.input_readout is not None:
+            model.input_readout.typical = self._typical_profile(course, model.encoder.anatomy)
         return model
+
+    def _typical_profile(self, course: Course, anatomy: Anatomy) -> Tensor:
+        indices = np.random.default_rng(course.seed).permutation(course.train)[:_TYPICAL_SAMPLES]
+        total = torch.zeros(anatomy.units, anatomy.components, dtype=torch.float64, device=self.ranks.device)
+        anatomy.to(self.ranks.device)
+        for _, micro_batches in course.source(evaluation_draws(indices, course.stage.batch_size)):
+            for micro in micro_batches:  # a blank's profile is zero
+                total += profiles(micro.batch, anatomy).mean(1).sum(0, dtype=torch.float64)
+        return (self.ranks.sum(total) / len(indices)).float()
 
     @contextmanager
     def _trained(

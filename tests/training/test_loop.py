@@ -10,6 +10,7 @@ import torch
 import brainscale
 from brainscale.config.job import Compute, Stage
 from brainscale.errors import BrainscaleError
+from brainscale.models.connectivity import profiles
 from brainscale.training.batches import Layout, training_draws
 from brainscale.training.direct_launcher import DirectLauncher
 from brainscale.training.engine import Engine, parameter_groups
@@ -61,6 +62,14 @@ def test_an_exported_model_gives_the_runs_predictions(small_store, reference, he
     scores = json.loads((reference / f"finetune/{head}/scores.json").read_text())
     assert (scores["level"], scores["n"]) == ("subject", 6)
     assert scores["test"]["accuracy"] == (table.prediction == table.target).mean()
+
+
+def test_a_heads_typical_profile_is_that_of_its_training_samples(small_store, reference):
+    readout = brainscale.load_model(reference / "finetune/plain/model").input_readout
+    split = pd.read_csv(reference / "split.tsv", sep="\t", dtype=str).set_index("subject").split
+    training = np.flatnonzero(small_store.samples.subject.map(split) == "train")
+    batch = brainscale.Batch.of([small_store[index] for index in training])
+    torch.testing.assert_close(readout.typical, profiles(batch, readout.anatomy).mean((0, 1)))
 
 
 def test_heads_start_from_the_pretrained_encoder_unless_told_otherwise(small_store, reference, tmp_path):
