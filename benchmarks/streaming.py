@@ -26,7 +26,7 @@ from tests.support.proxy import Proxy
 
 DELAY, ROUNDS, BATCH = 0.03, 5, 16
 # Units, time points per sample, samples per recording (and so per shard), recordings.
-SIZES = [(530, 9, 32, 24), (2048, 100, 32, 12), (4096, 500, 8, 8)]
+SIZES = [(530, 9, 32, 24), (2048, 200, 32, 12), (4096, 1000, 8, 8)]
 
 
 def _serve(upstream, ports, stop):
