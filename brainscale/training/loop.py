@@ -1,6 +1,5 @@
 """The training loop of both stages."""
 
-import logging
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -17,8 +16,6 @@ from brainscale.training.batches import Draw, MicroBatch, evaluation_draws, trai
 from brainscale.training.checkpoints import Checkpoints
 from brainscale.training.engine import Engine
 from brainscale.training.objectives import Objective
-
-log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_SEGMENTS = 20
 _FINAL_RATE = 0.01

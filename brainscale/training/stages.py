@@ -203,9 +203,8 @@ class Worker:
         if self.ranks.rank == 0:
             spec = self.store.manifest["spec"]
             # Not `source`, whose paths and filters can name participants.
-            expects = {key: spec[key] for key in ("clean", "windows", "graph")} | {
-                "modality": self.store.manifest["modality"]
-            }
+            expects = {key: spec[key] for key in ("clean", "windows", "graph")}
+            expects["modality"] = self.store.manifest["modality"]
             about = about | {"spec": expects, "settings": self.run.settings(course.name)}
             self.run.lease.check()
             save_model(self.run.url(course.name, "model"), architecture, weights, self.store.units, about)
