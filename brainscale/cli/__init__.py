@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 
 from brainscale import signals
+from brainscale.cli import clusters, doctor
+from brainscale.cli.arguments import DryRun, JobFile, MaxSteps, Overrides
 from brainscale.errors import BrainscaleError
 
 app = typer.Typer(
@@ -14,16 +16,6 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-
-JobFile = Annotated[str, typer.Argument(metavar="JOB", help="A job file.")]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Such as compute.workers=2.", show_default=False),
-]
-MaxSteps = Annotated[
-    int | None, typer.Option(min=1, help="Checkpoint and stop after this step of the schedule.")
-]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would happen, and write nothing.")]
 
 
 def _run(
@@ -129,6 +121,10 @@ def prune(
         *old,
         sep="\n  ",
     )
+
+
+app.add_typer(clusters.app)
+app.add_typer(doctor.app)
 
 
 @app.callback()

@@ -7,7 +7,6 @@ from pydantic import (
     BeforeValidator,
     Field,
     NonNegativeFloat,
-    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     StringConstraints,
@@ -15,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from brainscale.config.compute import Compute
 from brainscale.config.loading import Section, Text, read_yaml, resolve, validate
 from brainscale.config.model import BrainMambaConfig, Fraction, FSTMambaConfig
 from brainscale.config.spec import Spec
@@ -31,21 +31,6 @@ class Split(Section):
     folds: int | Text = Field(default=5, union_mode="left_to_right")
     test: Label = "0"
     validation: Label | None = None
-
-
-class Compute(Section):
-    launcher: Literal["ray", "direct"] = "ray"
-    workers: PositiveInt = 1
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    threads: PositiveInt | None = None
-    zero_stage: int = Field(default=2, ge=0, le=3)
-    precision: Literal["fp32", "bf16"] = "fp32"
-    micro_batch_size: PositiveInt | None = None
-    persistence_threshold: NonNegativeInt = 100_000
-    read_ahead: PositiveInt = 2
-    cache_mb: NonNegativeInt = 256
-    restarts: NonNegativeInt = 3
-    lease_seconds: float = Field(default=60, ge=2)
 
 
 class Stage(Section):

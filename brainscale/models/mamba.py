@@ -22,15 +22,33 @@ class CausalConv(nn.Conv1d):
         return kernels.backend(x.device).causal_conv(x, self.weight[:, 0], self.bias)
 
 
-class SelectiveSSM(nn.Module):
-    """What lies between a Mamba block's two projections: convolution, selective scan and gate."""
+class Constant(nn.Module):
+    """The same learnt vector at every step, whatever the input."""
 
-    def __init__(self, d_model: int, d_state: int = 16, d_conv: int = 4, expand: int = 2) -> None:
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.value = nn.Parameter(torch.randn(width) / math.sqrt(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.value.repeat(*x.shape[:-1], 1)
+
+
+class SelectiveSSM(nn.Module):
+    """What lies between a Mamba block's two projections: convolution, selective scan and gate.
+
+    Unless `selective`, the step size, B and C are learnt constants, which makes the scan time-invariant.
+    """
+
+    def __init__(
+        self, d_model: int, d_state: int = 16, d_conv: int = 4, expand: int = 2, *, selective: bool = True
+    ) -> None:
         super().__init__()
         channels, rank = expand * d_model, math.ceil(d_model / 16)
         self.widths = [rank, d_state, d_state]
         self.conv1d = CausalConv(channels, d_conv)
-        self.x_proj = nn.Linear(channels, sum(self.widths), bias=False)
+        self.x_proj = (
+            nn.Linear(channels, sum(self.widths), bias=False) if selective else Constant(sum(self.widths))
+        )
         self.dt_proj = nn.Linear(rank, channels)
         self.A_log = nn.Parameter(torch.arange(1.0, d_state + 1).log().repeat(channels, 1))
         self.D = nn.Parameter(torch.ones(channels))
@@ -53,8 +71,10 @@ class SelectiveSSM(nn.Module):
 class Mamba(SelectiveSSM):
     """Maps batch × length × d_model to the same shape, causally. The state dict is `mamba_ssm.Mamba`'s."""
 
-    def __init__(self, d_model: int, d_state: int = 16, d_conv: int = 4, expand: int = 2) -> None:
-        super().__init__(d_model, d_state, d_conv, expand)
+    def __init__(
+        self, d_model: int, d_state: int = 16, d_conv: int = 4, expand: int = 2, *, selective: bool = True
+    ) -> None:
+        super().__init__(d_model, d_state, d_conv, expand, selective=selective)
         self.in_proj = nn.Linear(d_model, 2 * expand * d_model, bias=False)
         self.out_proj = nn.Linear(expand * d_model, d_model, bias=False)
 

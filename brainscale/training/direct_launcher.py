@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from brainscale import signals
-from brainscale.config.job import Compute
+from brainscale.config.compute import Compute
 from brainscale.errors import UserError
 from brainscale.runs.metrics import Line
 from brainscale.runs.run import Work

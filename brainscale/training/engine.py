@@ -10,7 +10,8 @@ import torch
 from deepspeed.utils import set_z3_leaf_modules
 from torch import Tensor, nn
 
-from brainscale.config.job import Compute, Stage
+from brainscale.config.compute import Compute
+from brainscale.config.job import Stage
 from brainscale.models.fst_mamba import Block
 from brainscale.models.inputs import Batch
 from brainscale.models.sequences import NormedMamba

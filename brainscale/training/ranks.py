@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from brainscale.config.job import Compute
+from brainscale.config.compute import Compute
 from brainscale.errors import UserError
 
 

@@ -16,7 +16,7 @@ from ray.train.backend import Backend, BackendConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from brainscale import signals
-from brainscale.config.job import Compute
+from brainscale.config.compute import Compute
 from brainscale.errors import BrainscaleError, UserError
 from brainscale.runs.metrics import Line
 from brainscale.runs.run import Work

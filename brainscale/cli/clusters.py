@@ -1,0 +1,5 @@
+"""The commands that run a job on a cluster."""
+
+import typer
+
+app = typer.Typer()

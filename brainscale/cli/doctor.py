@@ -1,0 +1,5 @@
+"""The command that checks devices, kernels and storage."""
+
+import typer
+
+app = typer.Typer()
