@@ -10,14 +10,19 @@ from brainscale.errors import BrainscaleError, UserError
 from brainscale.ray_runtime import RayRuntime
 from brainscale.runs import lease, metrics, results, setup
 from brainscale.runs.run import PRETRAIN, Run, Work, is_finished, stage_names
+from brainscale.shards.cohorts import Cohorts
 from brainscale.shards.plan import Plan, plan_store
-from brainscale.shards.store import Store, open_store
+from brainscale.shards.store import open_store
 from brainscale.shards.writer import write_store
 
 
 def run_job(job: Job, only: str | None = None, max_steps: int | None = None) -> dict[str, results.Scores]:
     """Runs both stages, or `only` pretrain or finetune. Returns the scores of the finished heads."""
-    job = job.model_copy(update={"output": storage.absolute(job.output)})
+    heads = {
+        name: head.model_copy(update={"init": storage.absolute(head.init)}) if head.init_url else head
+        for name, head in job.finetune.items()
+    }
+    job = job.model_copy(update={"output": storage.absolute(job.output), "finetune": heads})
     if not (stages := [stage for stage in stage_names(job) if stage.startswith(only or "")]):
         raise UserError(f"The job has no {only} section. Add one, or use `brainscale run`.")
     if job.compute.launcher == "direct":
@@ -44,24 +49,28 @@ def _lead(
     job: Job, stages: list[str], runtime: RayRuntime | None, launch: Callable[[Work], None]
 ) -> dict[str, results.Scores]:
     recorded = setup.recorded_job(job.output)
-    data: Plan | Store | None = setup.pinned_store(job, recorded) if recorded else None
-    if data is None:
-        data = plan_store(job.data) if isinstance(job.data, Spec) else open_store(job.data)
-    folds = setup.jobs_by_fold(job, data)
+    pinned = setup.pinned_stores(job, recorded) if recorded else [None] * len(job.sources)
+    parts = [
+        store if store is not None else plan_store(source) if isinstance(source, Spec) else open_store(source)
+        for store, source in zip(pinned, job.sources, strict=True)
+    ]
+    folds = setup.jobs_by_fold(job, planned := Cohorts(parts))
     for each, _ in folds:
         _require_pretraining(each, stages)
-    if isinstance(data, Plan):
-        storage.check_writable(storage.absolute(data.spec.store))
+    for part in parts:
+        if isinstance(part, Plan):
+            storage.check_writable(storage.absolute(part.spec.store))
 
     with lease.hold(job.output, job.compute.lease_seconds) as held:
         if not recorded and setup.recorded_job(job.output):
             raise UserError(f"Another job trained in {job.output} while this one was starting. Run it again.")
-        store = write_store(data, runtime) if isinstance(data, Plan) else data
-        if recorded and (pinned := recorded["provenance"]["store"]) != store.fingerprint:
-            setup.refuse_changes(job.output, [f"data: store version {pinned} -> {store.fingerprint}"])
-        if len(store) != len(data.samples):  # recordings failed, which the spec allows
+        store = Cohorts([write_store(part, runtime) if isinstance(part, Plan) else part for part in parts])
+        if recorded and (version := recorded["provenance"]["store"]) != store.fingerprint:
+            setup.refuse_changes(job.output, [f"data: store version {version} -> {store.fingerprint}"])
+        if len(store) != len(planned):  # recordings failed, which the spec allows
             folds = setup.jobs_by_fold(job, store)
-        runs = [Run(each, store.url, store.fingerprint, split, held) for each, split in folds]
+        versions = [(each.url, each.fingerprint) for each in store.stores]
+        runs = [Run(each, versions, split, held) for each, split in folds]
         for run in runs:
             setup.check_unchanged(run)
             held.check()
@@ -77,11 +86,11 @@ def _lead(
                 _join_metrics(runs)
             raise
         _join_metrics(runs)
-        return _scores(job, runs, store) if stages != [PRETRAIN] else {}
+        return results.job_scores(job, runs, store) if stages != [PRETRAIN] else {}
 
 
 def _require_pretraining(job: Job, stages: list[str]) -> None:
-    needed = any(job.starts_pretrained(head) for head in job.finetune.values())
+    needed = any(job.head(name).init == "pretrained" for name in job.finetune)
     if PRETRAIN not in stages and needed and not is_finished(storage.join(job.output, PRETRAIN)):
         raise UserError(
             f"{job.output} has no pretrained model yet. Use `brainscale pretrain` or `brainscale run`."
@@ -94,16 +103,3 @@ def _join_metrics(runs: list[Run]) -> None:
             if storage.names(storage.join(url, "metrics")):
                 run.lease.check()
                 metrics.join_segments(url)
-
-
-def _scores(job: Job, runs: list[Run], store: Store) -> dict[str, results.Scores]:
-    scores = {}
-    for name in job.finetune:
-        folds = [found for run in runs if (found := results.head_scores(run, store, name))]
-        if len(folds) == len(runs) == 1:
-            scores[name] = folds[0]
-        elif len(folds) == len(runs):
-            scores[name] = results.mean_scores(folds)
-            runs[0].lease.check()
-            storage.write_json(storage.join(job.output, "finetune", name, "scores.json"), scores[name])
-    return scores

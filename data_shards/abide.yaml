@@ -7,5 +7,5 @@ source:
   dataset: abide
 units:
   table: units.tsv
-clean: {detrend: true, standardize: true}
+clean: {detrend: true, standardize: recording}
 graph: {neighbours: 30}

@@ -114,7 +114,10 @@ def prune(
     from brainscale.shards import upkeep
 
     runs = {each: recorded_job(storage.absolute(each)) for each in keep or ()}
-    kept = [job["provenance"]["store"] if job else each for each, job in runs.items()]
+    known = upkeep.versions(storage.absolute(store))
+    # A run on several stores has a version of each.
+    pinned = {each: job["provenance"]["store"].split("+") if job else [each] for each, job in runs.items()}
+    kept = [version for versions in pinned.values() for version in set(versions) & set(known) or versions]
     old, freed = upkeep.prune(store, kept, dry_run)
     print(
         f"{'Would delete' if dry_run else 'Deleted'} {len(old)} old version(s), {decimal(freed)}",

@@ -1,6 +1,7 @@
 """The text of `shard --dry-run` and `inspect`."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import pandas as pd
@@ -9,8 +10,9 @@ from rich.filesize import decimal
 from brainscale import storage
 from brainscale.errors import DamagedError, UserError
 from brainscale.inference.model_config import read_config
-from brainscale.runs.checkpoint_folder import CheckpointFolder
+from brainscale.runs.checkpoint_folder import Block, CheckpointFolder, check_header
 from brainscale.runs.metrics import read_metrics
+from brainscale.runs.run import fold_folders
 from brainscale.runs.setup import begun_stages
 from brainscale.shards import upkeep
 from brainscale.shards.plan import Plan
@@ -106,10 +108,10 @@ def _store(url: str, verify: bool, problems: list[str]) -> Iterator[str]:
     problems += upkeep.damage(store) if verify else []
 
 
-def _check(url: str, ranges: list[tuple[str, int | None, int | None]], problems: list[str]) -> None:
+@contextmanager
+def _noted(problems: list[str]) -> Iterator[None]:
     try:
-        for checksum, start, end in ranges:
-            storage.read_checked(url, checksum, start, end)
+        yield
     except DamagedError as error:
         problems.append(str(error))
 
@@ -122,30 +124,31 @@ def _checkpoint(folder: CheckpointFolder, step: int, verify: bool, problems: lis
     size = decimal(sum(file["size"] for file in files.values()))
     yield f"checkpoint of step {step}: {len(files)} rank file(s), {size}"
     for name, file in files.items() if verify else ():
-        blocks = [
-            (checksum, start, start + 4 * len(manifest["kinds"]) * count)
-            for _, _, count, start, checksum in file["blocks"]
-        ]
-        _check(folder.url(step, name), [(file["header"][1], 0, file["header"][0]), *blocks], problems)
+        url, kinds = folder.url(step, name), len(manifest["kinds"])
+        with _noted(problems):
+            check_header(url, file)
+            for block in map(Block._make, file["blocks"]):
+                storage.read_checked(url, block.checksum, block.start, block.end(kinds))
 
 
 def _model(url: str, config: dict[str, Any], verify: bool, problems: list[str]) -> Iterator[str]:
     architecture = config["architecture"]
     role = f"classes {', '.join(config['classes'])}" if config.get("classes") else "regression"
-    yield f"model: {architecture['model']}, {role if architecture['outputs'] else 'pretrained'}"
+    yield f"model: {architecture['model']}" + f", {role}" * bool(architecture["outputs"])
     for name, checksum in config["checksums"].items() if verify else ():
-        _check(storage.join(url, name), [(checksum, None, None)], problems)
+        with _noted(problems):
+            storage.read_checked(storage.join(url, name), checksum)
 
 
 def _run(url: str, verify: bool, problems: list[str]) -> Iterator[str]:
-    for fold in ["", *(f"{name}/" for name in storage.names(url) if name.startswith("fold-"))]:
-        for stage in begun_stages(storage.join(url, fold)):
-            folder = CheckpointFolder(storage.join(url, fold + stage))
+    for run in [url, *fold_folders(url)]:
+        for stage in begun_stages(run):
+            folder = CheckpointFolder(storage.join(run, stage))
             last = "".join(
                 f" step {line['step']}, loss {line['loss']:.4f}"
                 for line in read_metrics(folder.stage_url)[-1:]
             )
-            yield f"{fold}{stage}:{last}"
+            yield f"{folder.stage_url.removeprefix(url + '/')}:{last}"
             for step in folder.steps():
                 yield from (f"  {line}" for line in _checkpoint(folder, step, verify, problems))
             if config := read_config(model := storage.join(folder.stage_url, "model")):

@@ -19,5 +19,6 @@ class Compute(Section):
     persistence_threshold: NonNegativeInt = 100_000
     read_ahead: PositiveInt = 2
     cache_mb: NonNegativeInt = 256
+    encodings_mb: NonNegativeInt = 2048
     restarts: NonNegativeInt = 3
     lease_seconds: float = Field(default=60, ge=2)

@@ -27,10 +27,10 @@ def _duration(value: Any) -> int | str:
 
 
 Duration = Annotated[int | str, BeforeValidator(_duration)]
-_AS_LIST = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+AS_LIST = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 # `where: {included: true}` compares with a table's text.
 _Word = Annotated[Text, BeforeValidator(lambda value: str(value) if isinstance(value, bool) else value)]
-OneOrMore = Annotated[list[_Word], _AS_LIST]
+OneOrMore = Annotated[list[_Word], AS_LIST]
 
 
 def _rate(value: Any) -> Any:
@@ -81,7 +81,7 @@ class Clean(Section):
     standardize: Literal["unit", "recording", True, False] = True
     high_pass: PositiveFloat | None = None
     low_pass: PositiveFloat | None = None
-    notch: Annotated[list[PositiveFloat], _AS_LIST] | None = None
+    notch: Annotated[list[PositiveFloat], AS_LIST] | None = None
     confounds: OneOrMore | None = None
     smooth: PositiveFloat | None = None
     reference: OneOrMore | None = None

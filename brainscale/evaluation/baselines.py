@@ -1,20 +1,16 @@
 """The classical model that a head is scored beside. Its settings are fixed, so it needs no validation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import numpy as np
 from scipy import sparse
-from scipy.signal import welch
-from sklearn.linear_model import LogisticRegression, Ridge
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
 from brainscale.evaluation.targets import Target
 from brainscale.features.components import components, positions_of
+from brainscale.shards.cohorts import Cohorts
 from brainscale.shards.sample import Sample
-from brainscale.shards.store import Store
 
 _MOST_COMPONENTS = 400
 # The fitted features are held in memory. Past this many values, the samples are thinned evenly.
@@ -28,7 +24,7 @@ def _unit_means(sample: Sample) -> np.ndarray:
     return sample.signal.mean((0, 2), dtype=np.float32)
 
 
-def _connectivity(store: Store) -> Callable[[Sample], np.ndarray]:
+def _connectivity(store: Cohorts) -> Callable[[Sample], np.ndarray]:
     system = np.unique(store.units.system.to_numpy(str), return_inverse=True)[1]
     component = components(positions_of(store.units), system, _MOST_COMPONENTS)
     pooling = sparse.csr_array((np.ones(len(component)), (component, np.arange(len(component)))))
@@ -42,7 +38,9 @@ def _connectivity(store: Store) -> Callable[[Sample], np.ndarray]:
     return features
 
 
-def _band_power(store: Store) -> Callable[[Sample], np.ndarray]:
+def _band_power(store: Cohorts) -> Callable[[Sample], np.ndarray]:
+    from scipy.signal import welch
+
     rate = 1 / store.recordings.repetition_time.iloc[0]
 
     def features(sample: Sample) -> np.ndarray:
@@ -58,15 +56,15 @@ def _band_power(store: Store) -> Callable[[Sample], np.ndarray]:
     return features
 
 
-def _features(store: Store) -> tuple[Callable[[Sample], np.ndarray], str]:
-    if store.manifest["modality"] != "fmri":
+def _features(store: Cohorts) -> tuple[Callable[[Sample], np.ndarray], str]:
+    if store.modality != "fmri":
         return _band_power(store), "log band power"
-    if store.manifest["spec"]["windows"]["at"] == "events":
+    if store.spec["windows"]["at"] == "events":
         return _unit_means, "unit means"
     return _connectivity(store), "Pearson connectivity"
 
 
-def baseline(store: Store, target: Target, fit: np.ndarray, test: np.ndarray) -> tuple[str, np.ndarray]:
+def baseline(store: Cohorts, target: Target, fit: np.ndarray, test: np.ndarray) -> tuple[str, np.ndarray]:
     """The baseline's name, and its probabilities or values for the test samples."""
     features, name = _features(store)
     width = len(features(store[fit[0]]))
@@ -79,12 +77,24 @@ def baseline(store: Store, target: Target, fit: np.ndarray, test: np.ndarray) ->
     if len(fit) > most:
         by_label = fit[np.argsort(target.values[fit], kind="stable")]
         name, fit = f"{name} of {most} samples", by_label[np.linspace(0, len(fit) - 1, most).astype(int)]
-    estimator = LogisticRegression(max_iter=1000) if target.classes else Ridge(alpha=1000.0)
-    model = make_pipeline(StandardScaler(), estimator).fit(matrix(fit), target.values[fit])
-    predict = model.predict_proba if target.classes else model.predict
-    outputs = np.concatenate([predict(matrix(test[i : i + most])) for i in range(0, len(test), most)])
+    pieces = (matrix(test[start : start + most]) for start in range(0, len(test), most))
+    method, outputs = linear_model(target, fit, matrix(fit), pieces, 1000.0)
+    return f"{method} on {name}", outputs
+
+
+def linear_model(
+    target: Target, fit: np.ndarray, features: np.ndarray, tests: Iterable[np.ndarray], ridge: float
+) -> tuple[str, np.ndarray]:
+    """The method's name, and its probabilities or values for the rows of `tests`."""
+    from sklearn.linear_model import LogisticRegression, Ridge
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    estimator = LogisticRegression(max_iter=1000, class_weight="balanced") if target.classes else Ridge(ridge)
+    model = make_pipeline(StandardScaler(), estimator).fit(features, target.values[fit])
+    outputs = np.concatenate(list(map(model.predict_proba if target.classes else model.predict, tests)))
     if target.classes is None:
-        return f"ridge regression on {name}", outputs[:, None]
-    probabilities = np.zeros((len(test), len(target.classes)))
+        return "ridge regression", outputs[:, None]
+    probabilities = np.zeros((len(outputs), len(target.classes)))
     probabilities[:, estimator.classes_.astype(int)] = outputs
-    return f"logistic regression on {name}", probabilities
+    return "logistic regression", probabilities

@@ -1,57 +1,104 @@
-"""Predictions at the target's level, and their scores."""
+"""Scores, and their intervals from resampling whole groups.
 
-import warnings
+A resample is a weight for each row, so one sort serves them all, where scikit-learn would sort for each.
+"""
+
+from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
-from sklearn import metrics
 
 from brainscale.evaluation.targets import Target
 
-_IDENTIFYING = ["subject", "session", "task", "run", "path", "onset", "start", "key"]
+_RESAMPLES, _FEWEST_RESAMPLES = 1000, 100
+# Of rows × resamples: in all, and at once.
+_MOST_WEIGHTS, _WEIGHTS_AT_ONCE = 2**27, 2**22
+Metrics = dict[str, np.ndarray]
 
 
-def at_level(
-    target: Target, samples: pd.DataFrame, indices: np.ndarray, outputs: np.ndarray
-) -> tuple[pd.DataFrame, np.ndarray, np.ndarray]:
-    """The identifying columns, truth and outputs of each sample, or their means for each subject."""
-    rows, truth = samples.iloc[indices].reset_index(drop=True), target.values[indices]
-    if target.level == "sample":
-        return rows[[name for name in _IDENTIFYING if name in rows]], truth, outputs
-    means = pd.DataFrame(outputs).groupby(rows.subject).mean()
-    return (
-        means.index.to_frame(index=False),
-        pd.Series(truth).groupby(rows.subject).first().to_numpy(),
-        means.to_numpy(),
+def _ranking(positive: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """AUROC and average precision, NaN without both classes."""
+    order = np.argsort(-scores, kind="stable")
+    thresholds = np.flatnonzero(np.r_[True, np.diff(scores[order]) != 0])
+    hits, misses = (
+        np.add.reduceat((weights * side)[:, order], thresholds, 1) for side in (positive, ~positive)
     )
+    found, wrong = hits.cumsum(1), misses.cumsum(1)
+    auroc = (misses * (found - hits / 2)).sum(1) / (found[:, -1] * wrong[:, -1])
+    precision = (hits * found / np.maximum(found + wrong, 1)).sum(1) / found[:, -1]
+    return auroc, np.where(np.isnan(auroc), np.nan, precision)
 
 
-def prediction_table(
-    target: Target, rows: pd.DataFrame, truth: np.ndarray, outputs: np.ndarray
-) -> pd.DataFrame:
+def defined_mean(values: np.ndarray) -> np.ndarray:
+    """Over the first axis, without the NaN."""
+    with np.errstate(invalid="ignore"):
+        return np.nansum(values, 0) / np.isfinite(values).sum(0)
+
+
+def _metrics(target: Target, truth: np.ndarray, outputs: np.ndarray, weights: np.ndarray) -> Metrics:
+    def mean(values: np.ndarray) -> np.ndarray:
+        return weights @ values / weights.sum(1)
+
     if target.classes is None:
-        return rows.assign(target=truth, prediction=outputs[:, 0])
-    names = np.array(target.classes)
-    table = rows.assign(target=names[truth.astype(int)], prediction=names[outputs.argmax(1)])
-    return table.join(pd.DataFrame(outputs, columns=[f"p_{name}" for name in names]))
+        errors, a, b = outputs[:, 0] - truth, truth - truth.mean(), outputs[:, 0] - outputs[:, 0].mean()
+        spread = np.sqrt((mean(a * a) - mean(a) ** 2) * (mean(b * b) - mean(b) ** 2))
+        r = (mean(a * b) - mean(a) * mean(b)) / np.where(
+            spread > 1e-9 * np.abs(a).max() * np.abs(b).max(), spread, np.nan
+        )
+        return {"mae": mean(np.abs(errors)), "mse": mean(errors**2), "r": r}
+    # The positive class against the rest, or else the mean over the classes that occur.
+    classes, right = range(len(target.classes)), outputs.argmax(1) == truth
+    wanted = classes if target.positive is None else [target.positive]
+    auroc, auc_pr = defined_mean(np.array([_ranking(truth == k, outputs[:, k], weights) for k in wanted]))
+    if target.level == "unit":  # anomalies are so rare that accuracy says nothing
+        return {"auc_pr": auc_pr, "auroc": auroc}
+    recalls = np.array([mean(right & (truth == k)) / mean(truth == k) for k in classes])
+    return {
+        "accuracy": mean(right),
+        "balanced_accuracy": defined_mean(recalls),
+        "auroc": auroc,
+        "auc_pr": auc_pr,
+    }
+
+
+def number(value: np.ndarray | float) -> float | None:
+    return float(value) if np.isfinite(value) else None
 
 
 def score(target: Target, truth: np.ndarray, outputs: np.ndarray) -> dict[str, float | None]:
     """`outputs` holds class probabilities or regressed values. An undefined score is None."""
-    with warnings.catch_warnings(action="ignore"):  # about classes absent from the truth, and constant values
-        if target.classes is None:
-            errors = outputs[:, 0] - truth
-            scores = {"mae": np.abs(errors).mean(), "mse": np.square(errors).mean()}
-            scores["r"] = np.corrcoef(truth, outputs[:, 0])[0, 1]
-        else:
-            predicted = outputs.argmax(1)
-            # The positive class against the rest, or else the mean over the classes that occur.
-            wanted = range(len(target.classes)) if target.positive is None else [target.positive]
-            pairs = [(truth == k, outputs[:, k]) for k in wanted if 0 < (truth == k).sum() < len(truth)]
-            scores = {
-                "accuracy": metrics.accuracy_score(truth, predicted),
-                "balanced_accuracy": metrics.balanced_accuracy_score(truth, predicted),
-                "auroc": np.mean([metrics.roc_auc_score(*pair) for pair in pairs]),
-                "auc_pr": np.mean([metrics.average_precision_score(*pair) for pair in pairs]),
-            }
-    return {name: float(value) if np.isfinite(value) else None for name, value in scores.items()}
+    with np.errstate(invalid="ignore", divide="ignore"):
+        metrics = _metrics(target, truth, outputs, np.ones((1, len(truth))))
+    return {name: number(values[0]) for name, values in metrics.items()}
+
+
+@dataclass(frozen=True)
+class Resamples:
+    """Bootstrap samples of one test split's groups. Every method is scored on the same ones."""
+
+    counts: np.ndarray  # resamples × groups
+    group: np.ndarray  # of each row
+
+    @classmethod
+    def of(cls, groups: np.ndarray, most_rows: int, seed: int) -> "Resamples":
+        names, group = np.unique(groups, return_inverse=True)
+        count = int(np.clip(_MOST_WEIGHTS // most_rows, _FEWEST_RESAMPLES, _RESAMPLES))
+        chances = np.full(len(names), 1 / len(names))
+        return cls(np.random.default_rng(seed).multinomial(len(names), chances, count), group)
+
+    def scores(self, target: Target, truth: np.ndarray, outputs: np.ndarray) -> Metrics:
+        pieces = np.array_split(
+            self.counts, min(len(self.counts), 1 + len(self.counts) * len(truth) // _WEIGHTS_AT_ONCE)
+        )
+        with np.errstate(invalid="ignore", divide="ignore"):
+            found = [_metrics(target, truth, outputs, piece[:, self.group].astype(float)) for piece in pieces]
+        # One group cannot show how groups vary.
+        unknown = np.nan if self.counts.shape[1] < 2 else 0
+        return {name: np.concatenate([each[name] for each in found]) + unknown for name in found[0]}
+
+
+def intervals(resampled: Metrics) -> dict[str, list[float] | None]:
+    """The middle 95% of each metric's resamples."""
+    return {
+        name: np.nanpercentile(values, [2.5, 97.5]).tolist() if np.isfinite(values).any() else None
+        for name, values in resampled.items()
+    }

@@ -1,9 +1,11 @@
 """Which samples train, validate and test. A group is never on two sides."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
-from brainscale.config.job import Split
+from brainscale.config.job import Job, Split
 from brainscale.errors import UserError
 from brainscale.evaluation.targets import Target, label_column
 from brainscale.recordings.tables import label_key, labels
@@ -32,6 +34,10 @@ def _dealing_order(groups: pd.Series, target: Target | None, seed: int) -> pd.In
     strata = pd.Series(target.values if target else 0.0, groups.index).groupby(groups).mean()
     shuffled = strata.iloc[np.random.default_rng(seed).permutation(len(strata))]
     return shuffled.sort_values(kind="stable").index
+
+
+def _evenly(order: pd.Index, count: int) -> pd.Index:
+    return order[((np.arange(count) + 0.5) * len(order) / max(count, 1)).astype(int)]
 
 
 def group_folds(split: Split, samples: pd.DataFrame, target: Target | None, seed: int) -> pd.Series:
@@ -65,18 +71,18 @@ def assign(split: Split, folds: pd.Series) -> pd.DataFrame:
         return inside
 
     test = members("test", split.test)
-    if split.validation is None:
+    if not split.validates:
+        validation = np.zeros(len(folds), bool)
+    elif split.validation is None:
         rest = folds.index[~test]
         # Evenly spaced in dealing order, and two where possible, so that both ends of the labels occur.
         count = max(round(len(rest) / _VALIDATION_EVERY), min(2, len(rest) // 2))
-        validation = folds.index.isin(
-            rest[((np.arange(count) + 0.5) * len(rest) / max(count, 1)).astype(int)]
-        )
+        validation = folds.index.isin(_evenly(rest, count))
     else:
         validation = members("validation", split.validation).to_numpy()
     if (test & validation).any():
         raise UserError(f"split.validation is the test fold, {split.test}. Name another fold.")
-    if not validation.any() or (test | validation).all():
+    if (split.validates and not validation.any()) or (test | validation).all():
         raise UserError(
             "split: too few groups are left to both train and validate. Use more folds or groups."
         )
@@ -95,13 +101,25 @@ def partition(
     return {name: np.flatnonzero(role == name) for name in ("train", "validation", "test")}
 
 
-def check_head(name: str, target: Target, parts: dict[str, np.ndarray], samples: pd.DataFrame) -> None:
-    labelled = {part: target.labelled(indices) for part, indices in parts.items() if len(indices)}
+def head_parts(
+    job: Job, name: str, target: Target, parts: dict[str, np.ndarray], samples: pd.DataFrame
+) -> dict[str, np.ndarray]:
+    """The samples that a head has labels for. A share of the labels is a share of the training groups."""
+    labelled = {part: target.labelled(indices) for part, indices in parts.items()}
+    if (share := job.finetune[name].labels) < 1 and len(train := labelled["train"]):
+        groups = sample_groups(job.split or Split(), samples).iloc[train]
+        order = _dealing_order(groups, replace(target, values=target.values[train]), job.seed)
+        labelled["train"] = train[groups.isin(_evenly(order, max(1, round(share * len(order)))))]
+    _check_head(name, target, {part: labelled[part] for part in parts if len(parts[part])}, samples)
+    return labelled
+
+
+def _check_head(name: str, target: Target, labelled: dict[str, np.ndarray], samples: pd.DataFrame) -> None:
     if empty := [part for part, indices in labelled.items() if not len(indices)]:
         raise UserError(
             f"finetune.{name}.target: no {empty[0]} sample has a label. Check the table, or the split."
         )
-    if len(np.unique(target.values[labelled["train"]])) < 2:
+    if target.level != "unit" and len(np.unique(target.values[labelled["train"]])) < 2:
         raise UserError(f"finetune.{name}.target has one value in all training samples. Use another split.")
     subjects = pd.concat([samples.subject.iloc[indices].drop_duplicates() for indices in labelled.values()])
     if target.level == "subject" and subjects.duplicated().any():

@@ -6,6 +6,7 @@ import pandas as pd
 _DEFAULT_SYSTEMS = 7
 # Up to this many units (ICA time courses, channels) are components already.
 _FEW_UNITS = 64
+SAME_PLACE_MM = 0.5
 
 
 def positions_of(units: pd.DataFrame) -> np.ndarray:
@@ -14,6 +15,15 @@ def positions_of(units: pd.DataFrame) -> np.ndarray:
     unknown = np.isnan(positions).any(1)
     positions[unknown] = np.outer(np.linspace(-70, 70, unknown.sum()), [0, 1, 0])
     return positions
+
+
+def same_units(first: pd.DataFrame, second: pd.DataFrame) -> bool:
+    """Names alone do not tell: a voxel's is its index in some grid, and a parcel's may be a number."""
+    if first.name.tolist() != second.name.tolist():
+        return False
+    apart = np.abs(first[["x", "y", "z"]].to_numpy(float) - second[["x", "y", "z"]].to_numpy(float))
+    # Sensors are where each head put them.
+    return "type" in first or not (apart > SAME_PLACE_MM).any()
 
 
 def spatial_clusters(positions: np.ndarray, count: int) -> np.ndarray:

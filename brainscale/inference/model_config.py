@@ -1,15 +1,83 @@
 """A model folder's config.json, which is written last and can be read without torch."""
 
+import re
 from typing import Any
 
+import numpy as np
+
 from brainscale import storage
+from brainscale.config.loading import redacted
+from brainscale.errors import UserError
+from brainscale.shards.cohorts import RATE_TOLERANCE
+from brainscale.shards.store import Store
 
 FORMAT, FORMAT_VERSION = "brainscale-model", 1
+Config = dict[str, Any]
+
+_READING = ("repetition_time", "space", "mask", "events", "confounds", "variable", "transpose")
 
 
-def read_config(url: str) -> dict[str, Any] | None:
+def read_config(url: str) -> Config | None:
     """None where there is no complete model."""
     try:
         return storage.read_versioned(storage.join(url, "config.json"), FORMAT, FORMAT_VERSION)
     except FileNotFoundError:
         return None
+
+
+def require_config(url: str) -> Config:
+    if (config := read_config(url)) is None:
+        raise UserError(f"There is no model at {url}. Name a folder such as RUN/finetune/NAME/model.")
+    return config
+
+
+def expectations(store: Store) -> dict[str, Any]:
+    """How the store's samples were made, without the paths and filters, which can name participants."""
+    spec, source = store.spec, store.spec["source"]
+    return {
+        **{key: store.manifest[key] for key in ("modality", "family", "space")},
+        **{key: spec[key] for key in ("clean", "windows", "graph", "float16")},
+        "source": redacted(
+            {key: source[key] for key in _READING if not re.search(r"sub-\w", str(source[key]))}
+        ),
+        "units": [key for key in ("mask", "atlas", "table") if spec["units"][key]],
+    }
+
+
+def rate_range(seconds: np.ndarray, before: list[float] | None = None) -> list[float] | None:
+    """The shortest and longest time point in seconds, or None where none is known."""
+    known = np.r_[seconds[~np.isnan(seconds)], before or []]
+    return [float(known.min()), float(known.max())] if len(known) else None
+
+
+def check_modality(config: Config, url: str, modality: str) -> None:
+    if modality != config["spec"]["modality"]:
+        raise UserError(
+            f"The model at {url} is for {config['spec']['modality']}, and these recordings are {modality}. "
+            "Use a model of their modality."
+        )
+
+
+def check_rates(config: Config, url: str, paths: list[str], seconds: np.ndarray) -> None:
+    """What a model has learnt about time is in time points, so it holds only at the rates that it saw."""
+    if config["repetition_time"] is None:
+        return
+    low, high = config["repetition_time"]
+    fmri = config["spec"]["modality"] == "fmri"
+
+    def spell(value: float) -> str:
+        return f"{value:g}s" if fmri else f"{1 / value:g} Hz"
+
+    saw = " to ".join(dict.fromkeys(map(spell, (low, high) if fmri else (high, low))))
+    for path, own in zip(paths, seconds, strict=True):
+        if np.isnan(own):
+            raise UserError(
+                f"{path} has no repetition time, and the model at {url} saw {saw}. "
+                "Set source.repetition_time."
+            )
+        if not low / RATE_TOLERANCE <= own <= high * RATE_TOLERANCE:
+            nearest = spell(min(max(own, low), high)).removesuffix(" Hz")
+            raise UserError(
+                f"{path} is sampled at {spell(own)}, and the model at {url} saw {saw}. "
+                f"Set clean.resample={nearest}."
+            )

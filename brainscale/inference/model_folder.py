@@ -1,8 +1,10 @@
 """A trained model on disk: its weights, architecture, and the units and spec that it expects."""
 
 import io
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import safetensors.torch
 import torch
@@ -10,24 +12,25 @@ from pydantic import TypeAdapter
 from torch import Tensor, nn
 
 from brainscale import storage
-from brainscale.errors import UserError
-from brainscale.inference.model_config import FORMAT, FORMAT_VERSION, read_config
-from brainscale.models.heads import Architecture
-from brainscale.models.inputs import Anatomy
+from brainscale.inference.model_config import FORMAT, FORMAT_VERSION, Config, expectations, require_config
+from brainscale.models.anatomy import Anatomy
+from brainscale.models.architecture import Architecture
+from brainscale.models.brainmamba import BrainMamba
+from brainscale.models.heads import Head, build
+from brainscale.recordings.formats.common import Units
+from brainscale.shards.store import Store
 
 _ARCHITECTURE = TypeAdapter(Architecture)
+_ANATOMY = "frontend.anatomy."
 
 
 def save_model(
-    url: str,
-    architecture: Architecture,
-    weights: dict[str, Tensor],
-    units: pd.DataFrame,
-    about: dict[str, Any],
+    url: str, architecture: Architecture, weights: dict[str, Tensor], store: Store, about: dict[str, Any]
 ) -> None:
     files = {
         "model.safetensors": safetensors.torch.save(weights),
-        "units.parquet": units.to_parquet(index=False),
+        "units.parquet": store.table_bytes("units"),
+        "lookup.npz": store.table_bytes("lookup"),
     }
     for name, data in files.items():
         storage.write(storage.join(url, name), data)
@@ -36,22 +39,40 @@ def save_model(
         "format_version": FORMAT_VERSION,
         "architecture": _ARCHITECTURE.dump_python(architecture, mode="json"),
         "checksums": {name: storage.checksum(data) for name, data in files.items()},
+        "spec": expectations(store),
     }
     storage.write_json(storage.join(url, "config.json"), config | about)
 
 
+@dataclass(frozen=True)
+class Trained:
+    url: str
+    config: Config
+    architecture: Architecture
+    units: Units
+    module: BrainMamba | Head
+
+    @classmethod
+    def load(cls, url: str) -> "Trained":
+        config = require_config(url := storage.absolute(url))
+        weights, table, lookup = (
+            storage.read_checked(storage.join(url, name), config["checksums"][name])
+            for name in ("model.safetensors", "units.parquet", "lookup.npz")
+        )
+        state, spec = safetensors.torch.load(weights), config["spec"]
+        architecture = _ARCHITECTURE.validate_python(config["architecture"])
+        anatomy = Anatomy(**{name.removeprefix(_ANATOMY): state[name] for name in state if _ANATOMY in name})
+        with torch.random.fork_rng(devices=[]):
+            module = build(architecture, anatomy)
+        module.load_state_dict(state)
+        arrays = dict(np.load(io.BytesIO(lookup), allow_pickle=False))
+        units = Units(pd.read_parquet(io.BytesIO(table)), spec["modality"], arrays, spec["space"])
+        return cls(url, config, architecture, units, module.eval())
+
+
 def load_model(url: Any) -> nn.Module:
     """The model in a folder, on the CPU. It takes a `brainscale.Batch`, and has `classes` and `units`."""
-    url = storage.absolute(str(url))
-    if (config := read_config(url)) is None:
-        raise UserError(f"There is no model at {url}. Name a folder such as RUN/finetune/NAME/model.")
-    files = {
-        name: storage.read_checked(storage.join(url, name), sha) for name, sha in config["checksums"].items()
-    }
-    weights = safetensors.torch.load(files["model.safetensors"])
-    anatomy = Anatomy(**{name.split(".")[-1]: value for name, value in weights.items() if "anatomy." in name})
-    with torch.random.fork_rng(devices=[]):
-        model: Any = _ARCHITECTURE.validate_python(config["architecture"]).build(anatomy)
-    model.load_state_dict(weights)
-    model.classes, model.units = config.get("classes"), pd.read_parquet(io.BytesIO(files["units.parquet"]))
-    return model.eval()
+    trained = Trained.load(str(url))
+    model: Any = trained.module
+    model.classes, model.units = trained.config.get("classes"), trained.units.table
+    return model

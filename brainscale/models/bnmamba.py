@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch_geometric.utils import spmm
 
 from brainscale.config.model import BrainMambaConfig
-from brainscale.models.inputs import Anatomy, Batch
+from brainscale.models.anatomy import Anatomy
+from brainscale.models.inputs import Batch
 from brainscale.models.sequences import NormedMamba, scan_in_order
 
 
@@ -22,12 +23,12 @@ class Graphs:
         self.edges = (neighbours >= 0) & self.present[..., None] & self._at_sources(self.present)
         self.degree = self.edges.sum(-1)
         starts = units * torch.arange(len(neighbours), device=neighbours.device)[:, None, None]
-        columns = (self.sources + starts)[self.edges]
-        rows = nn.functional.pad(self.degree.flatten().cumsum(0), (1, 0))
+        # Every row has k entries, of weight zero where there is no edge, so no size depends on the values.
+        rows = torch.arange(self.degree.numel() + 1, device=starts.device) * neighbours.shape[-1]
+        columns, weights = (self.sources + starts).flatten(), self.edges.flatten().to(batch.signal.dtype)
         size = (self.degree.numel(),) * 2
         with warnings.catch_warnings(action="ignore"):  # torch calls its sparse rows a beta feature
-            ones = batch.signal.new_ones(len(columns))
-            self.adjacency = torch.sparse_csr_tensor(rows, columns, ones, size, check_invariants=False)
+            self.adjacency = torch.sparse_csr_tensor(rows, columns, weights, size, check_invariants=False)
 
     def _at_sources(self, values: Tensor) -> Tensor:
         return values.gather(1, self.sources.flatten(1)).view_as(self.sources)
@@ -52,6 +53,15 @@ def functional_order(batch: Batch, graphs: Graphs, anatomy: Anatomy) -> Tensor:
     return key.argsort(dim=-1, stable=True)
 
 
+def random_order(batch: Batch) -> Tensor:
+    """The ablation of `functional_order`: any order while training, and else the units' own."""
+    _, windows, units, _ = batch.neighbours.shape
+    key = ~batch.present.repeat_interleave(windows, 0)
+    if batch.seeds is not None:
+        key = key.double() + batch.uniform("order", windows, units).flatten(0, 1)
+    return key.argsort(dim=-1, stable=True)
+
+
 class MessagePassing(nn.Module):
     """Eq. 6. The messages are linear, so their sum needs one sparse product and no tensor per edge."""
 
@@ -71,11 +81,13 @@ class MessagePassing(nn.Module):
 class BNMamba(nn.Module):
     def __init__(self, config: BrainMambaConfig) -> None:
         super().__init__()
-        self.messages = nn.ModuleList(MessagePassing(config) for _ in range(config.layers))
+        passes = config.layers * (config.messages != "none")
+        self.messages = nn.ModuleList(MessagePassing(config) for _ in range(passes))
         self.scans = nn.ModuleList(NormedMamba(config) for _ in range(config.layers))
 
     def forward(self, tokens: Tensor, graphs: Graphs, order: Tensor) -> Tensor:
         """Eq. 7, on graphs × units × width."""
-        for messages, scan in zip(self.messages, self.scans, strict=True):
-            tokens = messages(tokens, graphs) + scan_in_order(scan, tokens, order[:, None])
+        for layer, scan in enumerate(self.scans):
+            local = self.messages[layer](tokens, graphs) if self.messages else tokens
+            tokens = local + scan_in_order(scan, tokens, order[:, None])
         return tokens

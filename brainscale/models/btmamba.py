@@ -1,12 +1,19 @@
 """BTMamba, the time series encoder (BrainMamba, section 4.2)."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from brainscale.config.model import BrainMambaConfig
+from brainscale.models.frontend import Inputs
 from brainscale.models.inputs import Batch
-from brainscale.models.sequences import NormedMamba, masked_mean
+from brainscale.models.sequences import NormedMamba, recomputed
+
+# In values of tokens: a block of units, and the most whose activations are all kept.
+BLOCK_VALUES = {"cpu": 2**18, "cuda": 2**27}
+KEPT_VALUES = {"cpu": 2**22, "cuda": 2**28}
 
 
 def patches(series: Tensor, size: int) -> Tensor:
@@ -24,36 +31,56 @@ class CrossVariateMLP(nn.Module):
 
     def __init__(self, units: int, config: BrainMambaConfig) -> None:
         super().__init__()
-        self.residual = config.mixer_residual
+        self.residual = config.mixer == "residual"
         self.down = nn.Linear(units, config.bottleneck)
         self.up = nn.Linear(config.bottleneck, units, bias=False)
         if self.residual:
             nn.init.zeros_(self.up.weight)
 
-    def forward(self, batch: Batch) -> Tensor:
-        signal, present = batch.masked_signal().mT, batch.present[:, None, None]
-        centred = (signal - masked_mean(signal, present, -1)[..., None]) * present
-        normed = centred * torch.rsqrt(masked_mean(centred.square(), present, -1)[..., None] + 1e-5)
-        mixed = self.up(F.gelu(self.down(normed))) * present * batch.in_time[:, None, :, None]
-        return (mixed + signal if self.residual else mixed).mT
+    def forward(self, inputs: Inputs, batch: Batch) -> Tensor:
+        hidden = F.gelu(self.down(inputs.across.mT)) * batch.in_time[:, None, :, None]
+        mixed = self.up(hidden).mT * batch.present[:, None, :, None]
+        return inputs.signal + mixed if self.residual else mixed
+
+
+class VariateEncoder(nn.Module):
+    """Scans each unit's patches, a block of units at a time. Where the blocks are many, the backward pass
+    computes each again, so memory holds the activations of one block and not of the whole brain."""
+
+    def __init__(self, patch: int, config: BrainMambaConfig) -> None:
+        super().__init__()
+        self.patch, self.pooling = patch, config.pooling
+        self.token_values = config.width * config.layers
+        self.embed = nn.Linear(patch, config.width)
+        self.scans = nn.ModuleList(NormedMamba(config) for _ in range(config.layers))
+
+    def _encode(self, series: Tensor, identity: Tensor | None, weights: Tensor) -> Tensor:
+        tokens = self.embed(patches(series, self.patch))
+        if identity is not None:
+            tokens = tokens + identity[:, None]
+        for scan in self.scans:
+            tokens = tokens + scan(tokens.flatten(0, 2)).view_as(tokens)
+        return (tokens * weights).sum(3)
+
+    def forward(self, series: Tensor, identity: Tensor | None, mask: Tensor) -> Tensor:
+        if self.pooling == "last":
+            mask = mask & (mask.cumsum(3) == mask.sum(3, keepdim=True))
+        weights = mask / mask.sum(3, keepdim=True).to(series.dtype)
+        per_unit = series.shape[:2].numel() * mask.shape[3] * self.token_values
+        block, kept = BLOCK_VALUES[series.device.type], KEPT_VALUES[series.device.type]
+        blocks = series.split(size := max(1, block // per_unit), 2)
+        identities = [None] * len(blocks) if identity is None else identity.split(size)
+        encode = partial(recomputed, self._encode) if per_unit * series.shape[2] > kept else self._encode
+        return torch.cat([encode(*each, weights) for each in zip(blocks, identities, strict=True)], 2)
 
 
 class BTMamba(nn.Module):
     def __init__(self, units: int, patch: int, config: BrainMambaConfig) -> None:
         super().__init__()
-        self.patch, self.pooling = patch, config.pooling
-        self.mixer = CrossVariateMLP(units, config)
-        self.embed = nn.Linear(patch, config.width)
-        self.scans = nn.ModuleList(NormedMamba(config) for _ in range(config.layers))
+        self.mixer = CrossVariateMLP(units, config) if config.mixer != "none" else None
+        self.variates = VariateEncoder(patch, config)
 
-    def forward(self, batch: Batch, identity: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Each unit's encoding in each window, and the tokens of its patches."""
-        tokens = self.embed(patches(self.mixer(batch), self.patch))
-        if identity is not None:
-            tokens = tokens + identity[:, None]
-        for scan in self.scans:
-            tokens = tokens + scan(tokens.flatten(0, 2)).view_as(tokens)
-        mask = patch_mask(batch, self.patch)
-        if self.pooling == "last":
-            mask = mask & (mask.cumsum(3) == mask.sum(3, keepdim=True))
-        return masked_mean(tokens, mask, 3), tokens
+    def forward(self, inputs: Inputs, batch: Batch, identity: Tensor | None) -> Tensor:
+        """Batch × windows × units × width."""
+        series = self.mixer(inputs, batch) if self.mixer else inputs.signal
+        return self.variates(series, identity, patch_mask(batch, self.variates.patch))

@@ -1,29 +1,22 @@
-"""Pearson correlations inside the models: connection profiles and dynamic connectivity."""
+"""Pearson correlations inside the models: static and dynamic."""
 
 import torch
 from torch import Tensor
 
-from brainscale.models.inputs import Anatomy, Batch
+from brainscale.models.anatomy import Anatomy
+from brainscale.models.inputs import Batch
 from brainscale.models.sequences import masked_mean
 
 # A series that varies by less than this share of its size is constant, up to float32 rounding.
 _ROUNDING = 1e-6
 
 
-def _unit_length(series: Tensor, mask: Tensor) -> Tensor:
+def unit_length(series: Tensor, mask: Tensor) -> Tensor:
     """Centred and scaled along the last axis, so that dot products are correlations. Zero where constant."""
     centred = (series - masked_mean(series, mask, -1)[..., None]) * mask
     length = centred.norm(dim=-1, keepdim=True)
     varies = length > _ROUNDING * series.norm(dim=-1, keepdim=True)
     return centred * varies / torch.where(varies, length, 1)
-
-
-def profiles(batch: Batch, anatomy: Anatomy) -> Tensor:
-    """Each unit's correlation with each component: batch × windows × units × components."""
-    with torch.autocast(batch.signal.device.type, enabled=False):
-        signal, mask = batch.masked_signal(), batch.in_time[:, None, None]
-        pooled, _ = anatomy.pool(signal, batch.present)
-        return _unit_length(signal, mask) @ _unit_length(pooled, mask).mT
 
 
 def dynamic_connectivity(batch: Batch, anatomy: Anatomy, window: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -33,11 +26,11 @@ def dynamic_connectivity(batch: Batch, anatomy: Anatomy, window: int) -> tuple[T
     A sample shorter than the window has one frame, over all of it.
     """
     with torch.autocast(batch.signal.device.type, enabled=False):
-        pooled, has_units = anatomy.pool(batch.masked_signal(), batch.present)
+        pooled, has_units = anatomy.components(batch.masked_signal(), batch.present)
         window, windows = min(window, pooled.shape[-1]), pooled.shape[1]
         observed = batch.in_time.unfold(1, window, 1)
         frames = (
-            _unit_length(pooled.unfold(-1, window, 1), observed[:, None, None]).transpose(2, 3).flatten(1, 2)
+            unit_length(pooled.unfold(-1, window, 1), observed[:, None, None]).transpose(2, 3).flatten(1, 2)
         )
         complete = observed.all(-1)
         complete[:, 0] = True

@@ -6,6 +6,7 @@ components × components × frames × channels tensor is never formed.
 """
 
 import math
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from brainscale.config.model import FSTMambaConfig
 from brainscale.models.mamba import SelectiveSSM
-from brainscale.models.rope import rope, sym_rope
+from brainscale.models.rope import rope, sinusoids, sym_rope
 from brainscale.models.sequences import masked_mean, scan_in_order, valid_first
 
 
@@ -36,18 +37,18 @@ def _compact(order: Tensor, valid: Tensor) -> Tensor:
     return valid_first(order.expand(len(valid), -1, -1), valid[:, None].expand(-1, len(order), -1))
 
 
-def connectivity_orders(cells: Tensor, step: int | None) -> list[Tensor]:
+def connectivity_orders(cells: Tensor, step: int | None, config: FSTMambaConfig) -> list[Tensor]:
     """The forward, backward and component-specific scans, as indices of the flattened matrix.
 
     With a step, CVR rolls the matrix by it, and CVA makes a sequence of the rows r that share r mod step.
     """
     size = cells.shape[1]
     rows = torch.arange(size * size, device=cells.device).view(size, size)
-    groups = rows.view(1, -1)
-    if step is not None:
+    if step and config.cvr:
         rows = rows.roll((step, step), (0, 1))
-        groups = rows.view(-1, step, size).transpose(0, 1).flatten(1)
-    return [_compact(order, cells.flatten(1)) for order in (groups, groups.flip(1), rows)]
+    groups = rows.view(-1, step if step and config.cva else 1, size).transpose(0, 1).flatten(1)
+    orders = [groups, groups.flip(1), rows][: 2 + config.component_scan]
+    return [_compact(order, cells.flatten(1)) for order in orders]
 
 
 def temporal_orders(frames: Tensor) -> list[Tensor]:
@@ -80,34 +81,45 @@ class Block(nn.Module):
 
     def __init__(self, width: int, config: FSTMambaConfig) -> None:
         super().__init__()
-        self.connectivity = MultiScanMamba(width, 3, config)
-        self.temporal = MultiScanMamba(width, 2, config)
+        self.connectivity = (
+            MultiScanMamba(width, 2 + config.component_scan, config)
+            if config.branches != "temporal"
+            else None
+        )
+        self.temporal = MultiScanMamba(width, 2, config) if config.branches != "connectivity" else None
 
     def forward(
         self, cells: Tensor, frames: Tensor, cell_orders: list[Tensor], frame_orders: list[Tensor]
     ) -> tuple[Tensor, Tensor]:
-        scanned = self.connectivity(cells.flatten(1, 2), cell_orders).view(cells.shape)
-        return cells + scanned, frames + self.temporal(frames, frame_orders)
+        if self.connectivity:
+            cells = cells + self.connectivity(cells.flatten(1, 2), cell_orders).view(cells.shape)
+        return cells, frames + self.temporal(frames, frame_orders) if self.temporal else frames
 
 
 class Stage(nn.Module):
     def __init__(self, depth: int, width: int, step: int, config: FSTMambaConfig) -> None:
         super().__init__()
-        self.step = step
+        self.step, self.config = step, config
         self.blocks = nn.ModuleList(Block(width, config) for _ in range(depth))
 
     def forward(self, cells: Tensor, frames: Tensor, masks: Masks) -> tuple[Tensor, Tensor]:
         """From the input's time mean and space mean to the map and the gate whose product is the output."""
         # CVA and CVR apply to every second block.
-        cell_orders = [connectivity_orders(masks.cells, step) for step in (None, self.step)]
+        cell_orders = [connectivity_orders(masks.cells, step, self.config) for step in (None, self.step)]
         frame_orders, positions = temporal_orders(masks.frames), masks.frames.cumsum(1) - 1
-        cells, frames = sym_rope(cells), rope(frames, positions)
+        if self.config.positions == "symrope":
+            cells, frames = sym_rope(cells), rope(frames, positions)
+        elif self.config.positions == "absolute":
+            places = torch.arange(cells.shape[1] ** 2, device=cells.device).view(cells.shape[1:3])
+            cells, frames = cells + sinusoids(places, cells), frames + sinusoids(positions, frames)
         for index, block in enumerate(self.blocks):
             if index:
                 gate = frames.sigmoid()
                 cells, frames = cells * masks.over_frames(gate), gate * masks.over_cells(cells)
             cells, frames = block(cells, frames, cell_orders[index % 2], frame_orders)
-        return sym_rope(cells), rope(frames, positions, inverse=True).sigmoid()
+        if self.config.positions == "symrope" and self.config.unrope:
+            cells, frames = sym_rope(cells), rope(frames, positions, inverse=True)
+        return cells, frames.sigmoid()
 
 
 def quadrants(cells: Tensor) -> Tensor:
@@ -115,15 +127,21 @@ def quadrants(cells: Tensor) -> Tensor:
     return torch.cat([part for half in cells.chunk(2, 1) for part in half.chunk(2, 2)], -1)
 
 
+def neighbours(cells: Tensor) -> Tensor:
+    """Puts each 2 × 2 patch side by side, so that a linear map of them is a strided convolution."""
+    return torch.cat([cells[:, row::2, column::2] for row in (0, 1) for column in (0, 1)], -1)
+
+
 class ComponentMerging(nn.Linear):
     """Eq. 7, from a stage's map and gate to the two means of the next stage's input."""
 
-    def __init__(self, width: int, next_width: int) -> None:
+    def __init__(self, width: int, next_width: int, config: FSTMambaConfig) -> None:
         super().__init__(4 * width, next_width, bias=False)
+        self.gather = quadrants if config.merging == "components" else neighbours
 
     def forward(self, cells: Tensor, gate: Tensor, masks: Masks) -> tuple[Tensor, Tensor, Masks]:  # type: ignore[override]
-        merged, gate = quadrants(cells * masks.cells[..., None]), gate.repeat(1, 1, 4)
-        masks = Masks(quadrants(masks.cells[..., None]).any(-1), masks.frames)
+        merged, gate = self.gather(cells * masks.cells[..., None]), gate.repeat(1, 1, 4)
+        masks = Masks(self.gather(masks.cells[..., None]).any(-1), masks.frames)
         project = super().forward
         return project(merged * masks.over_frames(gate)), project(gate * masks.over_cells(merged)), masks
 
@@ -139,7 +157,7 @@ class FSTMamba(nn.Module):
         self.stages = nn.ModuleList(
             Stage(*sizes, config) for sizes in zip(config.depths, widths, config.steps, strict=True)
         )
-        self.merges = nn.ModuleList(map(ComponentMerging, widths, widths[1:]))
+        self.merges = nn.ModuleList(ComponentMerging(*pair, config) for pair in pairwise(widths))
         self.norm = nn.LayerNorm(widths[-1])
         if extra_channels:
             # At zero, training starts from the paper's model.

@@ -1,139 +1,194 @@
-"""The models that are fine-tuned. Each maps a batch to batch × outputs: logits, or one regressed value."""
+"""The models that are fine-tuned. Each maps a batch to logits, or to one regressed value."""
 
-import math
-from dataclasses import dataclass
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from brainscale.config.model import BrainMambaConfig, FSTMambaConfig
-from brainscale.models.brainmamba import BrainMamba, Encoder, Readout
-from brainscale.models.connectivity import dynamic_connectivity, profiles
+from brainscale.models.anatomy import Anatomy
+from brainscale.models.architecture import Architecture
+from brainscale.models.brainmamba import BrainMamba
+from brainscale.models.connectivity import dynamic_connectivity
+from brainscale.models.encoder import Encoder, Readout
+from brainscale.models.frontend import Frontend, Inputs
 from brainscale.models.fst_mamba import FSTMamba
-from brainscale.models.inputs import Anatomy, Batch, Shape
+from brainscale.models.inputs import Batch, Encoded
+from brainscale.models.readouts import LinearReadout, Shortcuts
 from brainscale.models.sequences import dropout
-
-# AdamW moves a weight by about the learning rate per step, which is slow for per-unit weights that start at
-# zero. Encodings get no such gain: all samples share most of them, so it would swing all outputs together.
-_INPUT_GAIN = 100.0
-# Correlations over fewer time points than this count for less.
-_RELIABLE_LENGTH = 200
+from brainscale.models.whitening import Average
 
 
-class UnitReadout(nn.Module):
-    """A linear readout with weights per unit, of low rank: each output weighs one feature over the units."""
+def freeze(module: nn.Module) -> None:
+    """Turns weights into buffers. They keep their names, and ZeRO, AdamW and checkpoints pass them by."""
+    for part in module.modules():
+        for name, parameter in list(part.named_parameters(recurse=False)):
+            delattr(part, name)
+            part.register_buffer(name, parameter.detach())
 
-    def __init__(self, units: int, width: int, rank: int) -> None:
+
+class Head(nn.Module):
+    """`describe` is the part that may be frozen, and `read` the part that always trains."""
+
+    shortcuts: Shortcuts
+
+    def __init__(self, architecture: Architecture, frontend: Frontend) -> None:
         super().__init__()
-        self.features = nn.Linear(width, rank, bias=False)
-        self.weight = nn.Parameter(torch.zeros(units, rank))
+        self.architecture, self.config, self.frontend = architecture, architecture.config, frontend
+        self.encoder = Encoder(self.config, frontend) if architecture.has_encoder else None
+        self.view_width = self.config.view_count * self.config.width
+        if self.encoder and architecture.mode != "full":
+            freeze(self.encoder)
 
-    def forward(self, values: Tensor) -> Tensor:
-        return (self.features(values) * self.weight).sum(1) / math.sqrt(values.shape[1])
+    @property
+    def is_frozen(self) -> bool:
+        return self.encoder is None or self.architecture.mode != "full"
 
-
-class InputReadout(nn.Module):
-    """A linear path around the encoder, from each unit's mean and from how its profile is unusual."""
-
-    typical: Tensor
-
-    def __init__(self, anatomy: Anatomy, rank: int) -> None:
-        super().__init__()
-        self.anatomy = anatomy
-        self.profile = UnitReadout(anatomy.units, anatomy.components, rank)
-        self.mean = nn.Linear(anatomy.units, rank, bias=False)
-        nn.init.zeros_(self.mean.weight)
-        # The mean profile of the training samples, which fine-tuning sets before its first step.
-        self.register_buffer("typical", torch.zeros(anatomy.units, anatomy.components))
-
-    def forward(self, batch: Batch) -> Tensor:
-        reliability = batch.present * (batch.lengths / _RELIABLE_LENGTH).clamp(max=1)[:, None]
-        unusual = (profiles(batch, self.anatomy).mean(1) - self.typical) * reliability[..., None]
-        means = batch.masked_signal().sum(-1).mean(1) / batch.lengths[:, None]
-        return self.profile(unusual) + self.mean(means) / math.sqrt(self.anatomy.units)
-
-
-class Output(nn.Linear):
-    """The last layer. A regression head learns a standardised target, and answers in its own scale."""
-
-    centre: Tensor
-    scale: Tensor
-
-    def __init__(self, width: int, outputs: int, centre: float, scale: float) -> None:
-        super().__init__(width, outputs)
-        self.register_buffer("centre", torch.tensor(centre, dtype=torch.float32))
-        self.register_buffer("scale", torch.tensor(scale, dtype=torch.float32))
-
-    def forward(self, features: Tensor) -> Tensor:
-        return super().forward(features).to(self.scale.dtype) * self.scale + self.centre
-
-
-@dataclass(frozen=True)
-class Architecture:
-    """All that is needed to build a model again, but for its anatomy and weights."""
-
-    model: str  # brainmamba or fst-mamba
-    shape: Shape
-    encoder: BrainMambaConfig | None
-    fst: FSTMambaConfig | None = None
-    outputs: int = 0  # none for the model that is pretrained
-    centre: float = 0.0
-    scale: float = 1.0
-
-    def build(self, anatomy: Anatomy) -> nn.Module:
-        if self.model == "fst-mamba":
-            return FSTMambaHead(self, anatomy)
-        assert self.encoder is not None
-        return (
-            BrainMambaHead(self, anatomy) if self.outputs else BrainMamba(self.encoder, anatomy, self.shape)
+    def describe(self, batch: Batch, inputs: Inputs | None = None) -> Encoded:
+        if batch.encoded is not None:
+            return batch.encoded
+        if self.is_frozen:  # not shuffled, so that a sample always has the same encoding
+            batch = replace(batch, seeds=None)
+        inputs = inputs or self.frontend(batch, self.encoder is not None)
+        views, order = (
+            inputs.signal.new_zeros(len(batch.lengths), 0, 0, 0),
+            batch.neighbours[:, 0, :0, 0].long(),
         )
+        if self.encoder:
+            views, order = self.encoder(inputs, batch, self.frontend.anatomy)
+        return Encoded(views.flatten(2), order, inputs.means.mean(1), inputs.tangent.mean(1))
 
-    def output(self, width: int) -> Output:
-        return Output(width, self.outputs, self.centre, self.scale)
-
-
-class BrainMambaHead(nn.Module):
-    def __init__(self, architecture: Architecture, anatomy: Anatomy) -> None:
-        super().__init__()
-        config = architecture.encoder
-        assert config is not None
-        width, rank, self.dropout = config.width, config.readout_rank, config.dropout
-        self.encoder = Encoder(config, anatomy, architecture.shape)
-        self.readout = Readout(config)
-        self.fusion = nn.Sequential(nn.Linear(2 * width, 2 * width), nn.GELU(), nn.Linear(2 * width, width))
-        self.unit_readout = UnitReadout(anatomy.units, 3 * width, rank) if rank else None
-        self.input_readout = InputReadout(anatomy, rank) if rank else None
-        self.output = architecture.output(width + 2 * rank)
+    def read(self, encoded: Encoded, batch: Batch) -> Tensor:
+        raise NotImplementedError
 
     def forward(self, batch: Batch) -> Tensor:
-        encoding = self.encoder(batch)
-        views = dropout(torch.cat([encoding.network, encoding.series], -1), self.dropout, batch, "views")
-        fused = self.fusion(views) * batch.present[..., None]  # Eq. 9
-        features = [self.readout(fused, encoding.order, batch.present)]
-        if self.unit_readout is not None and self.input_readout is not None:
-            features.append(self.unit_readout(torch.cat([fused, views], -1)))
-            features.append(_INPUT_GAIN * self.input_readout(batch))
-        return self.output(torch.cat(features, -1))
+        return self.read(self.describe(batch), batch)
+
+    def _answer(self, output: Tensor, encoded: Encoded, batch: Batch) -> Tensor:
+        total = sum(self.shortcuts(encoded, batch.present), output.to(encoded.means.dtype))
+        return total * self.architecture.scale + self.architecture.centre
+
+    def _output(self, width: int) -> nn.Linear:
+        output = nn.Linear(width, self.architecture.outputs)
+        if self.shortcuts:  # which would otherwise spend their first steps on cancelling its noise
+            nn.init.zeros_(output.weight), nn.init.zeros_(output.bias)
+        return output
+
+    def standardise(self, average: Average) -> None:
+        """Fits the centre and scale of the linear readouts."""
+
+        def moments(batch: Batch) -> Tensor:
+            given = self.shortcuts.inputs(self.describe(batch), batch.present).values()
+            values = torch.cat([each.flatten() for each, _ in given]).double()
+            counted = torch.cat([rows[..., None].expand_as(each).flatten() for each, rows in given])
+            return torch.stack([counted, values * counted, values.square() * counted])
+
+        if not self.shortcuts:
+            return
+        readouts = {name: each for name, each in self.shortcuts.items() if isinstance(each, LinearReadout)}
+        parts = average(moments).split([each.centre.numel() for each in readouts.values()], 1)
+        for (name, readout), part in zip(readouts.items(), parts, strict=True):
+            mean, square = (part[1:] / part[0].clamp(min=1e-9)).view(2, *readout.centre.shape)
+            readout.standardise(mean, square, self.shortcuts.lengths(self.frontend)[name])
 
 
-class FSTMambaHead(nn.Module):
+def _fusion(views: int, width: int) -> nn.Module:
+    """Eq. 9."""
+    return nn.Sequential(nn.Linear(views, 2 * width), nn.GELU(), nn.Linear(2 * width, width))
+
+
+class BrainMambaHead(Head):
+    def __init__(self, architecture: Architecture, frontend: Frontend) -> None:
+        super().__init__(architecture, frontend)
+        config = self.config
+        self.shortcuts = Shortcuts(
+            frontend, config, architecture.outputs, config.unit_readout, config.linear_path
+        )
+        self.fusion, self.readout = _fusion(self.view_width, config.width), Readout(config)
+        self.output = self._output(config.width)
+        if architecture.mode == "frozen":
+            freeze(self.readout)
+
+    def _fused(self, encoded: Encoded, batch: Batch) -> tuple[Tensor, Tensor]:
+        views = dropout(encoded.views, self.config.dropout, batch, "views")
+        units = self.fusion(views) * batch.present[..., None]
+        return self.readout(units, encoded.order, batch.present), units
+
+    def read(self, encoded: Encoded, batch: Batch) -> Tensor:
+        return self._answer(self.output(self._fused(encoded, batch)[0]), encoded, batch)
+
+    def embed(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The brain's encoding, and each unit's."""
+        return self._fused(self.describe(batch), batch)
+
+
+class LinearProbe(Head):
+    """A linear map of the frozen encodings and of nothing else, which measures the encoder."""
+
+    def __init__(self, architecture: Architecture, frontend: Frontend) -> None:
+        super().__init__(architecture, frontend)
+        self.shortcuts = Shortcuts(frontend, self.config, architecture.outputs, views=True, inputs=False)
+        self.bias = nn.Parameter(torch.zeros(architecture.outputs))
+
+    def read(self, encoded: Encoded, batch: Batch) -> Tensor:
+        return self._answer(self.bias, encoded, batch)
+
+    def embed(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        views = self.describe(batch).views
+        return views.sum(1) / batch.present.sum(1, keepdim=True), views
+
+
+class UnitAnomalyHead(Head):
+    """Batch × units: the logit that each unit is anomalous."""
+
+    def __init__(self, architecture: Architecture, frontend: Frontend) -> None:
+        super().__init__(architecture, frontend)
+        self.shortcuts = Shortcuts(frontend, self.config, 1, views=False, inputs=False)
+        linear = architecture.mode == "probe"
+        self.fusion = nn.Identity() if linear else _fusion(self.view_width, self.config.width)
+        self.output = self._output(self.view_width if linear else self.config.width)
+
+    def read(self, encoded: Encoded, batch: Batch) -> Tensor:
+        return self._answer(self.output(self.fusion(encoded.views))[..., 0], encoded, batch)
+
+    def embed(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        units = self.fusion(self.describe(batch).views) * batch.present[..., None]
+        return units.sum(1) / batch.present.sum(1, keepdim=True), units
+
+
+class FSTMambaHead(Head):
     """FST-Mamba on the dFNC of the pooled units, and on the encoder's pooled encodings if there is one."""
 
-    def __init__(self, architecture: Architecture, anatomy: Anatomy) -> None:
-        super().__init__()
-        config = architecture.fst
-        assert config is not None
-        shape, encoder = architecture.shape, architecture.encoder
-        self.anatomy = anatomy
-        self.window = max(2, min(config.window, shape.shortest // 2))
-        self.fst = FSTMamba(config, 2 * encoder.width if encoder else 0)
-        self.output = architecture.output(config.widths[-1])
-        self.encoder = Encoder(encoder, anatomy, shape) if encoder else None
+    def __init__(self, architecture: Architecture, frontend: Frontend) -> None:
+        super().__init__(architecture, frontend)
+        fst = architecture.fst
+        assert fst is not None
+        self.window = max(2, min(fst.window, architecture.shape.shortest // 2))
+        self.shortcuts = Shortcuts(
+            frontend, self.config, architecture.outputs, False, self.config.linear_path
+        )
+        self.fst = FSTMamba(fst, self.view_width if self.encoder else 0)
+        self.output = self._output(fst.widths[-1])
 
-    def forward(self, batch: Batch) -> Tensor:
-        extra = None
-        if self.encoder is not None:
-            encoding = self.encoder(batch)
-            views = torch.cat([encoding.network, encoding.series], -1)
-            extra = self.anatomy.pool(views[:, None], batch.present)[0][:, 0]
-        return self.output(self.fst(*dynamic_connectivity(batch, self.anatomy, self.window), extra))
+    def connectivity(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        return dynamic_connectivity(batch, self.frontend.anatomy, self.window)
+
+    def _brain(self, encoded: Encoded, batch: Batch, connectivity: tuple[Tensor, ...] | None) -> Tensor:
+        pool = self.frontend.anatomy.components
+        extra = pool(encoded.views[:, None], batch.present)[0][:, 0] if self.encoder else None
+        return self.fst(*connectivity or self.connectivity(batch), extra)
+
+    def read(self, encoded: Encoded, batch: Batch, connectivity: tuple[Tensor, ...] | None = None) -> Tensor:
+        return self._answer(self.output(self._brain(encoded, batch, connectivity)), encoded, batch)
+
+    def embed(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        encoded = self.describe(batch)
+        return self._brain(encoded, batch, None), encoded.views
+
+
+def build(architecture: Architecture, anatomy: Anatomy) -> BrainMamba | Head:
+    frontend = Frontend(architecture.config, anatomy, architecture.shape)
+    if architecture.model == "pretrained":
+        return BrainMamba(architecture.config, frontend)
+    brainmamba = LinearProbe if architecture.mode == "probe" else BrainMambaHead
+    heads = {"brainmamba": brainmamba, "fst-mamba": FSTMambaHead, "unit-anomaly": UnitAnomalyHead}
+    return heads[architecture.model](architecture, frontend)

@@ -1,14 +1,28 @@
-"""What the models are given: a batch of samples, and the fixed layout of the units."""
+"""What the models are given: a batch of samples."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from brainscale.features.components import anchor_distances, components
+
+class Encoded(NamedTuple):
+    """All that a head reads from the encoder and its front end. What the model has no use for is empty."""
+
+    views: Tensor  # batch × units × the views' widths
+    order: Tensor  # batch × units
+    means: Tensor  # batch × units
+    tangent: Tensor  # batch × regions × (bands · regions)
+
+
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """From pinned memory, a copy to a GPU does not make the host wait."""
+    if device.type == "cpu" or tensor.device.type != "cpu":
+        return tensor.to(device)
+    return tensor.pin_memory().to(device, non_blocking=True)
 
 
 @dataclass(frozen=True)
@@ -18,6 +32,7 @@ class Batch:
     present: Tensor  # batch × units; False for a missing unit
     lengths: Tensor  # batch; the time points before the padding
     seeds: tuple[int, ...] | None = None  # one per sample while training, else None
+    encoded: Encoded | None = None  # from a frozen encoder, where it was computed beforehand
 
     @classmethod
     def of(cls, samples: Sequence[Any], seeds: tuple[int, ...] | None = None) -> Self:
@@ -33,7 +48,9 @@ class Batch:
 
     def to(self, device: torch.device) -> Self:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
-        moved: dict[str, Any] = {k: v.to(device) for k, v in values.items() if isinstance(v, Tensor)}
+        moved: dict[str, Any] = {k: sent(v, device) for k, v in values.items() if isinstance(v, Tensor)}
+        if self.encoded is not None:
+            moved["encoded"] = Encoded(*(sent(part, device) for part in self.encoded))
         return replace(self, **moved)
 
     @property
@@ -50,51 +67,4 @@ class Batch:
         assert self.seeds is not None
         generators = (np.random.default_rng([seed, *purpose.encode()]) for seed in self.seeds)
         noise = np.stack([generator.random(shape, np.float32) for generator in generators])
-        return torch.from_numpy(noise).to(self.signal.device)
-
-
-@dataclass(frozen=True)
-class Shape:
-    """What a model needs to know of its training samples."""
-
-    windows: int
-    shortest: int
-    longest: int
-
-
-class Anatomy(nn.Module):
-    """Each unit's system, component and positional encoding, saved with the weights."""
-
-    system: Tensor
-    component: Tensor
-    position_code: Tensor
-
-    def __init__(self, system: Tensor, component: Tensor, position_code: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("system", system)
-        self.register_buffer("component", component)
-        self.register_buffer("position_code", position_code)
-        self.units, self.systems, self.components = (
-            len(system),
-            int(system.max()) + 1,
-            int(component.max()) + 1,
-        )
-
-    @classmethod
-    def of(cls, positions: np.ndarray, systems: Sequence[str], component_count: int, anchors: int) -> Self:
-        system = np.unique(np.asarray(systems, str), return_inverse=True)[1]
-        return cls(
-            torch.from_numpy(system),
-            torch.from_numpy(components(positions, system, component_count)),
-            torch.from_numpy(anchor_distances(positions, system, anchors)).float(),
-        )
-
-    def pool(self, values: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
-        """Each component's mean over its present units, and whether it has any.
-
-        values: batch × windows × units × features. Returns the same for components, and batch × components.
-        """
-        members = nn.functional.one_hot(self.component, self.components).T * present[:, None].to(values.dtype)
-        counts = members.sum(-1)
-        # A product, because scattered sums on a GPU do not repeat.
-        return (members / counts.clamp(min=1)[..., None])[:, None] @ values, counts > 0
+        return sent(torch.from_numpy(noise), self.signal.device)

@@ -1,4 +1,4 @@
-"""FST-Mamba's rotary position codes."""
+"""FST-Mamba's position codes."""
 
 import torch
 from torch import Tensor
@@ -8,6 +8,13 @@ _BASE = 10_000.0
 
 def _frequencies(count: int, like: Tensor) -> Tensor:
     return _BASE ** -(torch.arange(count, dtype=like.dtype, device=like.device) / count)
+
+
+def sinusoids(positions: Tensor, like: Tensor) -> Tensor:
+    """The absolute code of Vaswani et al. (2017), with as many channels as `like`."""
+    like = like.to(torch.promote_types(like.dtype, torch.float32))
+    angles = positions[..., None] * _frequencies(like.shape[-1] // 2, like)
+    return torch.stack([angles.sin(), angles.cos()], -1).flatten(-2)
 
 
 def rope(tokens: Tensor, positions: Tensor, inverse: bool = False) -> Tensor:

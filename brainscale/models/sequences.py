@@ -1,7 +1,10 @@
 """Masks and scan orders. A causal scan ignores what comes last, so that is where masked tokens go."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from brainscale.config.model import BrainMambaConfig
 from brainscale.models.inputs import Batch
@@ -39,13 +42,20 @@ def dropout(values: Tensor, rate: float, batch: Batch, purpose: str) -> Tensor:
     return values * (batch.uniform(purpose, *values.shape[1:]) >= rate) / (1 - rate)
 
 
+def recomputed(function: Callable[..., Tensor], *tensors: Tensor | None) -> Tensor:
+    """Keeps only the arguments for the backward pass, which then runs `function` again."""
+    if not torch.is_grad_enabled():
+        return function(*tensors)
+    return checkpoint(function, *tensors, use_reentrant=False, preserve_rng_state=False)
+
+
 class NormedMamba(nn.Module):
     """Eq. 5 of BrainMamba: a Mamba block on normalised tokens."""
 
     def __init__(self, config: BrainMambaConfig) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(config.width)
-        self.mamba = Mamba(config.width, config.state, expand=config.expand)
+        self.mamba = Mamba(config.width, config.state, expand=config.expand, selective=config.selective)
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.mamba(self.norm(tokens))

@@ -26,9 +26,14 @@ _ID_COLUMNS = ("participant_id", "subject_id", "sub_id", "subject", "participant
 _VARIANTS = ("space", "res", "den", "echo", "desc", "part")
 
 
-def find_recordings(dataset: bids.Dataset, source: Source) -> tuple[Selection, list[str]]:
-    """One row of text per recording, and the names of the columns that describe participants."""
-    matches = _first_parts(bids.match(dataset.root, source.recordings))
+def find_recordings(
+    dataset: bids.Dataset, source: Source, named: dict[str, dict[str, str]] | None = None
+) -> tuple[Selection, list[str]]:
+    """One row of text per recording, and the names of the columns that describe participants.
+
+    `named` has the fields of files that the user gave one by one, in place of the pattern's matches.
+    """
+    matches = _first_parts(named or bids.match(dataset.root, source.recordings))
     if not matches:
         raise UserError(
             f"source.recordings: no files match {source.recordings} under {dataset.root}. "

@@ -24,19 +24,25 @@ class Selection(NamedTuple):
     failures: dict[str, str]
 
 
-def _passes(cells: pd.Series, conditions: list[str]) -> pd.Series:
+def passing(cells: pd.Series, conditions: list[str], origin: str) -> pd.Series:
     """A cell must meet every comparison, and equal one of the plain values if there are any."""
     key = bids.subject_key if cells.name == "subject" else label_key
     keys, passes, plain = cells.map(key, na_action="ignore"), cells.notna(), []
     for condition in conditions:
         if bound := re.fullmatch(r"([<>]=?)\s*(.*)", condition):
-            limit = numbers(pd.Series([bound[2]], [cells.name], name="the limit"), "source.where,").iloc[0]
-            passes &= _COMPARISONS[bound[1]](numbers(cells, "source.where, for"), limit)
+            limit = numbers(pd.Series([bound[2]], [cells.name], name="the limit"), f"{origin},").iloc[0]
+            passes &= _COMPARISONS[bound[1]](numbers(cells, f"{origin}, for"), limit)
         elif condition.startswith("!="):
             passes &= keys != key(condition[2:].strip())
         else:
             plain.append(key(condition))
-    return passes & keys.isin(plain) if plain else passes
+    passes = passes & keys.isin(plain) if plain else passes
+    if not passes.any():
+        raise UserError(
+            f"{origin}: no recording has {cells.name} {', '.join(conditions)}. "
+            f"Its values include {', '.join(map(str, cells.dropna().unique()[:8]))}."
+        )
+    return passes
 
 
 def select(table: pd.DataFrame, source: Source, dataset: bids.Dataset) -> Selection:
@@ -59,12 +65,7 @@ def select(table: pd.DataFrame, source: Source, dataset: bids.Dataset) -> Select
                 raise UserError(next(iter(failures.values())))
             table = table.assign(**{MOTION: [motion[path] for path in table.path]})
         cells = require_column(table, name, "source.where").set_axis(table.path)
-        passes = _passes(cells, conditions)
-        if not passes.any():
-            raise UserError(
-                f"source.where: no recording has {name} {', '.join(conditions)}. "
-                f"Its values include {', '.join(map(str, cells.dropna().unique()[:8]))}."
-            )
+        passes = passing(cells, conditions, "source.where")
         left_out |= {
             path: f"source.where: {name} is {cell}"
             for path, cell in cells[~passes].astype(object).fillna("blank").items()

@@ -21,10 +21,11 @@ def _space(path: str) -> str | None:
     )
 
 
-def check_spaces(spec: Spec, catalogue: pd.DataFrame) -> None:
+def common_space(spec: Spec, catalogue: pd.DataFrame, of_units: str | None = None) -> str | None:
+    """The one space that the recordings and the units declare, if they declare any."""
     recordings = {bids.entities(path).get("space", spec.source.space) for path in catalogue.path}
     images = [spec.units.mask, *(spec.units.atlas or ()), spec.units.systems]
-    units = {_space(path) for path in images if path} - {None}
+    units = {of_units, *(_space(path) for path in images if path)} - {None}
     spaces = {name.casefold(): name for name in {*recordings, *units, spec.source.space} if name}
     if any(name.startswith("mni152") and name != _ANY_MNI.casefold() for name in spaces):
         spaces.pop(_ANY_MNI.casefold(), None)
@@ -48,3 +49,4 @@ def check_spaces(spec: Spec, catalogue: pd.DataFrame) -> None:
             "mask or atlas cannot fit them all. brainscale never registers images, so use their outputs in "
             "a template's space."
         )
+    return next(iter(spaces.values()), None)

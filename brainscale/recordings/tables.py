@@ -169,4 +169,4 @@ def to_tsv(table: pd.DataFrame) -> bytes:
 def from_tsv(data: bytes) -> pd.DataFrame:
     """Reads what `to_tsv` wrote, as text."""
     table = pd.read_csv(io.BytesIO(data), sep="\t", dtype="str", keep_default_na=False)
-    return table.apply(lambda cells: cells.str.replace(r"^'(?=[=@+-])", "", regex=True))
+    return table.apply(lambda cells: cells.str.replace(r"^'(?=\s*[=@+-])", "", regex=True))

@@ -3,12 +3,30 @@
 import json
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from brainscale import storage
 from brainscale.errors import DamagedError
 
 FORMAT, FORMAT_VERSION = "brainscale-checkpoint", 1
+
+
+class Block(NamedTuple):
+    parameter: str
+    offset: int
+    count: int  # type: ignore[assignment]
+    start: int  # in the file
+    checksum: str = ""
+
+    def end(self, kinds: int) -> int:
+        return self.start + 4 * kinds * self.count
+
+
+def check_header(url: str, entry: dict[str, Any]) -> None:
+    size, checksum = entry["header"]
+    storage.read_checked(url, checksum, 0, size)
+    if storage.info(url)["size"] != entry["size"]:
+        raise DamagedError(f"{url} has the wrong size")
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,22 @@ import pandas as pd
 from brainscale import storage
 from brainscale.config.job import Job
 from brainscale.errors import DamagedError
-from brainscale.inference.model_config import read_config
+from brainscale.inference.model_config import read_config, require_config
 from brainscale.runs.checkpoint_folder import CheckpointFolder
 from brainscale.runs.lease import Lease
+from brainscale.shards.cohorts import Cohorts
+from brainscale.shards.store import open_store
 
 PRETRAIN = "pretrain"
+
+
+def derived_seed(*keys: int | str) -> int:
+    return int(storage.digest(keys)[:15], 16)
+
+
+def fold_folders(output: str) -> list[str]:
+    """The runs of `split.test: all`."""
+    return [storage.join(output, name) for name in storage.names(output) if name.startswith("fold-")]
 
 
 def stage_names(job: Job) -> list[str]:
@@ -22,10 +33,10 @@ def stage_names(job: Job) -> list[str]:
 
 
 def stage_settings(job: Job, stage: str) -> dict[str, Any]:
-    """The part of the job that decides a stage's result."""
-    settings = job.model_dump(mode="json", include={"seed", "split", "model"})
-    head = job.finetune.get(stage.removeprefix("finetune/")) if stage != PRETRAIN else None
-    if job.pretrain is not None and (head is None or job.starts_pretrained(head)):
+    """The part of the job that decides a stage's result, but for the split, whose folds can be subjects."""
+    head = job.head(stage.removeprefix("finetune/")) if stage != PRETRAIN else None
+    settings = job.model_dump(mode="json", include={"seed"} if head and head.init_url else {"seed", "model"})
+    if job.pretrain is not None and (head is None or head.init == "pretrained"):
         settings["pretrain"] = job.pretrain.settings()
     if head is not None:
         settings["finetune"] = {stage.removeprefix("finetune/"): head.settings()}
@@ -53,8 +64,7 @@ class Run:
     """All that a worker needs. Its locations are absolute."""
 
     job: Job
-    store_url: str
-    fingerprint: str
+    stores: list[tuple[str, str]]  # each one's URL and fingerprint
     split: pd.DataFrame | None
     lease: Lease
 
@@ -63,7 +73,18 @@ class Run:
 
     def settings(self, stage: str) -> dict[str, Any]:
         members = None if self.split is None else storage.digest(self.split.to_numpy().tolist())
-        return stage_settings(self.job, stage) | {"store": self.fingerprint, "split.tsv": members}
+        return stage_settings(self.job, stage) | {
+            "store": "+".join(fingerprint for _, fingerprint in self.stores),
+            "split.tsv": members,
+        }
+
+    def start_of(self, stage: str) -> dict[str, str]:
+        """What tells the model that a head starts from. A checkpoint holds none of its frozen weights."""
+        url = None if stage == PRETRAIN else self.job.head(stage.removeprefix("finetune/")).init_url
+        return {"init": require_config(url)["checksums"]["model.safetensors"]} if url else {}
+
+    def data(self) -> Cohorts:
+        return Cohorts([open_store(*store) for store in self.stores])
 
 
 # The stages that each run still has to train.

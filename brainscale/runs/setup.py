@@ -6,6 +6,7 @@ from contextlib import suppress
 from importlib.metadata import version
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import yaml
 
@@ -15,10 +16,13 @@ from brainscale.config.loading import differences, redacted
 from brainscale.config.spec import Spec
 from brainscale.errors import UserError
 from brainscale.evaluation import splits
+from brainscale.evaluation.covariates import read_covariates
 from brainscale.evaluation.targets import read_target
+from brainscale.inference.membership import seen_in_test
+from brainscale.inference.model_config import check_modality, check_rates, require_config
 from brainscale.recordings.tables import from_tsv, to_tsv
-from brainscale.runs.run import Run, recorded_settings, stage_names, stage_settings
-from brainscale.shards.plan import Plan
+from brainscale.runs.run import Run, fold_folders, is_finished, recorded_settings, stage_names, stage_settings
+from brainscale.shards.cohorts import Cohorts
 from brainscale.shards.store import Store, open_store
 
 log = logging.getLogger(__name__)
@@ -47,11 +51,7 @@ def recorded_job(output: str) -> dict[str, Any] | None:
         raise UserError(
             f"output: the run would overwrite {url}, which brainscale did not write. Use another folder."
         )
-    folders = [
-        output,
-        *(storage.join(output, name) for name in storage.names(output) if name.startswith("fold-")),
-    ]
-    return recorded if any(begun_stages(folder) for folder in folders) else None
+    return recorded if any(begun_stages(folder) for folder in [output, *fold_folders(output)]) else None
 
 
 def begun_stages(output: str) -> dict[str, dict[str, Any]]:
@@ -69,20 +69,31 @@ def _content(spec: dict[str, Any]) -> dict[str, Any]:
     return {"data": spec | {"store": None, "source": spec["source"] | {"root": None, "allow_failures": None}}}
 
 
-def pinned_store(job: Job, recorded: dict[str, Any]) -> Store | None:
-    """The store version that a run began with, or None if its spec has to build it again."""
+def pinned_stores(job: Job, recorded: dict[str, Any]) -> list[Store | None]:
+    """The store versions that a run began with, or None for one that its spec has to build again."""
     now = redacted(job.model_dump(mode="json"))
     for key in ("seed", "split"):
         refuse_changes(job.output, differences(recorded[key], now[key], key))
-    if isinstance(job.data, Spec) and isinstance(recorded["data"], dict):
-        refuse_changes(job.output, differences(_content(recorded["data"]), _content(now["data"])))
-    url = job.data.store if isinstance(job.data, Spec) else job.data
-    fingerprint = recorded["provenance"]["store"]
+    before, after = (
+        [data] if not isinstance(data, list) else data for data in (recorded["data"], now["data"])
+    )
+    refuse_changes(job.output, differences(len(before), len(after), "the number of stores in data"))
+    return [
+        _pinned_store(job.output, source.store if isinstance(source, Spec) else source, *rest)
+        for source, *rest in zip(
+            job.sources, recorded["provenance"]["store"].split("+"), before, after, strict=True
+        )
+    ]
+
+
+def _pinned_store(output: str, url: str, fingerprint: str, before: Any, now: Any) -> Store | None:
+    if isinstance(now, dict) and isinstance(before, dict):
+        refuse_changes(output, differences(_content(before), _content(now)))
     if not storage.exists(storage.join(storage.absolute(url), f"versions/{fingerprint}.json")):
         return None
     store = open_store(url, fingerprint)
-    if isinstance(job.data, Spec) and not isinstance(recorded["data"], dict):
-        refuse_changes(job.output, differences(_content(store.manifest["spec"]), _content(now["data"])))
+    if isinstance(now, dict) and not isinstance(before, dict):
+        refuse_changes(output, differences(_content(store.spec), _content(now)))
     log.info(f"This run keeps store version {fingerprint}. Changed recordings or labels need a new output.")
     return store
 
@@ -94,7 +105,7 @@ def _recorded_split(output: str) -> pd.DataFrame | None:
     return None
 
 
-def jobs_by_fold(job: Job, data: Plan | Store) -> list[tuple[Job, pd.DataFrame | None]]:
+def jobs_by_fold(job: Job, data: Cohorts) -> list[tuple[Job, pd.DataFrame | None]]:
     """The job and its split, or one for each fold with `test: all`. Raises for any head that cannot train."""
     targets = {
         name: read_target(name, head, data.samples, data.participant_columns)
@@ -115,12 +126,40 @@ def jobs_by_fold(job: Job, data: Plan | Store) -> list[tuple[Job, pd.DataFrame |
     for each, table in result:
         parts = splits.partition(each.split, table, data.samples)
         for name, target in targets.items():
-            splits.check_head(name, target, parts, data.samples)
+            splits.head_parts(each, name, target, parts, data.samples)
+            read_covariates(name, each.head(name), data.samples)
+            if (url := each.head(name).init_url) and not is_finished(
+                storage.join(each.output, "finetune", name)
+            ):
+                _check_start(f"finetune.{name}.init", url, each, data, parts)
         for stage, settings in begun_stages(each.output).items():
             if stage in stage_names(each):
-                trained = {key: value for key, value in settings.items() if key not in ("store", "split.tsv")}
+                trained = {
+                    key: value for key, value in settings.items() if key not in ("store", "split.tsv", "init")
+                }
                 refuse_changes(each.output, differences(trained, stage_settings(each, stage)))
     return result
+
+
+def _check_start(key: str, url: str, job: Job, data: Cohorts, parts: dict[str, np.ndarray]) -> None:
+    """Whether a head can start from another run's model, and be tested fairly."""
+    try:
+        config = require_config(url)
+        if not config["architecture"]["has_encoder"]:
+            raise UserError(f"{url} is FST-Mamba alone. Name a model that has a BrainMamba encoder.")
+        if "fmri" in (data.modality, config["spec"]["modality"]):  # EEG and MEG may serve each other
+            check_modality(config, url, data.modality)
+        check_rates(
+            config, url, data.recordings.path.tolist(), data.recordings.repetition_time.to_numpy(float)
+        )
+        if job.split and (seen := seen_in_test(config["seen"], data, job.split, parts)):
+            raise UserError(
+                f"{url} was trained on {len(seen)} test subject(s), such as {seen[0]}, so the test would not "
+                "be fair. Pretrain without them. If they are other people, give each study its own "
+                "source.dataset."
+            )
+    except UserError as error:
+        raise UserError(f"{key}: {error}") from error
 
 
 def _fold_job(job: Job, fold: str) -> Job:
@@ -135,10 +174,12 @@ def check_unchanged(run: Run) -> None:
     """The store and the split's members, which are known only once the store is there."""
     for stage, settings in begun_stages(run.job.output).items():
         if stage in stage_names(run.job):
-            refuse_changes(run.job.output, differences(settings, run.settings(stage)))
+            # A finished head no longer needs the model that it started from.
+            start = {} if is_finished(run.url(stage)) else run.start_of(stage)
+            refuse_changes(run.job.output, differences(settings, run.settings(stage) | start))
 
 
-def record(job: Job, store: Store, split: pd.DataFrame | None) -> None:
+def record(job: Job, store: Cohorts, split: pd.DataFrame | None) -> None:
     provenance = {"store": store.fingerprint, "versions": {name: version(name) for name in _LIBRARIES}}
     resolved = redacted(job.model_dump(mode="json")) | {"provenance": provenance}
     text = yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True)

@@ -20,7 +20,8 @@ from brainscale.recordings.catalogue import find_recordings
 from brainscale.recordings.events import read_events
 from brainscale.recordings.formats.common import Header, Units
 from brainscale.recordings.recording import Recording, describe, find_files
-from brainscale.recordings.spaces import check_spaces
+from brainscale.recordings.selection import Selection
+from brainscale.recordings.spaces import common_space
 from brainscale.recordings.systems import given_systems
 from brainscale.recordings.tables import find_column, typed
 from brainscale.shards.sampling import cut
@@ -73,8 +74,20 @@ class Plan:
 
 def plan_store(spec: Spec) -> Plan:
     dataset = bids.Dataset(storage.absolute(spec.source.root))
-    (catalogue, unselected, unreadable), participant_columns = find_recordings(dataset, spec.source)
-    units, known = _define_units(dataset, spec, catalogue), _known_headers(spec)
+    selection, participant_columns = find_recordings(dataset, spec.source)
+    units = _define_units(dataset, spec, selection.table)
+    return plan_samples(spec, dataset, selection, participant_columns, units, _known_headers(spec))
+
+
+def plan_samples(
+    spec: Spec,
+    dataset: bids.Dataset,
+    selection: Selection,
+    participant_columns: list[str],
+    units: Units,
+    known: Callable[[str], Header | None],
+) -> Plan:
+    catalogue, unselected, unreadable = selection
 
     def plan_one(row: dict[str, Any]) -> tuple[Entry, pd.DataFrame] | str:
         try:
@@ -123,8 +136,7 @@ def _define_units(dataset: bids.Dataset, spec: Spec, catalogue: pd.DataFrame) ->
             "Narrow the pattern."
         )
     formats.check_keys(family, spec, path)
-    if family in ("volumes", "surfaces"):
-        check_spaces(spec, catalogue)
+    space = common_space(spec, catalogue) if family in ("volumes", "surfaces") else None
     errors = []
     for row in catalogue.head(_CANDIDATES).to_dict("records"):
         try:
@@ -138,7 +150,7 @@ def _define_units(dataset: bids.Dataset, spec: Spec, catalogue: pd.DataFrame) ->
     if len(repeated := units.table.name[units.table.name.duplicated()]):
         raise UserError(f"units: two are named {repeated.iloc[0]}. Give each its own name.")
     systems = complete_systems(positions_of(units.table), given_systems(spec, units))
-    return replace(units, table=units.table.assign(system=systems))
+    return replace(units, table=units.table.assign(system=systems), space=space)
 
 
 def header_url(spec: Spec, identity: str) -> str:

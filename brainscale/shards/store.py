@@ -44,14 +44,18 @@ class Store:
     def __init__(self, url: str, manifest: dict[str, Any]) -> None:
         self.url, self.manifest = url, manifest
         self.fingerprint: str = manifest["fingerprint"]
+        self.spec: dict[str, Any] = manifest["spec"]
+        self.modality: str = manifest["modality"]
         self.participant_columns: list[str] = manifest["participant_columns"]
         self.units, self.recordings, self.samples = map(self._table, ("units", "recordings", "samples"))
         self._places = [self.samples[name].array for name in ("key", "shard", "offset", "size", "checksum")]
 
-    def _table(self, name: str) -> pd.DataFrame:
+    def table_bytes(self, name: str) -> bytes:
         entry = self.manifest["tables"][name]
-        data = storage.read_checked(storage.join(self.url, entry["path"]), entry["checksum"])
-        return pd.read_parquet(io.BytesIO(data))
+        return storage.read_checked(storage.join(self.url, entry["path"]), entry["checksum"])
+
+    def _table(self, name: str) -> pd.DataFrame:
+        return pd.read_parquet(io.BytesIO(self.table_bytes(name)))
 
     def __len__(self) -> int:
         return len(self.samples)

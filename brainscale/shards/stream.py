@@ -5,6 +5,7 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from brainscale.shards.cohorts import Cohorts
 from brainscale.shards.sample import Sample
 from brainscale.shards.store import Store
 
@@ -14,7 +15,7 @@ _THREADS = 32
 class Stream:
     """Holds at most `read_ahead` groups of samples beyond the current one, and `cache_bytes` of past ones."""
 
-    def __init__(self, store: Store, read_ahead: int, cache_bytes: int) -> None:
+    def __init__(self, store: Store | Cohorts, read_ahead: int, cache_bytes: int) -> None:
         self.store, self._read_ahead, self._room = store, read_ahead, cache_bytes
         self._cache: OrderedDict[int, Sample] = OrderedDict()
         self._lock = threading.Lock()

@@ -97,7 +97,9 @@ def shard_recording(task: Task, entry: Entry, device: str | None = None) -> dict
         if task.spec.zarr:
             name = _write_array(task.spec.store, signal)
             storage.write_json(array_receipt, {"array": name})
-    places = _write_tars(task.spec.store, _samples(task, entry, signal, device))
+    samples = zip(cut_samples(task, entry, signal, device), entry.spans, strict=True)
+    parts = (encode(sample, {"recording": recording.path, "start": span.start}) for sample, span in samples)
+    places = _write_tars(task.spec.store, parts)
     receipt = {"array": name, "missing_units": int((~signal.any(1)).sum()), "samples": places}
     storage.write_json(tar_receipt, receipt)
     return receipt
@@ -123,7 +125,7 @@ def _write_array(store_url: str, signal: np.ndarray) -> str:
     return name
 
 
-def _samples(task: Task, entry: Entry, signal: np.ndarray, device: str | None) -> Iterator[bytes]:
+def cut_samples(task: Task, entry: Entry, signal: np.ndarray, device: str | None = None) -> Iterator[Sample]:
     from brainscale.features.graphs import nearest_neighbours
 
     k, present = task.spec.graph.neighbours, np.asarray(signal.any(1))
@@ -131,8 +133,7 @@ def _samples(task: Task, entry: Entry, signal: np.ndarray, device: str | None) -
     for key, span in zip(entry.sample_keys(), entry.spans, strict=True):
         windows = span.cut(signal)
         graphs = [nearest_neighbours(each, k, device) if whole is None else whole for each in windows]
-        sample = Sample(key, windows, np.stack(graphs), present)
-        yield encode(sample, {"recording": entry.recording.path, "start": span.start})
+        yield Sample(key, windows, np.stack(graphs), present)
 
 
 def _write_tars(store_url: str, parts: Iterator[bytes]) -> list[dict[str, Any]]:

@@ -139,11 +139,11 @@ def publish(url: str, plan: Plan, receipts: list[dict[str, Any]]) -> Store:
         "recordings": plan.recordings.join(pd.DataFrame(receipts, columns=["array", "missing_units"])),
         "samples": plan.samples.join(places),
     }
+    files = {(name, "parquet"): frame.to_parquet(index=False) for name, frame in frames.items()}
     tables = {}
-    for name, frame in frames.items():
-        data = frame.to_parquet(index=False)
+    for (name, extension), data in (files | {("lookup", "npz"): plan.units.lookup_bytes()}).items():
         checksum = storage.checksum(data)
-        tables[name] = {"path": f"tables/{name}-{checksum}.parquet", "checksum": checksum}
+        tables[name] = {"path": f"tables/{name}-{checksum}.{extension}", "checksum": checksum}
         if not storage.exists(storage.join(url, tables[name]["path"])):
             storage.write(storage.join(url, tables[name]["path"]), data)
     spec = redacted(plan.spec.model_dump(mode="json"))
@@ -151,6 +151,8 @@ def publish(url: str, plan: Plan, receipts: list[dict[str, Any]]) -> Store:
         "tables": tables,
         "participant_columns": plan.participant_columns,
         "modality": plan.units.modality,
+        "family": plan.entries[0].recording.family,
+        "space": plan.units.space,
     }
     # Where the data lies is no part of what it is.
     fingerprint = storage.digest(

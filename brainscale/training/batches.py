@@ -1,24 +1,24 @@
 """Which samples a step takes, and how they are dealt to ranks and micro-batches."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import tee
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from brainscale import storage
-from brainscale.models.inputs import Batch
+from brainscale.models.inputs import Batch, Encoded, sent
+from brainscale.runs.run import derived_seed
 from brainscale.shards.sample import Sample
 from brainscale.shards.stream import Stream
 from brainscale.training.ranks import Ranks
 
-
-def derived_seed(*keys: int | str) -> int:
-    return int(storage.digest(keys)[:15], 16)
+# Gives the corrupted sample and its anomalous units. The seed is None outside training.
+Corrupt = Callable[[Sample, int | None], tuple[Sample, np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -71,13 +71,22 @@ class MicroBatch:
     batch: Batch
     indices: np.ndarray  # in the store; -1 for padding
     weights: Tensor  # 1 over the global batch's count; 0 for padding
+    anomalous: Tensor | None = None  # batch × units
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What a head adds to the samples."""
+
+    corrupt: Corrupt | None = None
+    encodings: dict[int, Encoded] | None = None  # of a batch of one, by the store's index
 
 
 def deal(
-    draws: Iterable[Draw], stream: Stream, layout: Layout, ranks: Ranks
+    draws: Iterable[Draw], stream: Stream, layout: Layout, ranks: Ranks, extras: Extras
 ) -> Iterator[tuple[Draw, list[MicroBatch]]]:
     """This rank's micro-batches of each draw. The next are put together while these are in use."""
-    batches, thread = _micro_batches(draws, stream, layout, ranks), ThreadPoolExecutor(1, "batches")
+    batches, thread = _micro_batches(draws, stream, layout, ranks, extras), ThreadPoolExecutor(1, "batches")
     try:
         coming = thread.submit(next, batches, None)
         while ready := coming.result():
@@ -88,7 +97,7 @@ def deal(
 
 
 def _micro_batches(
-    draws: Iterable[Draw], stream: Stream, layout: Layout, ranks: Ranks
+    draws: Iterable[Draw], stream: Stream, layout: Layout, ranks: Ranks, extras: Extras
 ) -> Iterator[tuple[Draw, list[MicroBatch]]]:
     first, size = ranks.rank * layout.per_rank, layout.micro_batch_size
     draws, ahead = tee(draws)
@@ -98,22 +107,43 @@ def _micro_batches(
         indices = np.full(layout.per_rank, -1)
         indices[: len(samples)] = draw.indices[first : first + layout.per_rank]
         samples += [blank] * (layout.per_rank - len(samples))
-        micro_batches = []
-        for start in range(0, layout.per_rank, size):
-            batch, own = Batch.of(samples[start : start + size]), indices[start : start + size]
-            if draw.seed is not None:
-                batch = replace(
-                    batch, seeds=tuple(derived_seed(draw.seed, first + start + i) for i in range(size))
-                )
-            weights = torch.tensor((own >= 0) / len(draw.indices), dtype=torch.float32, device=ranks.device)
-            micro_batches.append(MicroBatch(batch.to(ranks.device), own, weights))
-        yield draw, micro_batches
+        seeds = [
+            None if draw.seed is None else derived_seed(draw.seed, first + i) for i in range(len(samples))
+        ]
+        parts = (slice(start, start + size) for start in range(0, layout.per_rank, size))
+        yield (
+            draw,
+            [
+                _stacked(samples[p], indices[p], seeds[p], len(draw.indices), extras, ranks.device)
+                for p in parts
+            ],
+        )
+
+
+def _stacked(
+    samples: list[Sample],
+    indices: np.ndarray,
+    seeds: list[Any],
+    count: int,
+    extras: Extras,
+    device: torch.device,
+) -> MicroBatch:
+    anomalous = None
+    if extras.corrupt:
+        samples, marks = map(list, zip(*map(extras.corrupt, samples, seeds), strict=True))
+        anomalous = sent(torch.from_numpy(np.stack(marks)), device)
+    batch = Batch.of(samples, None if seeds[0] is None else tuple(seeds))
+    if known := extras.encodings:
+        rows = (known[index] if index >= 0 else next(iter(known.values())) for index in indices.tolist())
+        batch = replace(batch, encoded=Encoded(*map(torch.cat, zip(*rows, strict=True))))
+    weights = sent(torch.tensor((indices >= 0) / count, dtype=torch.float32), device)
+    return MicroBatch(batch.to(device), indices, weights, anomalous)
 
 
 def _blank(stream: Stream) -> Sample:
     """Fills the places of weight zero, so that every rank makes the same calls."""
     store = stream.store
-    spec, units = store.manifest["spec"], len(store.units)
+    spec, units = store.spec, len(store.units)
     rows = spec["windows"]["per_sample"], units
     signal = np.zeros((*rows, store.samples.length.min()), np.float32)
     return Sample(

@@ -12,7 +12,7 @@ from brainscale import storage
 from brainscale.config.job import Stage
 from brainscale.errors import BrainscaleError, DamagedError
 from brainscale.runs import metrics
-from brainscale.runs.checkpoint_folder import CheckpointFolder
+from brainscale.runs.checkpoint_folder import CheckpointFolder, check_header
 from brainscale.runs.lease import Lease
 from brainscale.training import rank_files
 from brainscale.training.engine import Engine
@@ -102,8 +102,12 @@ class Checkpoints:
     def _read(self, step: int, manifest: dict[str, Any]) -> None:
         files = {self._folder.url(step, name): entry for name, entry in manifest["files"].items()}
         for url in list(files)[self._ranks.rank :: self._ranks.size]:
-            rank_files.check_header(url, files[url])
+            check_header(url, files[url])
         rank_files.read_into(self._shares()[0], files, manifest["kinds"])
+
+    @property
+    def best_step(self) -> int | None:
+        return self._best.found["step"] if self._best and self._best.found else None
 
     def offer_as_best(self, step: int, loss: float) -> None:
         if self._best is not None:

@@ -12,10 +12,12 @@ from torch import Tensor, nn
 
 from brainscale.config.compute import Compute
 from brainscale.config.job import Stage
+from brainscale.models.btmamba import VariateEncoder
 from brainscale.models.fst_mamba import Block
 from brainscale.models.inputs import Batch
 from brainscale.models.sequences import NormedMamba
 from brainscale.training.batches import Layout
+from brainscale.training.optimizer import parameter_groups
 from brainscale.training.ranks import Ranks
 from brainscale.training.shares import MOMENTS, Share, adopt, assemble, share_of, stepped_tensors
 
@@ -27,7 +29,7 @@ deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 _BUCKET_VALUES = 2**26
 # Gathered as one under ZeRO-3, which saves a collective for each of their small layers.
-_LEAVES = (NormedMamba, Block)
+_LEAVES = (NormedMamba, Block, VariateEncoder)
 
 
 class _Autocast(nn.Module):
@@ -40,15 +42,6 @@ class _Autocast(nn.Module):
     def forward(self, batch: Batch) -> Any:
         with torch.autocast(batch.signal.device.type, torch.bfloat16, enabled=self.enabled):
             return self.model(batch)
-
-
-def parameter_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
-    """Matrices decay. Biases, norms, `D` and `A_log` do not."""
-    decayed: list[nn.Parameter] = []
-    spared: list[nn.Parameter] = []
-    for name, parameter in model.named_parameters():
-        (decayed if parameter.ndim > 1 and not name.endswith("A_log") else spared).append(parameter)
-    return [{"params": decayed, "weight_decay": weight_decay}, {"params": spared, "weight_decay": 0.0}]
 
 
 class Engine:
@@ -74,7 +67,7 @@ class Engine:
             },
         }
         set_z3_leaf_modules(model, list(_LEAVES), raise_if_not_found=False)
-        self._optimizer = torch.optim.AdamW(parameter_groups(model, stage.weight_decay), stage.lr, fused=True)
+        self._optimizer = torch.optim.AdamW(parameter_groups(model, stage), stage.lr, fused=True)
         module = _Autocast(model, compute.precision == "bf16")
         self._engine = deepspeed.initialize(model=module, optimizer=self._optimizer, config=config)[0]
         # AdamW would make its state at the first step, too late for a checkpoint to be read into it.
@@ -87,7 +80,7 @@ class Engine:
 
     def set_learning_rate(self, rate: float) -> None:
         for group in self._optimizer.param_groups:
-            group["lr"] = rate
+            group["lr"] = rate * group["lr_factor"]
 
     def backward(self, loss: Tensor) -> None:
         """Takes one micro-batch's part of the global loss, and updates the weights after the last."""
@@ -123,9 +116,9 @@ class Engine:
 
     def weights(self) -> dict[str, Tensor]:
         """The model's whole state dict on rank 0, and nothing on the others."""
+        saved = self.model.state_dict().keys()
         weights = {
-            name: buffer.to("cpu", copy=True)
-            for name, buffer in self.model.named_buffers(remove_duplicate=False)
+            name: buffer.to("cpu", copy=True) for name, buffer in self.model.named_buffers() if name in saved
         }
         for name, share in self.shares().items():
             whole = assemble(share, "value", self.shapes[name], self.ranks)

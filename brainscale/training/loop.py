@@ -11,8 +11,9 @@ import torch
 
 from brainscale.config.job import Stage
 from brainscale.errors import BrainscaleError
+from brainscale.models.inputs import sent
 from brainscale.runs.metrics import Line
-from brainscale.training.batches import Draw, MicroBatch, evaluation_draws, training_draws
+from brainscale.training.batches import Draw, Layout, MicroBatch, evaluation_draws, training_draws
 from brainscale.training.checkpoints import Checkpoints
 from brainscale.training.engine import Engine
 from brainscale.training.objectives import Objective
@@ -41,8 +42,13 @@ class Course:
     train: np.ndarray
     validation: np.ndarray
     validate_every: int
+    layout: Layout
     source: Callable[[Iterable[Draw]], Iterator[tuple[Draw, list[MicroBatch]]]]
     keys: Callable[[np.ndarray], Iterable[str]]
+
+    def is_over(self, step: int, best_step: int | None) -> bool:
+        waited = 0 if best_step is None else (step - best_step) // self.validate_every
+        return step >= self.steps or waited >= (getattr(self.stage, "patience", None) or math.inf)
 
 
 def learning_rate(stage: Stage, step: int, steps: int) -> float:
@@ -55,7 +61,7 @@ def learning_rate(stage: Stage, step: int, steps: int) -> float:
 
 
 def train(course: Course, engine: Engine, checkpoints: Checkpoints, monitor: Monitor, steps: range) -> int:
-    """Takes `steps`, or fewer if a stop is requested, and checkpoints the last one. Returns its number."""
+    """Takes `steps`, or fewer if it is stopped, and checkpoints the last one. Returns its number."""
     stage, ranks = course.stage, engine.ranks
     batches = course.source(training_draws(course.train, stage.batch_size, course.seed, steps))
     lines: list[Line] = []
@@ -68,7 +74,8 @@ def train(course: Course, engine: Engine, checkpoints: Checkpoints, monitor: Mon
         engine.set_learning_rate(rate := learning_rate(stage, step, course.steps))
         terms = course.objective(engine, micro_batches)
         # One collective carries the losses, the wait and the request to stop.
-        own = torch.stack([*terms.values(), *terms["loss"].new_tensor([waited, monitor.stop_requested()])])
+        flags = sent(torch.tensor([waited, monitor.stop_requested()]), ranks.device)
+        own = torch.stack([*terms.values(), *flags])
         *losses, waited, stopping = ranks.sum(own).tolist()
         line: Line = {"step": step, **dict(zip(terms, losses, strict=True)), "lr": rate}
         line["grad_norm"] = engine.gradient_norm()
@@ -88,6 +95,7 @@ def train(course: Course, engine: Engine, checkpoints: Checkpoints, monitor: Mon
         lines.append(line)
         monitor.report(course.name, course.steps, line)
         milestone = any(every and step % every == 0 for every in (stage.checkpoint_every, stage.keep_every))
+        stopping = stopping or course.is_over(step, checkpoints.best_step)
         if milestone or stopping or step == steps[-1]:
             checkpoints.save(step, lines)
             lines, written = [], time.monotonic()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from brainscale.config.model import BrainMambaConfig
 from brainscale.models.brainmamba import Views
-from brainscale.models.inputs import Batch
+from brainscale.models.inputs import Batch, sent
 from brainscale.models.sequences import masked_mean
 from brainscale.training.batches import MicroBatch
 from brainscale.training.ranks import Ranks
@@ -28,26 +28,63 @@ class Learner(Protocol):
 Objective = Callable[[Learner, list[MicroBatch]], dict[str, Tensor]]
 
 
-def supervised(values: np.ndarray, scale: float | None) -> Objective:
-    """Cross-entropy, or with a scale the squared error of the standardised target."""
-
+def supervised(losses_of: Callable[[Tensor, MicroBatch], Tensor]) -> Objective:
     def objective(learner: Learner, micro_batches: list[MicroBatch]) -> dict[str, Tensor]:
         total = torch.zeros((), device=learner.ranks.device)
         for micro in micro_batches:
             outputs = learner(micro.batch)
             assert isinstance(outputs, Tensor)
-            truth = outputs.new_tensor(np.where(micro.indices >= 0, values[micro.indices], 0))
-            if scale is None:
-                losses = F.cross_entropy(outputs, truth.long(), reduction="none")
-            else:
-                losses = ((outputs[:, 0] - truth) / scale).square()
-            loss = losses @ micro.weights
+            loss = losses_of(outputs, micro) @ micro.weights
             if torch.is_grad_enabled():
                 learner.backward(loss)
             total += loss.detach()
         return {"loss": total}
 
     return objective
+
+
+def _of_samples(values: np.ndarray, micro: MicroBatch, like: Tensor) -> Tensor:
+    return sent(
+        torch.from_numpy(np.where(micro.indices >= 0, values[micro.indices], 0)).to(like.dtype), like.device
+    )
+
+
+def regression(values: np.ndarray, scale: float) -> Objective:
+    """The squared error of the standardised target."""
+    return supervised(
+        lambda outputs, micro: ((outputs[:, 0] - _of_samples(values, micro, outputs)) / scale).square()
+    )
+
+
+def classification(values: np.ndarray, weights: np.ndarray, margin: float | None) -> Objective:
+    """Cross-entropy, or the squared distance from logits in which the right class leads by `margin`.
+
+    With far more features than samples, cross-entropy heeds only the samples nearest the boundary.
+    """
+
+    def losses_of(logits: Tensor, micro: MicroBatch) -> Tensor:
+        truth, classes = _of_samples(values, micro, logits).long(), logits.shape[1]
+        if margin is None:
+            losses = F.cross_entropy(logits, truth, reduction="none")
+        else:
+            wanted = (truth[:, None] == torch.arange(classes, device=truth.device)).to(
+                logits.dtype
+            ) - 1 / classes
+            losses = (logits / margin - wanted).square().sum(1)
+        return losses * _of_samples(weights, micro, logits)
+
+    return supervised(losses_of)
+
+
+def unit_anomalies() -> Objective:
+    def losses_of(logits: Tensor, micro: MicroBatch) -> Tensor:
+        assert micro.anomalous is not None
+        losses = F.binary_cross_entropy_with_logits(
+            logits, micro.anomalous.to(logits.dtype), reduction="none"
+        )
+        return masked_mean(losses, micro.batch.present, 1)
+
+    return supervised(losses_of)
 
 
 def contrastive_losses(
@@ -61,7 +98,9 @@ def contrastive_losses(
         "bvud,nvd->bnvu", F.normalize(units, dim=-1), F.normalize(summaries.flip(1), dim=-1)
     )
     logits = (similarity / temperature).masked_fill(~real[:, None, None], torch.finfo(units.dtype).min)
-    picked = logits.log_softmax(1)[torch.arange(len(own)), own].where(real[own, None, None], 0)
+    picked = logits.log_softmax(1)[torch.arange(len(own), device=own.device), own].where(
+        real[own, None, None], 0
+    )
     return -masked_mean(picked, chosen[:, None], 2).sum(1)
 
 

@@ -6,29 +6,18 @@ A block is up to `_BLOCK_VALUES` consecutive elements of one parameter, once for
 import json
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from brainscale import storage
-from brainscale.errors import DamagedError
+from brainscale.runs.checkpoint_folder import Block
 from brainscale.training.shares import Share
 
 # A rank that loads another layout reads at most this much too many, at each end of each share.
 _BLOCK_VALUES = 2**18
 _READ_THREADS = 8
-
-
-class Block(NamedTuple):
-    parameter: str
-    offset: int
-    count: int  # type: ignore[assignment]
-    start: int  # in the file
-    checksum: str = ""
-
-    def end(self, kinds: int) -> int:
-        return self.start + 4 * kinds * self.count
 
 
 def pack(shares: dict[str, Share], kinds: list[str]) -> tuple[bytearray, list[Block]]:
@@ -63,13 +52,6 @@ def describe(data: bytearray, blocks: list[Block], kinds: list[str]) -> dict[str
         "header": [header, storage.checksum(view[:header])],
         "blocks": [b._replace(checksum=storage.checksum(view[b.start : b.end(len(kinds))])) for b in blocks],
     }
-
-
-def check_header(url: str, entry: dict[str, Any]) -> None:
-    size, checksum = entry["header"]
-    storage.read_checked(url, checksum, 0, size)
-    if storage.info(url)["size"] != entry["size"]:
-        raise DamagedError(f"{url} has the wrong size")
 
 
 def _overlapping(

@@ -1,43 +1,49 @@
 """What each worker does: pretraining and each head, from set-up to the exported model."""
 
 import logging
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
 from brainscale import storage
 from brainscale.config.job import Stage
-from brainscale.evaluation.scores import at_level, prediction_table, score
-from brainscale.evaluation.splits import partition
+from brainscale.evaluation.corruption import tested_samples
+from brainscale.evaluation.splits import head_parts, partition
 from brainscale.evaluation.targets import Target, read_target
 from brainscale.features.components import positions_of
-from brainscale.inference.model_folder import load_model, save_model
-from brainscale.models.connectivity import profiles
-from brainscale.models.heads import Architecture, BrainMambaHead
-from brainscale.models.inputs import Anatomy, Shape
+from brainscale.inference import membership
+from brainscale.inference.model_config import rate_range
+from brainscale.inference.model_folder import Trained, save_model
+from brainscale.inference.transfer import carry_over
+from brainscale.models.anatomy import Anatomy
+from brainscale.models.architecture import Architecture, sized
+from brainscale.models.heads import Head, build
+from brainscale.models.inputs import Encoded
 from brainscale.recordings.tables import to_tsv
-from brainscale.runs import metrics
-from brainscale.runs.run import PRETRAIN, Run, Work, is_finished
-from brainscale.shards.store import open_store
+from brainscale.runs import comparisons, metrics
+from brainscale.runs.comparisons import Parts
+from brainscale.runs.run import PRETRAIN, Run, Work, derived_seed, is_finished
+from brainscale.shards.cohorts import sample_form
 from brainscale.shards.stream import Stream
-from brainscale.training.batches import Layout, deal, derived_seed, evaluation_draws
+from brainscale.training.batches import Extras, Layout, deal, evaluation_draws
 from brainscale.training.checkpoints import BestWeights, Checkpoints
 from brainscale.training.engine import Engine
 from brainscale.training.loop import Course, Monitor, train
-from brainscale.training.objectives import Objective, self_supervised, supervised
+from brainscale.training.objectives import Objective, self_supervised
+from brainscale.training.passes import Passes
 from brainscale.training.ranks import Ranks
+from brainscale.training.tasks import head_task, shape_of
 
 log = logging.getLogger(__name__)
 
 # Pretraining's validation loss is only logged, so it need not read a large split whole.
 _PRETRAIN_VALIDATION_BATCHES = 16
-_TYPICAL_SAMPLES = 256
 
 
 def run_stages(work: Work, max_steps: int | None, ranks: Ranks, monitor: Monitor) -> None:
@@ -58,13 +64,13 @@ def run_stages(work: Work, max_steps: int | None, ranks: Ranks, monitor: Monitor
 class Worker:
     def __init__(self, run: Run, max_steps: int | None, ranks: Ranks, monitor: Monitor) -> None:
         self.run, self.job, self.max_steps, self.ranks, self.monitor = run, run.job, max_steps, ranks, monitor
-        self.store = store = open_store(run.store_url, run.fingerprint)
-        self.stream = Stream(store, self.job.compute.read_ahead, self.job.compute.cache_mb * 2**20)
-        self.parts = partition(self.job.split, run.split, store.samples)
-        lengths = store.samples.length.iloc[self.parts["train"]]
-        self.shape = Shape(
-            store.manifest["spec"]["windows"]["per_sample"], int(lengths.min()), int(lengths.max())
-        )
+        self.data, compute = run.data(), run.job.compute
+        self.stream = Stream(self.data, compute.read_ahead, compute.cache_mb * 2**20)
+        self.passes = Passes(self.stream, ranks, self.job.seed, compute.precision == "bf16")
+        self.parts = partition(self.job.split, run.split, self.data.samples)
+        self.shape = shape_of(self.data, self.parts["train"])
+        # The newest frozen encodings and the encoder that gave them, for the heads that share it.
+        self._encodings: tuple[str, dict[int, Encoded]] = "", {}
 
     def pretrain(self) -> None:
         stage = self.job.pretrain
@@ -72,139 +78,159 @@ class Worker:
         # Shuffled, so that a batch's negatives come from other recordings, as they do in training.
         validation = np.random.default_rng(self.job.seed).permutation(self.parts["validation"])
         parts = self.parts | {"validation": validation[: _PRETRAIN_VALIDATION_BATCHES * stage.batch_size]}
-        course = self._course(
-            PRETRAIN, stage, self_supervised(self.job.model), parts, stage.steps, stage.validate_every
-        )
-        architecture = Architecture("brainmamba", self.shape, self.job.model)
-        with self._trained(course, architecture, pretrained=False) as engine:
+        architecture = Architecture("pretrained", self.shape, sized(self.job.model, self.shape))
+        course = self._course(PRETRAIN, stage, self_supervised(self.job.model), parts, Extras())
+        initial = partial(self._initial, PRETRAIN, architecture)
+        model = initial().to(self.ranks.device)
+        model.frontend.fit(self.passes.average(parts["train"]))
+        with self._trained(course, model, initial) as engine:
             if engine:
-                self._export(course, architecture, engine, {})
+                self._export(course, architecture, engine, self._history(course.train, course.train, None))
 
     def finetune(self, folder: str) -> None:
-        name = folder.removeprefix("finetune/")
-        head, store = self.job.finetune[name], self.store
-        target = read_target(name, head, store.samples, store.participant_columns)
-        parts = {part: target.labelled(indices) for part, indices in self.parts.items()}
+        name, data = folder.removeprefix("finetune/"), self.data
+        head = self.job.head(name)
+        target = read_target(name, head, data.samples, data.participant_columns)
+        parts = head_parts(self.job, name, target, self.parts, data.samples)
         if unlabelled := int(np.isnan(target.values).sum()):
-            log.info(f"{folder} leaves out {unlabelled} sample(s) that have no {head.target}")
-        pretrained, values = self.job.starts_pretrained(head), target.values[parts["train"]]
-        architecture = Architecture(
-            head.model,
-            self.shape,
-            self.job.model if pretrained or head.model == "brainmamba" else None,
-            head.fst if head.model == "fst-mamba" else None,
-            *((len(target.classes),) if target.classes else (1, float(values.mean()), float(values.std()))),
+            log.info(f"{folder} leaves out {unlabelled} sample(s) that have no label or are not selected")
+        start = (
+            None if head.init == "scratch" else Trained.load(head.init_url or self.run.url(PRETRAIN, "model"))
         )
-        objective = supervised(target.values, None if target.classes else architecture.scale)
-        epoch = math.ceil(len(values) / head.batch_size)
-        course = self._course(folder, head, objective, parts, head.epochs * epoch, epoch)
-        with self._trained(course, architecture, pretrained) as engine:
+        config = start.architecture.config if start else sized(self.job.model, self.shape)
+        architecture, objective = head_task(head, target, parts["train"], config, self.shape)
+
+        def initial() -> tuple[Head, bool]:
+            """The model, and whether its whitening is fitted already."""
+            model = self._initial(folder, architecture)
+            if start is None:
+                return model, False
+            same = sample_form(start.config["spec"])["clean"] == sample_form(data.spec)["clean"]
+            transfer = carry_over(start, model, data.units, same)
+            log.info(f"{folder} {transfer.summary}")
+            return model, transfer.kept_whitening
+
+        model, fitted = initial()
+        model.to(self.ranks.device)
+        if not fitted:
+            model.frontend.fit(self.passes.average(parts["train"]))
+        if target.level == "unit":
+            extras = Extras(corrupt=partial(comparisons.corrupted, self.job, name))
+        else:
+            # Heads can share encodings only where nothing in the encoder was made for one of them.
+            shared = (
+                start.url
+                if start and fitted and start.architecture.shape.windows == self.shape.windows
+                else folder
+            )
+            extras = Extras(encodings=self._frozen(model, shared, np.concatenate(list(parts.values()))))
+        model.standardise(self.passes.average(parts["train"], extras.encodings))
+        course = self._course(folder, head, objective, parts, extras)
+        with self._trained(course, model, lambda: initial()[0]) as engine:
             if engine:
-                scores = self._test(course, engine, target, parts["test"]) if len(parts["test"]) else None
-                about = {"classes": target.classes, "unlabelled": unlabelled, "scores": scores}
-                self._export(course, architecture, engine, about)
+                if len(parts["test"]):
+                    self._test(course, engine, target, parts["test"])
+                used = np.concatenate([parts["train"], parts["validation"]])
+                about = self._history(used, np.concatenate([used, parts["test"]]), start)
+                about |= {"classes": target.classes, "positive": target.positive, "level": target.level}
+                self._export(course, architecture, engine, about | {"unlabelled": unlabelled})
 
-    def _layout(self, stage: Stage) -> Layout:
-        return Layout.of(stage.batch_size, self.ranks.size, self.job.compute.micro_batch_size)
+    def _frozen(self, model: Head, encoder: str, indices: np.ndarray) -> dict[int, Encoded] | None:
+        if self._encodings[0] != encoder:
+            self._encodings = encoder, {}
+        known, budget = self._encodings[1], self.job.compute.encodings_mb * 2**20
+        return known if model.is_frozen and self.passes.encode(model, indices, known, budget) else None
 
-    def _course(
-        self,
-        name: str,
-        stage: Stage,
-        objective: Objective,
-        parts: dict[str, np.ndarray],
-        steps: int,
-        validate_every: int,
-    ) -> Course:
-        source = partial(deal, stream=self.stream, layout=self._layout(stage), ranks=self.ranks)
-        seed, keys = derived_seed(self.job.seed, name), self.store.samples.key.take
+    def _course(self, name: str, stage: Stage, objective: Objective, parts: Parts, extras: Extras) -> Course:
+        layout = Layout.of(stage.batch_size, self.ranks.size, self.job.compute.micro_batch_size)
+        steps, validate_every = stage.schedule(len(parts["train"]))
         return Course(
             name,
             stage,
             steps,
-            seed,
+            derived_seed(self.job.seed, name),
             objective,
             parts["train"],
             parts["validation"],
             validate_every,
-            source,
-            keys,
+            layout,
+            partial(deal, stream=self.stream, layout=layout, ranks=self.ranks, extras=extras),
+            self.data.samples.key.take,
         )
 
-    def _model(self, course: Course, architecture: Architecture, pretrained: bool) -> nn.Module:
-        units, config = self.store.units, self.job.model
-        torch.manual_seed(course.seed)
-        model = architecture.build(
-            Anatomy.of(positions_of(units), units.system, config.components, config.anchors)
-        )
-        if pretrained:
-            for name, module in load_model(self.run.url(PRETRAIN, "model")).named_children():
-                if hasattr(model, name):
-                    model.get_submodule(name).load_state_dict(module.state_dict())
-        if isinstance(model, BrainMambaHead) and model.input_readout is not None:
-            model.input_readout.typical = self._typical_profile(course, model.encoder.anatomy)
-        return model
-
-    def _typical_profile(self, course: Course, anatomy: Anatomy) -> Tensor:
-        indices = np.random.default_rng(course.seed).permutation(course.train)[:_TYPICAL_SAMPLES]
-        total = torch.zeros(anatomy.units, anatomy.components, dtype=torch.float64, device=self.ranks.device)
-        anatomy.to(self.ranks.device)
-        for _, micro_batches in course.source(evaluation_draws(indices, course.stage.batch_size)):
-            for micro in micro_batches:  # a blank's profile is zero
-                total += profiles(micro.batch, anatomy).mean(1).sum(0, dtype=torch.float64)
-        return (self.ranks.sum(total) / len(indices)).float()
+    def _initial(self, name: str, architecture: Architecture) -> Any:
+        units, config = self.data.units, architecture.config
+        assert config.regions
+        torch.manual_seed(derived_seed(self.job.seed, name))
+        sizes = config.components, config.regions, config.anchors
+        return build(architecture, Anatomy.of(positions_of(units), units.system, *sizes))
 
     @contextmanager
     def _trained(
-        self, course: Course, architecture: Architecture, pretrained: bool
+        self, course: Course, model: nn.Module, initial: Callable[[], nn.Module]
     ) -> Iterator[Engine | None]:
         """Resumes and trains. Yields the engine with its final or best weights, or None after a stop."""
         stage, url, lease = course.stage, self.run.url(course.name), self.run.lease
-        model = self._model(course, architecture, pretrained)
-        with closing(Engine(model, stage, self.job.compute, self._layout(stage), self.ranks)) as engine:
-            best = BestWeights(engine) if architecture.outputs and len(course.validation) else None
-            with Checkpoints(url, stage, self.run.settings(course.name), lease, engine, best) as checkpoints:
-                step = checkpoints.restore(lambda: self._model(course, architecture, pretrained))
+        settings = self.run.settings(course.name) | self.run.start_of(course.name)
+        with closing(Engine(model, stage, self.job.compute, course.layout, self.ranks)) as engine:
+            best = BestWeights(engine) if course.name != PRETRAIN and len(course.validation) else None
+            with Checkpoints(url, stage, settings, lease, engine, best) as checkpoints:
+                step = checkpoints.restore(initial)
                 if step:
                     log.info(f"{course.name} resumes from step {step}")
                 if self.ranks.rank == 0:
                     lease.check()
                     metrics.join_segments(url, step)
-                last = min(course.steps, self.max_steps or course.steps)
-                step = train(course, engine, checkpoints, self.monitor, range(step + 1, last + 1))
-            if step < course.steps:
+                if not course.is_over(step, checkpoints.best_step):
+                    last = min(course.steps, self.max_steps or course.steps)
+                    step = train(course, engine, checkpoints, self.monitor, range(step + 1, last + 1))
+            if not (over := course.is_over(step, checkpoints.best_step)):
                 log.info(f"{course.name} is checkpointed at step {step} of {course.steps}")
             elif best and best.found:
                 best.apply()
-                log.info(
-                    f"{course.name} validated best after epoch {best.found['step'] // course.validate_every}"
-                )
-            yield engine if step == course.steps else None
+                epochs = (each // course.validate_every for each in (best.found["step"], step))
+                log.info("{} validated best after epoch {} of {}".format(course.name, *epochs))
+            yield engine if over else None
 
     @torch.no_grad()
-    def _test(self, course: Course, engine: Engine, target: Target, indices: np.ndarray) -> dict[str, Any]:
+    def _test(self, course: Course, engine: Engine, target: Target, indices: np.ndarray) -> None:
         """The one reading of the test split."""
-        batches = []
+        by_unit, batches = target.level == "unit", []
+        indices = tested_samples(indices, len(self.data.units)) if by_unit else indices
         for draw, micro_batches in course.source(evaluation_draws(indices, course.stage.batch_size)):
-            own = torch.cat([engine(micro.batch) for micro in micro_batches])
-            batches.append(self.ranks.concatenate(own)[: len(draw.indices)].double().cpu())
-        outputs = torch.cat(batches).softmax(1) if target.classes else torch.cat(batches)
-        rows, truth, predicted = at_level(target, self.store.samples, indices, outputs.numpy())
+            own: list[Tensor] = [engine(micro.batch) for micro in micro_batches]
+            if by_unit:
+                marks: Any = ([micro.batch.present, micro.anomalous] for micro in micro_batches)
+                own = [
+                    torch.stack([*each, logits.sigmoid()], 1) for each, logits in zip(marks, own, strict=True)
+                ]
+            batches.append(self.ranks.concatenate(torch.cat(own))[: len(draw.indices)].double().cpu())
         if self.ranks.rank == 0:
+            table: pd.DataFrame
+            if by_unit:
+                present, truth, chances = torch.cat(batches).numpy().swapaxes(0, 1)
+                table = comparisons.unit_table(self.data, target, indices, present > 0, truth, chances)
+            else:
+                outputs = torch.cat(batches).softmax(1) if target.classes else torch.cat(batches)
+                table = comparisons.table_of(self.data, target, indices, outputs.numpy())
             self.run.lease.check()
-            table = prediction_table(target, rows, truth, predicted)
             storage.write(self.run.url(course.name, "predictions.tsv"), to_tsv(table))
-        return {"level": target.level, "n": len(rows), "test": score(target, truth, predicted)}
+
+    def _history(
+        self, trained_on: np.ndarray, applied_to: np.ndarray, start: Trained | None
+    ) -> dict[str, Any]:
+        """Whom a model has seen, and at which rates, with what it started from."""
+        seen, rates = (start.config["seen"], start.config["repetition_time"]) if start else (None, None)
+        return {
+            "seen": membership.record(self.data, self.job.split, trained_on, seen),
+            "repetition_time": rate_range(self.data.repetition_times(applied_to), rates),
+        }
 
     def _export(
         self, course: Course, architecture: Architecture, engine: Engine, about: dict[str, Any]
     ) -> None:
         weights = engine.weights()
         if self.ranks.rank == 0:
-            spec = self.store.manifest["spec"]
-            # Not `source`, whose paths and filters can name participants.
-            expects = {key: spec[key] for key in ("clean", "windows", "graph")}
-            expects["modality"] = self.store.manifest["modality"]
-            about = about | {"spec": expects, "settings": self.run.settings(course.name)}
+            about = about | {"settings": self.run.settings(course.name)}
             self.run.lease.check()
-            save_model(self.run.url(course.name, "model"), architecture, weights, self.store.units, about)
+            save_model(self.run.url(course.name, "model"), architecture, weights, self.data.stores[0], about)

@@ -2,10 +2,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from brainscale.config.job import Head, Split
+from brainscale.config.job import Head, Job, Split
 from brainscale.errors import UserError
 from brainscale.evaluation import splits
-from brainscale.evaluation.scores import at_level, score
+from brainscale.evaluation.predictions import at_level
+from brainscale.evaluation.scores import score
 from brainscale.evaluation.targets import Target, read_target
 
 
@@ -19,12 +20,12 @@ def cohort(subjects=60):
     )
 
 
-def parts_of(samples, seed=0, **settings):
+def parts_of(samples, seed=0, labels=1, **settings):
     split, target = Split(**settings), read_target("head", Head(target="DX"), samples, ["dx"])
     table = splits.assign(split, splits.group_folds(split, samples, target, seed))
     parts = splits.partition(split, table, samples)
-    splits.check_head("head", target, parts, samples)
-    return parts
+    job = Job(data="store", output="run", split=split, finetune={"head": {"target": "dx", "labels": labels}})
+    return splits.head_parts(job, "head", target, parts, samples)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -85,5 +86,5 @@ def test_scores_of_a_worked_example():
 def test_a_participants_target_is_scored_once_per_subject():
     samples = cohort(4)
     target = read_target("head", Head(target="dx"), samples, ["dx"])
-    rows, truth, outputs = at_level(target, samples, np.arange(3, 9), np.arange(6.0)[:, None])
-    assert (rows.subject.tolist(), truth.tolist(), outputs.tolist()) == (["1", "2"], [0, 1], [[1], [4]])
+    rows, values = at_level(target.level, samples[3:9], np.c_[target.values[3:9], np.arange(6.0)])
+    assert (rows.subject.tolist(), values.tolist()) == (["1", "2"], [[0, 1], [1, 4]])

@@ -8,15 +8,22 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+from brainscale.models import btmamba
+from brainscale.models.anatomy import Anatomy
+from brainscale.models.architecture import Shape
 from brainscale.models.bnmamba import BNMamba, Graphs, MessagePassing, functional_order
-from brainscale.models.brainmamba import AcrossWindows, Readout
 from brainscale.models.btmamba import BTMamba, CrossVariateMLP
-from brainscale.models.connectivity import profiles
+from brainscale.models.encoder import AcrossWindows, Readout
+from brainscale.models.frontend import Frontend
 from brainscale.models.sequences import NormedMamba
 from brainscale.training.objectives import contrastive_losses
 from tests.support.models import UNITS, anatomy, batch, config, model, randomised, sample
 
 PAPER = config("paper")
+
+
+def inputs_of(given):
+    return Frontend(PAPER, anatomy(), Shape(1, 9, 20))(given)
 
 
 def tokens(*shape):
@@ -80,23 +87,26 @@ def test_eq7_adds_messages_to_a_scan_along_the_order():
 
 
 def test_tokens_are_the_position_beside_the_mean_patch():
-    encoder, given = model("pretrained", "paper").encoder, batch([sample(0)])
+    tokenizer, given = model("pretrained", "paper").encoder.tokenizer, batch([sample(0)])
     mean_patch = sum(given.signal[0, 0, :, start : start + 4] for start in (0, 4, 8)) / 3
-    expected = encoder.embed(torch.cat([encoder.anatomy.position_code, mean_patch], 1))
-    assert_close(encoder.tokenize(given)[0, 0], expected)
+    expected = tokenizer.embed(torch.cat([anatomy().position_code, mean_patch], 1))
+    assert_close(tokenizer(inputs_of(given), given, anatomy())[0, 0], expected)
 
 
 def test_eq8_cross_variate_mlp():
     mixer, given = randomised(CrossVariateMLP(UNITS, PAPER)), batch([sample(0)])
     columns = [mixer.up.weight @ F.gelu(mixer.down(F.layer_norm(x, [UNITS]))) for x in given.signal[0, 0].T]
-    assert_close(mixer(given)[0, 0], torch.stack(columns, 1))
+    assert_close(mixer(inputs_of(given), given)[0, 0], torch.stack(columns, 1))
 
 
 def test_each_units_series_is_scanned_alone():
     encoder, given = randomised(BTMamba(UNITS, 4, PAPER)), batch([sample(0)])
-    for unit, series in enumerate(encoder.mixer(given)[0, 0]):
-        embedded = encoder.embed(series.view(1, 3, 4))
-        assert_close(encoder(given, None)[0][0, 0, unit], (embedded + encoder.scans[0](embedded))[0, -1])
+    for unit, series in enumerate(encoder.mixer(inputs_of(given), given)[0, 0]):
+        embedded = encoder.variates.embed(series.view(1, 3, 4))
+        assert_close(
+            encoder(inputs_of(given), given, None)[0, 0, unit],
+            (embedded + encoder.variates.scans[0](embedded))[0, -1],
+        )
 
 
 def test_windows_are_scanned_per_unit():
@@ -114,8 +124,8 @@ def test_readout_adds_the_last_output_of_each_direction():
 
 def test_eq9_fuses_the_two_views():
     head, given = model("brainmamba", "paper"), batch([sample(0)])
-    encoding = head.encoder(given)
-    omega = head.fusion(torch.cat([encoding.network, encoding.series], -1))
+    encoding = head.encoder(head.frontend(given), given, anatomy())
+    omega = head.fusion(torch.cat(encoding.views.unbind(2), -1))
     assert_close(head(given), head.output(head.readout(omega, encoding.order, given.present)))
 
 
@@ -133,7 +143,25 @@ def test_eq10_contrastive_loss():
 
 def test_profiles_are_pearson_correlations_with_the_component_means():
     layout, one = anatomy(), sample(0)
-    layout.component, layout.components = layout.system, 3
+    layout = Anatomy(layout.system, layout.system, layout.region, layout.position_code)
     means = [one.signal[0, layout.system == index].mean(0) for index in range(3)]
+    inputs = Frontend(config(), layout, Shape(1, 9, 20)).double()(batch([one]))
     expected = np.corrcoef(one.signal[0], means)[:UNITS, UNITS:]
-    np.testing.assert_allclose(profiles(batch([one]), layout)[0, 0], expected, atol=1e-6)
+    np.testing.assert_allclose((inputs.shapes @ inputs.components.mT)[0, 0], expected, atol=1e-6)
+
+
+def test_blocks_of_units_with_recomputation_change_no_output_or_gradient(monkeypatch):
+    net, given = model("brainmamba", windows=2), batch([sample(0, 12, 2), sample(1, 9, 2, [3])])
+
+    def results():
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t):
+            outputs = net(given)
+        return (outputs, torch.autograd.grad(outputs.square().sum(), list(net.parameters()))), sum(saved)
+
+    whole, kept = results()
+    monkeypatch.setitem(btmamba.BLOCK_VALUES, "cpu", 300)
+    monkeypatch.setitem(btmamba.KEPT_VALUES, "cpu", 0)
+    in_blocks, fewer = results()
+    assert_close(in_blocks, whole)
+    assert fewer < 0.7 * kept

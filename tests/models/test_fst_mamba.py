@@ -98,11 +98,11 @@ def test_the_whole_model_equals_the_literal_one(size, missing, frames):
 
 def test_figure_1_cva_groups_alternate_rows_and_cvr_rolls_them():
     cells = torch.ones(1, 4, 4, dtype=torch.bool)
-    forward, backward, by_component = (order[0].tolist() for order in connectivity_orders(cells, 2))
+    forward, backward, by_component = (order[0].tolist() for order in connectivity_orders(cells, 2, CONFIG))
     assert forward == [[10, 11, 8, 9, 2, 3, 0, 1], [14, 15, 12, 13, 6, 7, 4, 5]]
     assert backward == [group[::-1] for group in forward]
     assert by_component == [[10, 11, 8, 9], [14, 15, 12, 13], [2, 3, 0, 1], [6, 7, 4, 5]]
-    assert connectivity_orders(cells, None)[0][0].tolist() == [list(range(16))]
+    assert connectivity_orders(cells, None, CONFIG)[0][0].tolist() == [list(range(16))]
 
 
 def test_unrope_undoes_both_codes():

@@ -10,8 +10,10 @@ from brainscale.models.brainmamba import Views
 from tests.support.models import batch, model, sample
 
 pytestmark = [
-    pytest.mark.parametrize("kind", ["pretrained", "brainmamba", "fst-mamba"]),
-    pytest.mark.parametrize(("preset", "windows"), [("small", 1), ("small", 3), ("paper", 2)]),
+    pytest.mark.parametrize("kind", ["pretrained", "brainmamba", "fst-mamba", "unit-anomaly"]),
+    pytest.mark.parametrize(
+        ("preset", "windows", "rate"), [("small", 1, None), ("small", 3, 8), ("paper", 2, None)]
+    ),
 ]
 
 
@@ -20,29 +22,29 @@ def row(outputs, index):
 
 
 @pytest.mark.parametrize("training", [False, True])
-def test_padding_and_company_change_no_output(kind, preset, windows, training):
-    net, short = model(kind, preset, windows), sample(0, 10, windows, missing=[6])
+def test_padding_and_company_change_no_output(kind, preset, windows, rate, training):
+    net, short = model(kind, preset, windows, rate), sample(0, 10, windows, missing=[6])
     alone = net(batch([short], (7,) if training else None))
     padded = batch([sample(1, 19, windows), short], (3, 7) if training else None)
     padded.signal[1, ..., 10:] = torch.nan
     assert_close(row(net(padded), 1), row(alone, 0))
 
 
-def test_a_missing_unit_has_no_effect(kind, preset, windows):
-    net, given = model(kind, preset, windows), batch([sample(0, 12, windows, missing=[2])])
+def test_a_missing_unit_has_no_effect(kind, preset, windows, rate):
+    net, given = model(kind, preset, windows, rate), batch([sample(0, 12, windows, missing=[2])])
     expected = row(net(given), 0)
     given.signal[:, :, 2] = torch.nan
     given.neighbours[:, :, 2] = torch.tensor([0, 1, 3])
     to_it = torch.full_like(given.neighbours[..., :1], 2)
     with torch.no_grad():
-        net.encoder.anatomy.position_code[2] += 5
+        net.frontend.anatomy.position_code[2] += 5
         net.encoder.bt.mixer.down.weight[:, 2] += 5
     assert_close(row(net(replace(given, neighbours=torch.cat([given.neighbours, to_it], -1))), 0), expected)
 
 
-def test_every_parameter_gets_a_finite_gradient(kind, preset, windows):
+def test_every_parameter_gets_a_finite_gradient(kind, preset, windows, rate):
     """ZeRO stages treat an unused parameter differently."""
-    net = model(kind, preset, windows)
+    net = model(kind, preset, windows, rate)
     given = batch([sample(0, 12, windows, missing=[2]), sample(1, 9, windows)], (0, 1))
     given.signal[1] = 0
     outputs = net(given)

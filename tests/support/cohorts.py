@@ -106,7 +106,7 @@ def small_job(data, output, **changes):
         "data": data,
         "output": str(output),
         "split": {"folds": 4},
-        "model": {"preset": "tiny", "width": 10, "state": 4, "contrastive_units": 6},
+        "model": {"preset": "tiny", "width": 10, "state": 4, "sampled_units": 6},
         "compute": {"launcher": "direct", "threads": 1, "device": "cpu", "persistence_threshold": 0},
         "pretrain": {"steps": 10, "batch_size": 7, "lr": 0.003, "checkpoint_every": 2, "validate_every": 5},
         "finetune": {"plain": head, "fst": head | {"model": "fst-mamba", "fst": TINY_FST}},

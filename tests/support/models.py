@@ -7,8 +7,10 @@ import torch
 
 from brainscale.config.model import BrainMambaConfig, FSTMambaConfig
 from brainscale.features.graphs import nearest_neighbours
-from brainscale.models.heads import Architecture
-from brainscale.models.inputs import Anatomy, Batch, Shape
+from brainscale.models.anatomy import Anatomy
+from brainscale.models.architecture import Architecture, Shape
+from brainscale.models.heads import build
+from brainscale.models.inputs import Batch
 from brainscale.shards.sample import Sample
 from tests.support.cohorts import TINY_FST
 
@@ -17,7 +19,7 @@ UNITS = 11
 
 def anatomy(units=UNITS):
     positions = np.random.default_rng(0).uniform(-50, 50, (units, 3))
-    return Anatomy.of(positions, [f"s{i % 3}" for i in range(units)], 56, 8)
+    return Anatomy.of(positions, [f"s{i % 3}" for i in range(units)], 56, 64, 8)
 
 
 def sample(seed, length=12, windows=1, missing=()):
@@ -47,11 +49,14 @@ def randomised(module):
     return module.double()
 
 
-def model(kind, preset="small", windows=1):
-    """kind: pretrained, brainmamba or fst-mamba."""
+def model(kind, preset="small", windows=1, rate=None, mode="full", fst=None, **changes):
+    """kind: pretrained, brainmamba, fst-mamba or unit-anomaly."""
     torch.manual_seed(0)
-    name, outputs = ("brainmamba", 0) if kind == "pretrained" else (kind, 3)
-    architecture = Architecture(
-        name, Shape(windows, 9, 20), config(preset), FSTMambaConfig(**TINY_FST), outputs
-    )
-    return randomised(architecture.build(anatomy()))
+    shape, sizes = Shape(windows, 9, 20, rate), FSTMambaConfig(**TINY_FST | (fst or {}))
+    outputs = {"pretrained": 0, "unit-anomaly": 1}.get(kind, 3)
+    architecture = Architecture(kind, shape, config(preset, **changes), mode, True, sizes, outputs)
+    return randomised(build(architecture, anatomy()))
+
+
+def average_over(samples):
+    return lambda function: sum(function(batch([each])).double() for each in samples) / len(samples)

@@ -1,5 +1,6 @@
 """What the readers take and return, and the limits on a recording's size."""
 
+import io
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -53,6 +54,11 @@ class Units:
     table: pd.DataFrame  # name, x, y, z, system, and for sensors type
     modality: str = "fmri"
     lookup: dict[str, np.ndarray] = field(default_factory=dict)  # the reader's own
+    space: str | None = None
+
+    def lookup_bytes(self) -> bytes:
+        np.savez_compressed(buffer := io.BytesIO(), allow_pickle=False, **self.lookup)
+        return buffer.getvalue()
 
     @cached_property
     def digest(self) -> str:

@@ -8,7 +8,8 @@ import nibabel as nib
 import numpy as np
 import pandas as pd
 from nibabel.affines import apply_affine
-from nibabel.cifti2 import BrainModelAxis, ParcelsAxis, SeriesAxis
+from nibabel.cifti2 import BrainModelAxis, ParcelsAxis, ScalarAxis, SeriesAxis
+from nibabel.cifti2.parse_cifti2 import Cifti2Parser
 
 from brainscale import storage
 from brainscale.config.spec import Spec
@@ -34,6 +35,7 @@ _HEMISPHERES = ("CIFTI_STRUCTURE_CORTEX_LEFT", "CIFTI_STRUCTURE_CORTEX_RIGHT")
 class _Sites:
     names: np.ndarray  # cortex_left_12 for a vertex; voxel_-10_4_2, in millimetres, for a voxel
     meshes: dict[str, int]  # each surface's number of vertices
+    axis: BrainModelAxis
 
     @classmethod
     def of(cls, axis: BrainModelAxis) -> "_Sites":
@@ -42,7 +44,7 @@ class _Sites:
         if axis.volume_mask.any():
             positions = apply_affine(axis.affine, axis.voxel[axis.volume_mask]).round(2) + 0.0
             names[axis.volume_mask] = [f"voxel_{x:g}_{y:g}_{z:g}" for x, y, z in positions.tolist()]
-        return cls(names.astype(str), dict(axis.nvertices))
+        return cls(names.astype(str), dict(axis.nvertices), axis)
 
     @classmethod
     def of_hemispheres(cls, sizes: Sequence[int]) -> "_Sites":
@@ -126,18 +128,35 @@ def _positions(spec: Spec, sites: _Sites) -> np.ndarray:
 def define_units(spec: Spec, first: Files) -> Units:
     if spec.units.atlas:
         sites, labels, named = _labels([locate(spec, path) for path in spec.units.atlas])
-        sites = _Sites(sites.names[labels > 0], sites.meshes)
+        sites = _Sites(sites.names[labels > 0], sites.meshes, sites.axis[labels > 0])
         used, parcel = np.unique(labels[labels > 0], return_inverse=True)
         names = [named.get(label, str(label)) for label in used.tolist()]
     else:
         axis = _dense(first)[0] if first.partner else _cifti(first.url, values=False)[1]
         if isinstance(axis, ParcelsAxis):
-            return Units(unit_table(axis.name))
+            return Units(unit_table(axis.name), lookup={"header": _scalar_header(axis)})
         sites = axis if isinstance(axis, _Sites) else _Sites.of(axis)
         names, parcel = sites.names.tolist(), np.arange(len(sites.names))
     meshes = np.array([sites.meshes.get(name, 0) for name in _HEMISPHERES])
     table = unit_table(names, parcel_means(_positions(spec, sites), parcel, len(names)))
-    return Units(table, lookup={"sites": sites.names, "parcel": parcel, "meshes": meshes})
+    lookup = {"sites": sites.names, "parcel": parcel, "meshes": meshes, "header": _scalar_header(sites.axis)}
+    return Units(table, lookup=lookup)
+
+
+def _scalar_header(axis: BrainModelAxis | ParcelsAxis) -> np.ndarray:
+    """The XML of a CIFTI file with one map on this axis."""
+    return np.frombuffer(nib.Cifti2Header.from_axes((ScalarAxis(["value"]), axis)).to_xml(), np.uint8)
+
+
+def image_of(values: np.ndarray, units: Units) -> nib.Cifti2Image:
+    """A value for each unit: a dscalar, or a pscalar where the recordings were parcellated already."""
+    (parser := Cifti2Parser()).parse(string=units.lookup["header"].tobytes())
+    dense = "sites" in units.lookup
+    image = nib.Cifti2Image(
+        (values[units.lookup["parcel"]] if dense else values)[None].astype(np.float32), parser.header
+    )
+    image.nifti_header.set_intent("ConnDenseScalar" if dense else "ConnParcelScalr")
+    return image
 
 
 def read_header(spec: Spec, files: Files, units: Units) -> Header:
@@ -152,7 +171,7 @@ def read_series(spec: Spec, files: Files, units: Units) -> np.ndarray:
     axis, values = _dense(files)
     if isinstance(axis, ParcelsAxis):
         columns = pd.Index(axis.name).get_indexer(units.table.name)
-    elif not units.lookup:
+    elif "sites" not in units.lookup:
         raise UserError(
             f"{files.url} is not parcellated like the other recordings. Name their dlabel in units.atlas."
         )

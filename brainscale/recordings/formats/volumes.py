@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import scipy  # loads a submodule when it is first used
+from nibabel import Nifti1Image
 from nibabel.affines import apply_affine, voxel_sizes
 
 from brainscale.config.spec import Spec
@@ -44,7 +45,8 @@ def define_units(spec: Spec, first: Files) -> Units:
         if not spec.units.voxel_size:
             within(spec.units.mask, len(voxels), MOST_UNITS, "voxels")
             positions = apply_affine(grid.affine, voxels)
-            return Units(unit_table(_voxel_names(voxels), positions), lookup={"positions": positions})
+            lookup = {"positions": positions, "affine": grid.affine, "shape": np.array(grid.shape)}
+            return Units(unit_table(_voxel_names(voxels), positions), lookup=lookup)
         # A coarser voxel is the mean of the mask's voxels in it, where picking one would alias.
         coarse = np.floor((voxels + 0.5) * voxel_sizes(grid.affine) / spec.units.voxel_size).astype(int)
         cells, parcel = np.unique(coarse, axis=0, return_inverse=True)
@@ -159,6 +161,16 @@ def _parcels(
         series[time] = np.bincount(parcel, np.where(counted, values, 0), count) / np.maximum(sizes, 1)
     series[:, np.bincount(parcel, varies, count) == 0] = np.nan
     return series
+
+
+def image_of(values: np.ndarray, units: Units) -> Nifti1Image:
+    """A value for each unit, on the grid of the mask or atlas."""
+    lookup = units.lookup
+    if "parcels" in lookup:
+        return Nifti1Image(np.r_[0, values].astype(np.float32)[lookup["parcels"]], lookup["affine"])
+    grid, volume = Grid(tuple(lookup["shape"]), lookup["affine"]), np.zeros(lookup["shape"], np.float32)
+    volume[tuple(grid.coordinates(lookup["positions"]).round().astype(int).T)] = values
+    return Nifti1Image(volume, grid.affine)
 
 
 def labels_of_units(url: str, units: Units) -> np.ndarray:

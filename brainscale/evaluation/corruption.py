@@ -1,0 +1,87 @@
+"""Unit-level anomalies: the corruptions that make them, and a simple detector of them."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import sparse
+
+from brainscale.shards.sample import Sample
+
+# The most unit scores in a test. Past this, the test samples are thinned evenly.
+_MOST_SCORES, _FEWEST_SAMPLES = 2**20, 8
+
+
+def _corrupt(kind: str, own: np.ndarray, other: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """On windows × time. All but `noise` keep the unit's mean and variance."""
+    if kind == "shuffle":
+        return rng.permuted(own, axis=1)
+    if kind == "shift":  # which keeps the spectrum too
+        time = own.shape[1]
+        return np.roll(own, rng.integers(max(1, time // 4), time - max(1, time // 4) + 1), 1)
+    if kind == "swap":
+        return own.mean() + (other - other.mean()) * own.std() / (other.std() or 1)
+    return own + own.std() * rng.standard_normal(own.shape)
+
+
+def with_own_graphs(sample: Sample) -> Sample:
+    """The sample with the graphs of its windows, as they are now."""
+    from brainscale.features.graphs import nearest_neighbours
+
+    k = sample.neighbours.shape[-1]
+    return replace(sample, neighbours=np.stack([nearest_neighbours(window, k) for window in sample.signal]))
+
+
+@dataclass(frozen=True)
+class Corrupter:
+    share: float
+    kinds: Sequence[str]
+
+    def __call__(self, sample: Sample, seed: int) -> tuple[Sample, np.ndarray]:
+        """The corrupted sample, and which units were corrupted."""
+        rng, present = np.random.default_rng(seed), np.flatnonzero(sample.present)
+        signal, anomalous = sample.signal.astype(np.float32), np.zeros(len(sample.present), bool)
+        # Rounded at random, so that the share holds on average for a few channels too.
+        places = rng.permutation(len(present))[: int(self.share * len(present) + rng.random())]
+        for place in places:
+            other = present[(place + rng.integers(1, max(2, len(present)))) % len(present)]
+            own, donor = (sample.signal[:, unit].astype(float) for unit in (present[place], other))
+            signal[:, present[place]] = _corrupt(rng.choice(self.kinds), own, donor, rng)
+        anomalous[present[places]] = True
+        # Every unit's edges are found again. Mending only some would give the answer away.
+        return with_own_graphs(replace(sample, signal=signal)), anomalous
+
+
+def tested_samples(indices: np.ndarray, units: int) -> np.ndarray:
+    most = max(_FEWEST_SAMPLES, _MOST_SCORES // units)
+    return indices if len(indices) <= most else indices[np.linspace(0, len(indices) - 1, most).astype(int)]
+
+
+def profile_detector(clean: Iterable[Sample], component: np.ndarray) -> Callable[[Sample], np.ndarray]:
+    """Scores each unit by how far its correlations with the components, its variance and its lag-1
+    autocorrelation lie from their usual values, in standard deviations."""
+    pooling = sparse.csr_array((np.ones(len(component)), (component, np.arange(len(component)))))
+
+    def features(sample: Sample) -> np.ndarray:
+        series = np.concatenate(sample.signal, 1).astype(float)
+        series -= series.mean(1, keepdims=True)
+        (own, length), (pooled, _) = (
+            (each / np.where(size, size, 1), size)
+            for each in (series, pooling @ series)
+            for size in [np.linalg.norm(each, axis=1, keepdims=True)]
+        )
+        variance = np.log(np.where(length, length**2 / series.shape[1], 1))
+        return np.c_[own @ pooled.T, variance, (own[:, 1:] * own[:, :-1]).sum(1)]
+
+    count, total, squares = 0, 0, 0
+    for sample in clean:
+        values = features(sample) * sample.present[:, None]
+        count, total, squares = count + sample.present[:, None], total + values, squares + values**2
+    mean = total / np.maximum(count, 1)
+    variance = np.maximum(squares / np.maximum(count, 1) - mean**2, 1e-6)
+
+    def detect(sample: Sample) -> np.ndarray:
+        squared = (features(sample) - mean) ** 2 / variance
+        return np.sqrt((squared[:, :-2].mean(1) + squared[:, -2:].sum(1)) / 3)
+
+    return detect

@@ -1,0 +1,34 @@
+"""What a head's covariates alone can predict. A head that does no better may have learnt just them."""
+
+import re
+
+import numpy as np
+import pandas as pd
+
+from brainscale.config.job import Head
+from brainscale.errors import UserError
+from brainscale.evaluation.targets import label_column
+from brainscale.recordings.tables import canonical, labels
+
+# Such columns are names even where they hold numbers.
+_NAMES = re.compile(r"site|scanner|cent(er|re)|cohort|batch|^fold$")
+
+
+def read_covariates(name: str, head: Head, samples: pd.DataFrame) -> pd.DataFrame:
+    """Numbers, or text for categories. The target itself is left out."""
+    columns, key = {}, f"finetune.{name}.covariates"
+    for wanted in head.covariates:
+        cells = label_column(samples, wanted, key)
+        if cells.isna().all():
+            raise UserError(f"{key}: {cells.name} is blank throughout. Remove it.")
+        if canonical(wanted) != canonical(head.target or ""):
+            numeric = pd.api.types.is_numeric_dtype(cells) and not _NAMES.search(canonical(wanted))
+            columns[cells.name] = cells.astype(float) if numeric else labels(cells).fillna("n/a")
+    return pd.DataFrame(columns, index=samples.index)
+
+
+def design_matrix(covariates: pd.DataFrame, fit: np.ndarray) -> np.ndarray:
+    """A column for each number and each category. A blank number gets the mean of the fitted samples."""
+    numeric = covariates.select_dtypes("number")
+    filled = covariates.fillna(numeric.iloc[fit].mean().fillna(0))
+    return pd.get_dummies(filled).to_numpy(float)

@@ -1,0 +1,171 @@
+"""Whitened descriptions of a sample. They have no learnt weights, and are fitted on training samples."""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from brainscale.features.bands import BAND_EDGES
+from brainscale.models.anatomy import Anatomy
+from brainscale.models.architecture import Shape
+from brainscale.models.inputs import Batch
+from brainscale.models.sequences import masked_mean
+
+# The float64 mean, over the training samples, of what a function gives for a batch of one.
+Average = Callable[[Callable[[Batch], Tensor]], Tensor]
+
+# Added to the eigenvalues, as a share of their mean. fMRI has few time points per region, and in EEG and MEG
+# the weak directions are the local sources.
+_FMRI_RIDGE, _SENSOR_RIDGE, _NOISE_RIDGE = 0.3, 0.03, 1.0
+_NOISE_RANK, _NOISE_PASSES = 64, 3
+
+
+def soft_log(matrices: Tensor) -> Tensor:
+    """2 (M - I) / (M + I), which is the matrix logarithm near the identity, and bounded far from it.
+
+    It predicts as well as the logarithm, with one inverse in place of an eigendecomposition. So it has a
+    gradient at repeated eigenvalues, and does not make the host wait for a GPU.
+    """
+    identity = torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
+    return 2 * identity - 4 * torch.linalg.inv_ex(matrices + identity).inverse
+
+
+def _of_eigenvalues(matrices: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    values, vectors = torch.linalg.eigh(matrices.double())
+    return (vectors * function(values)[..., None, :]) @ vectors.mT
+
+
+def _centred(series: Tensor, batch: Batch) -> Tensor:
+    mask = batch.in_time[:, None, None]
+    return (series - masked_mean(series, mask, -1)[..., None]) * mask
+
+
+class TangentSpace(nn.Module):
+    """The regions' covariance as its logarithm relative to the training samples' mean. For EEG and MEG there
+    is one for each frequency band. Whitening lets weak connections count as much as the strong ones."""
+
+    ridge: Tensor
+    root: Tensor
+    centre: Tensor
+    scale: Tensor
+
+    def __init__(self, regions: int, shape: Shape) -> None:
+        super().__init__()
+        self.frame, self.bins = 0, []
+        if shape.rate:
+            self.frame = max(2, min(round(shape.rate), shape.shortest))
+            hertz = np.fft.rfftfreq(self.frame, 1 / shape.rate)
+            edges = np.searchsorted(hertz, BAND_EDGES).tolist()
+            self.bins = [slice(low, high) for low, high in pairwise(edges) if high > low]
+        self.bands = len(self.bins) or 1
+        self.register_buffer("ridge", torch.ones(self.bands, 1, 1))
+        self.register_buffer("root", torch.eye(regions).repeat(self.bands, 1, 1))
+        self.register_buffer("centre", torch.zeros(self.bands, regions, regions))
+        self.register_buffer("scale", torch.ones(()))
+
+    def covariances(self, pooled: Tensor, batch: Batch) -> Tensor:
+        """From batch × windows × regions × time to batch × windows × bands × regions × regions."""
+        centred = _centred(pooled, batch)
+        if not self.bins:
+            return (centred @ centred.mT / batch.lengths[:, None, None, None])[:, :, None]
+        # Welch's method, on the frames that lie inside each sample, and at least its first.
+        padding, hop = (0, max(0, self.frame - centred.shape[-1])), self.frame // 2
+        inside = F.pad(batch.in_time, padding).unfold(1, self.frame, hop).all(-1)
+        inside[:, 0] = True
+        taper = torch.hann_window(self.frame, dtype=centred.dtype, device=centred.device)
+        weights = (inside / inside.sum(1, keepdim=True).to(taper.dtype)).sqrt()[:, None, None, :, None]
+        frames = F.pad(centred, padding).unfold(-1, self.frame, hop) * taper * weights
+        spectra = torch.view_as_real(torch.fft.rfft(frames, norm="forward"))
+        bands = (spectra[..., bins, :].flatten(3) for bins in self.bins)
+        return torch.stack([band @ band.mT for band in bands], 2)
+
+    def _regularised(self, covariances: Tensor) -> Tensor:
+        return covariances / self.ridge + torch.eye(self.root.shape[-1], device=self.root.device)
+
+    def _logarithm(self, covariances: Tensor, has_units: Tensor) -> Tensor:
+        logarithm = soft_log(self.root @ self._regularised(covariances) @ self.root) - self.centre
+        return logarithm * (has_units[:, :, None] & has_units[:, None])[:, None, None] / self.scale
+
+    def forward(self, batch: Batch, signal: Tensor, anatomy: Anatomy) -> Tensor:
+        """Batch × windows × regions × (bands · regions), with a mean square of 1 on the training samples."""
+        pooled, has_units = anatomy.regions(signal, batch.present)
+        return self._logarithm(self.covariances(pooled, batch), has_units).transpose(2, 3).flatten(3)
+
+    def fit(self, average: Average, anatomy: Anatomy) -> None:
+        def covariances(batch: Batch) -> Tensor:
+            return self.covariances(anatomy.regions(batch.masked_signal(), batch.present)[0], batch)[0]
+
+        def moments(batch: Batch) -> Tensor:
+            logarithm = self._logarithm(
+                covariances(batch)[None], anatomy.regions(batch.signal, batch.present)[1]
+            )
+            return torch.stack([logarithm[0].mean(0), logarithm[0].square().mean(0)])
+
+        variance = average(lambda batch: covariances(batch).diagonal(0, -2, -1).mean((0, 2)))
+        ridge = (_SENSOR_RIDGE if self.bins else _FMRI_RIDGE) * variance
+        self.ridge.copy_(ridge.where(ridge > 0, 1)[:, None, None])
+        # The log-Euclidean mean, which one noisy recording cannot dominate.
+        mean = average(
+            lambda batch: _of_eigenvalues(
+                self._regularised(covariances(batch)), lambda values: values.clamp(min=1).log()
+            ).mean(0)
+        )
+        self.root.copy_(_of_eigenvalues(mean, lambda values: (-values / 2).exp()))
+        self.centre.zero_(), self.scale.fill_(1)
+        first, second = average(moments)
+        self.centre.copy_(first)
+        self.scale.copy_((second - first.square()).mean().clamp(min=1e-6).sqrt())
+
+
+class EvokedResponse(nn.Module):
+    """Each unit's mean in a window, without the patterns in which the units fluctuate together anyway.
+
+    The noise's covariance is of low rank beside a diagonal, so the cost is linear in the units.
+    """
+
+    level: Tensor
+    spread: Tensor
+    noise: Tensor
+
+    def __init__(self, units: int) -> None:
+        super().__init__()
+        self.register_buffer("level", torch.zeros(units))
+        self.register_buffer("spread", torch.ones(()))
+        self.register_buffer("noise", torch.zeros(units, min(_NOISE_RANK, units)))
+
+    def forward(self, batch: Batch, signal: Tensor) -> Tensor:
+        """Batch × windows × units, in standard deviations of the signal."""
+        present = batch.present[:, None]
+        means = (signal.sum(-1) / batch.lengths[:, None, None] - self.level) / self.spread * present
+        return (means - means @ self.noise @ self.noise.T) * present
+
+    def fit(self, average: Average) -> None:
+        def moments(batch: Batch) -> Tensor:
+            signal, length = batch.masked_signal(), batch.lengths[0]
+            variance = _centred(signal, batch).square().sum(-1)
+            return (
+                torch.stack([signal.sum(-1).mean((0, 1)), variance.mean((0, 1)), batch.present[0] * length])
+                / length
+            )
+
+        level, variance, share = average(moments)
+        self.level.copy_(level / share.clamp(min=1e-9))
+        self.spread.copy_(variance.mean().sqrt().where(variance.any(), 1))
+
+        def times_covariance(batch: Batch) -> Tensor:
+            series = (_centred(batch.masked_signal(), batch)[0] / self.spread).transpose(0, 1).flatten(1)
+            return series @ (series.T @ basis.to(series.dtype)) / series.shape[1]
+
+        # Subspace iteration, which never forms the units × units covariance.
+        product = torch.randn(self.noise.shape, generator=torch.Generator().manual_seed(0)).to(level)
+        for _ in range(_NOISE_PASSES):
+            basis = torch.linalg.qr(product).Q
+            product = average(times_covariance)
+        # The root of the part to take out. As a matrix function it does not depend on eigenvectors' signs.
+        values, vectors = torch.linalg.eigh(basis.T @ product)
+        values = values.clamp(min=0)
+        removed = 1 - ((values[0] + _NOISE_RIDGE) / (values + _NOISE_RIDGE)).sqrt()
+        self.noise.copy_(basis @ (vectors * removed.sqrt()) @ vectors.T)
