@@ -17,7 +17,8 @@ from brainscale.runs.setup import begun_stages
 from brainscale.shards import upkeep
 from brainscale.shards.plan import Plan
 from brainscale.shards.store import SAMPLE_COLUMNS, open_store
-from brainscale.shards.writer import finished, task_of
+from brainscale.shards.tasks import task_of
+from brainscale.shards.writer import finished
 
 _SHOWN = 10
 

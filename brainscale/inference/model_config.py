@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from brainscale import storage
-from brainscale.config.loading import redacted
 from brainscale.errors import UserError
 from brainscale.shards.cohorts import RATE_TOLERANCE
 from brainscale.shards.store import Store
@@ -14,7 +13,7 @@ from brainscale.shards.store import Store
 FORMAT, FORMAT_VERSION = "brainscale-model", 1
 Config = dict[str, Any]
 
-_READING = ("repetition_time", "space", "mask", "events", "confounds", "variable", "transpose")
+_READING = ("recordings", "repetition_time", "space", "mask", "events", "confounds", "variable", "transpose")
 
 
 def read_config(url: str) -> Config | None:
@@ -33,13 +32,17 @@ def require_config(url: str) -> Config:
 
 def expectations(store: Store) -> dict[str, Any]:
     """How the store's samples were made, without the paths and filters, which can name participants."""
-    spec, source = store.spec, store.spec["source"]
+    spec = store.spec
+    source = {
+        key: re.sub(r"sub-[A-Za-z0-9]+", "sub-*", value)
+        if isinstance(value := spec["source"][key], str)
+        else value
+        for key in _READING
+    }
     return {
         **{key: store.manifest[key] for key in ("modality", "family", "space")},
         **{key: spec[key] for key in ("clean", "windows", "graph", "float16")},
-        "source": redacted(
-            {key: source[key] for key in _READING if not re.search(r"sub-\w", str(source[key]))}
-        ),
+        "source": source,
         "units": [key for key in ("mask", "atlas", "table") if spec["units"][key]],
     }
 

@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 from torch import Tensor, nn
 
 from brainscale import storage
+from brainscale.errors import UserError
 from brainscale.inference.model_config import FORMAT, FORMAT_VERSION, Config, expectations, require_config
 from brainscale.models.anatomy import Anatomy
 from brainscale.models.architecture import Architecture
@@ -51,6 +52,18 @@ class Trained:
     architecture: Architecture
     units: Units
     module: BrainMamba | Head
+
+    @property
+    def device(self) -> torch.device:
+        return self.module.frontend.anatomy.system.device
+
+    def require_head(self) -> Head:
+        if not isinstance(self.module, Head):
+            raise UserError(
+                f"{self.url} is a pretrained encoder, which predicts nothing. Name RUN/finetune/NAME/model, "
+                "or use `brainscale embed`."
+            )
+        return self.module
 
     @classmethod
     def load(cls, url: str) -> "Trained":

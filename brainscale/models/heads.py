@@ -60,6 +60,10 @@ class Head(nn.Module):
     def read(self, encoded: Encoded, batch: Batch) -> Tensor:
         raise NotImplementedError
 
+    def embed(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The brain's encoding, and each unit's."""
+        raise NotImplementedError
+
     def forward(self, batch: Batch) -> Tensor:
         return self.read(self.describe(batch), batch)
 
@@ -117,7 +121,6 @@ class BrainMambaHead(Head):
         return self._answer(self.output(self._fused(encoded, batch)[0]), encoded, batch)
 
     def embed(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The brain's encoding, and each unit's."""
         return self._fused(self.describe(batch), batch)
 
 

@@ -3,6 +3,7 @@
 import json
 import posixpath
 import re
+from functools import lru_cache
 from glob import escape, has_magic
 from typing import Any
 
@@ -45,6 +46,7 @@ def right_hemisphere(path: str) -> str | None:
     return None
 
 
+@lru_cache
 def _expression(pattern: str) -> re.Pattern[str]:
     parts: list[str] = []
     for token in re.findall(r"\{\w+\}|\*\*/|\[[^]]+\]|.", pattern):
@@ -66,15 +68,23 @@ def match(root: str, pattern: str) -> dict[str, dict[str, str]]:
             f"source.recordings: cannot match {unclear[0]} in {pattern}. Name a placeholder with a word, "
             "keep text between it and any *, and use ** only for whole folders."
         )
-    loose = _expression(pattern)
-    # Where both fit, underscores go to the other fields: MAX_MUN_0051318 is site MAX_MUN, subject 0051318.
-    expressions = [re.compile(loose.pattern.replace("<subject>[^/]+?", "<subject>[^/_]+")), loose]
     found = {}
     for path in storage.glob(root, re.sub(_PLACEHOLDER, "*", pattern)):
-        fits = (fit for expression in expressions if (fit := expression.fullmatch(path)))
-        if (fit := next(fits, None)) and not posixpath.basename(path).startswith("."):
-            found[path] = entities(path) | fit.groupdict()
+        if (fields := placeholders(pattern, path)) is not None and not posixpath.basename(path).startswith(
+            "."
+        ):
+            found[path] = entities(path) | fields
     return found
+
+
+def placeholders(pattern: str, path: str) -> dict[str, str] | None:
+    """None where the path does not fit the pattern."""
+    loose = _expression(pattern)
+    # Where both fit, underscores go to the other fields: MAX_MUN_0051318 is site MAX_MUN, subject 0051318.
+    fit = re.fullmatch(loose.pattern.replace("<subject>[^/]+?", "<subject>[^/_]+"), path) or loose.fullmatch(
+        path
+    )
+    return fit.groupdict() if fit else None
 
 
 def _parts(path: str) -> list[str]:

@@ -155,7 +155,7 @@ def labels(cells: pd.Series) -> pd.Series:
     return text.map(lambda cell: spellings[label_key(cell)], na_action="ignore").astype("str")
 
 
-def to_tsv(table: pd.DataFrame) -> bytes:
+def to_tsv(table: pd.DataFrame, header: bool = True) -> bytes:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
 
     def inert(cell: Any) -> Any:
@@ -163,7 +163,7 @@ def to_tsv(table: pd.DataFrame) -> bytes:
         return f"'{cell}" if formula else cell
 
     safe = table.apply(lambda cells: cells if pd.api.types.is_numeric_dtype(cells) else cells.map(inert))
-    return safe.rename(columns=inert).to_csv(sep="\t", index=False, na_rep="n/a").encode()
+    return safe.rename(columns=inert).to_csv(sep="\t", index=False, header=header, na_rep="n/a").encode()
 
 
 def from_tsv(data: bytes) -> pd.DataFrame:

@@ -5,7 +5,7 @@ Arrays and tars are named by content. A receipt, named by the inputs and written
 
 import io
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import asdict, astuple, dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from brainscale import storage
 from brainscale.config.spec import Spec
 from brainscale.errors import DamagedError, UserError
 from brainscale.recordings.formats.common import Units
-from brainscale.shards.plan import Entry, header_url
+from brainscale.shards.plan import Entry, Plan, header_url
 from brainscale.shards.sample import END_OF_ARCHIVE, SAMPLE_OVERHEAD, Sample, encode
 from brainscale.shards.store import array_name, read_array
 
@@ -81,6 +81,14 @@ class Task:
         return _BASE_BYTES + _BYTES_PER_VALUE * values + 2 * min(_TAR_BYTES, self.expected_bytes(entry)[1])
 
 
+def task_of(plan: Plan) -> Task:
+    source = plan.spec.source.model_copy(update={"root": storage.absolute(plan.spec.source.root)})
+    return Task(
+        plan.spec.model_copy(update={"store": storage.absolute(plan.spec.store), "source": source}),
+        plan.units,
+    )
+
+
 def shard_recording(task: Task, entry: Entry, device: str | None = None) -> dict[str, Any] | str:
     """Returns the receipt, or why the recording failed, so that it does not cost the others their work."""
     array_receipt, tar_receipt = (task.url("receipts", name) for name in task.receipt_names(entry))
@@ -125,12 +133,20 @@ def _write_array(store_url: str, signal: np.ndarray) -> str:
     return name
 
 
-def cut_samples(task: Task, entry: Entry, signal: np.ndarray, device: str | None = None) -> Iterator[Sample]:
+def cut_samples(
+    task: Task,
+    entry: Entry,
+    signal: np.ndarray,
+    device: str | None = None,
+    only: Container[int] | None = None,
+) -> Iterator[Sample]:
     from brainscale.features.graphs import nearest_neighbours
 
     k, present = task.spec.graph.neighbours, np.asarray(signal.any(1))
     whole = nearest_neighbours(signal, k, device) if task.graph_over == "recording" else None
-    for key, span in zip(entry.sample_keys(), entry.spans, strict=True):
+    for index, (key, span) in enumerate(zip(entry.sample_keys(), entry.spans, strict=True)):
+        if only is not None and index not in only:
+            continue
         windows = span.cut(signal)
         graphs = [nearest_neighbours(each, k, device) if whole is None else whole for each in windows]
         yield Sample(key, windows, np.stack(graphs), present)

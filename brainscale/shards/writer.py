@@ -15,7 +15,7 @@ from brainscale.progress import ProgressBar
 from brainscale.ray_runtime import RayRuntime
 from brainscale.shards.plan import Entry, Plan
 from brainscale.shards.store import FORMAT, FORMAT_VERSION, Store
-from brainscale.shards.tasks import Task, shard_recording
+from brainscale.shards.tasks import Task, shard_recording, task_of
 
 log = logging.getLogger(__name__)
 
@@ -24,14 +24,6 @@ _RECEIPT_THREADS = 16
 _GPU_SHARE = 0.25
 
 Results = Iterator[tuple[Entry, dict[str, Any] | str]]
-
-
-def task_of(plan: Plan) -> Task:
-    source = plan.spec.source.model_copy(update={"root": storage.absolute(plan.spec.source.root)})
-    return Task(
-        plan.spec.model_copy(update={"store": storage.absolute(plan.spec.store), "source": source}),
-        plan.units,
-    )
 
 
 def write_store(plan: Plan, runtime: RayRuntime | None) -> Store:
@@ -58,7 +50,7 @@ def write_store(plan: Plan, runtime: RayRuntime | None) -> Store:
                     receipts[entry.recording.path] = result
                 bar.show(done)
     plan = plan.without(failures)
-    _report_failures(plan)
+    report_failures(plan)
     store = publish(task.url(), plan, [receipts[entry.recording.path] for entry in plan.entries])
     log.info(
         f"Store {store.url}: {len(store.recordings)} recordings "
@@ -69,14 +61,14 @@ def write_store(plan: Plan, runtime: RayRuntime | None) -> Store:
     return store
 
 
-def _report_failures(plan: Plan) -> None:
+def report_failures(plan: Plan) -> None:
     if not plan.failures:
         return
     count = f"{len(plan.failures)} of {len(plan.failures) + len(plan.entries)} recordings failed"
     causes = "".join(f"\n  {cause}" for cause in plan.failures.values())
     if len(plan.failures) > plan.spec.source.allow_failures or not plan.entries:
         raise UserError(
-            f"{count}, so nothing was published:{causes}\nCorrect them, or raise source.allow_failures."
+            f"{count}, so nothing was written:{causes}\nCorrect them, or raise source.allow_failures."
         )
     log.warning(f"{count}, which source.allow_failures permits:{causes}")
 

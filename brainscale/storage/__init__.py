@@ -178,6 +178,21 @@ def write(url: str, data: bytes | bytearray, *, exclusive: bool = False) -> None
             raise
 
 
+@contextmanager
+def writing(url: str) -> Iterator[IO[bytes]]:
+    """For a file that is made piece by piece. It appears at `url` only once it is whole."""
+    with tempfile.NamedTemporaryFile() as file:
+        yield file
+        file.flush()
+        with _access(url, "write") as (fs, path):
+            if isinstance(fs, LocalFileSystem):
+                Path(path).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file.name, partial := Path(path).with_name(f".{uuid.uuid4().hex}.partial"))
+                partial.replace(path)
+            else:
+                fs.put_file(file.name, path)
+
+
 def write_json(url: str, value: Any) -> None:
     write(url, json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False).encode() + b"\n")
 

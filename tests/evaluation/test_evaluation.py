@@ -88,3 +88,35 @@ def test_a_participants_target_is_scored_once_per_subject():
     target = read_target("head", Head(target="dx"), samples, ["dx"])
     rows, values = at_level(target.level, samples[3:9], np.c_[target.values[3:9], np.arange(6.0)])
     assert (rows.subject.tolist(), values.tolist()) == (["1", "2"], [[0, 1], [1, 4]])
+
+
+def test_a_share_of_the_labels_takes_whole_groups_of_each_class_from_training_alone():
+    samples = cohort()
+    whole, quarter = parts_of(samples), parts_of(samples, labels=0.25)
+    assert set(quarter["train"]) < set(whole["train"]) and quarter["test"].tolist() == whole["test"].tolist()
+    assert samples.subject[quarter["train"]].value_counts().tolist() == [3] * 10
+    assert (samples.dx[quarter["train"]] == "ill").mean() == pytest.approx(1 / 3, abs=0.05)
+
+
+def test_splits_by_site_and_an_official_split():
+    samples = cohort().assign(site=lambda table: np.array(["x", "y", "z"])[table.family // 10])
+    parts = parts_of(samples, folds="site", test="Y", validation="none")
+    assert [set(samples.site[rows]) for rows in parts.values()] == [{"x", "z"}, set(), {"y"}]
+    samples["part"] = np.array(["train", "train", "val", "test"])[samples.fold]
+    parts = parts_of(samples, folds="part", test="test", validation="val")
+    assert [set(samples.part[rows]) for rows in parts.values()] == [{"train"}, {"val"}, {"test"}]
+
+
+def test_where_selects_samples_and_merge_joins_classes():
+    samples = cohort(4).assign(kind=["Face", "cat", "house", "chair"] * 3)
+    head = Head(target="kind", merge={"animate": ["face", "CAT"]}, where={"kind": "!=chair", "run": "<3"})
+    target = read_target("head", head, samples, [])
+    assert target.classes == ["animate", "house"]
+    np.testing.assert_equal(target.values, [0, 0, *[np.nan] * 2, 0, np.nan, 1, *[np.nan] * 2, 0, 1, np.nan])
+    for changes, message in [
+        ({"merge": {"a": ["dog"]}}, "merge: dog is not one of"),
+        ({"merge": {"a": ["cat"], "b": ["cat"]}}, "cat is in two classes"),
+        ({"where": {"kind": "dog"}}, "head.where: no recording has kind dog"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            read_target("head", Head(target="kind", **changes), samples, [])

@@ -13,6 +13,7 @@ import psutil
 import safetensors.numpy
 
 from brainscale import storage
+from brainscale.cli import app
 from brainscale.config.job import Job
 from brainscale.config.loading import validate
 from brainscale.pipeline import run_job
@@ -55,6 +56,11 @@ def on_ranks(size, calls):
         finally:
             for rank in ranks:
                 rank.kill()
+
+
+def invoke(*arguments):
+    """The command line, in this process. Errors are raised."""
+    app(list(map(str, arguments)), standalone_mode=False)
 
 
 def command(*arguments, **options):

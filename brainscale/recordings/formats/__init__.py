@@ -45,6 +45,10 @@ def family(path: str, spec: Spec) -> str:
     return "series" if found == "volumes" and spec.units.table and not spec.units.atlas else found
 
 
+def endings(name: str) -> tuple[str, ...]:
+    return _FAMILIES[name]
+
+
 def check_keys(name: str, spec: Spec, path: str) -> None:
     for key in sorted(set(" ".join(_KEYS.values()).split()) - set(_KEYS[name].split())):
         section, field = key.split(".")

@@ -19,6 +19,8 @@ from brainscale.recordings.formats.common import Files, Header, Units, check_siz
 from brainscale.recordings.tables import find_column, read_table
 
 log = logging.getLogger(__name__)
+# `verbose=` sets and restores one global level, which threads undo for each other. MNE prints to stdout.
+mne.set_log_level("ERROR")
 
 _TYPES = {
     "eeg": ["eeg"],

@@ -1,0 +1,163 @@
+"""Integrated gradients (Sundararajan et al. 2017) of a head's decision, by Captum.
+
+The path starts from no signal, no connectivity and the training samples' typical covariance. The graph and
+the scan order stay the sample's own.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from brainscale.errors import UserError
+from brainscale.evaluation.targets import merged_labels
+from brainscale.inference.model_folder import Trained
+from brainscale.inference.sources import Source
+from brainscale.models.frontend import Inputs
+from brainscale.models.heads import FSTMambaHead, Head
+from brainscale.models.inputs import Batch, Encoded
+from brainscale.progress import ProgressBar
+from brainscale.recordings.tables import find_column, label_key
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Attribution:
+    values: np.ndarray  # units, or components × components for FST-Mamba
+    change: float  # in the output along the path, which the values sum to
+
+
+def _decision(outputs: Tensor, chosen: int) -> Tensor:
+    """A regressed value, or the lead of the chosen class over the mean of the others."""
+    classes = outputs.shape[1]
+    return outputs[:, 0] if classes == 1 else (classes * outputs[:, chosen] - outputs.sum(1)) / (classes - 1)
+
+
+def _integrate(
+    function: Callable[..., Tensor], inputs: tuple[Tensor, ...], steps: int
+) -> tuple[list[Tensor], float]:
+    from captum.attr import IntegratedGradients
+
+    def touching_all(
+        *values: Tensor,
+    ) -> Tensor:  # Captum wants a gradient for inputs that a model ignores too
+        return function(*values) + sum(0 * each.sum() for each in values)
+
+    def filled(values: tuple[Tensor, ...]) -> list[Tensor]:
+        given = iter(values)
+        return [next(given) if each.numel() else torch.zeros_like(each) for each in inputs]
+
+    found = IntegratedGradients(lambda *values: touching_all(*filled(values))).attribute(
+        tuple(each for each in inputs if each.numel()), n_steps=steps, internal_batch_size=1
+    )
+    with torch.no_grad():
+        change = function(*inputs) - function(*map(torch.zeros_like, inputs))
+    return [each.detach().double() for each in filled(found)], float(change)
+
+
+def _shares(head: Head, batch: Batch) -> Tensor:
+    """Each unit's share of its region."""
+    region, present = head.frontend.anatomy.region, batch.present[0].double()
+    return present / torch.bincount(region, present).clamp(min=1)[region]
+
+
+def _by_region(tangent: Tensor) -> Tensor:
+    """Regions × regions, over windows and bands."""
+    regions = tangent.shape[-2]
+    return tangent.reshape(-1, regions, tangent.shape[-1] // regions, regions).sum((0, 2))
+
+
+def _of_units(head: Head, batch: Batch, chosen: int, steps: int) -> tuple[Tensor, float]:
+    *inputs, components = head.frontend(batch)
+
+    def decide(*values: Tensor) -> Tensor:
+        return _decision(head.read(head.describe(batch, Inputs._make([*values, components])), batch), chosen)
+
+    (*series, means, tangent), change = _integrate(decide, tuple(inputs), steps)
+    values = sum(each[0].sum((0, 2)) for each in series if each.numel())
+    if tangent.numel():  # a connection counts half for each end
+        cells = _by_region(tangent)
+        ends = (cells.sum(0) + cells.sum(1)) / 2
+        values = values + means[0].sum(0) + ends[head.frontend.anatomy.region] * _shares(head, batch)
+    return torch.as_tensor(values), change
+
+
+def _of_connections(head: FSTMambaHead, batch: Batch, chosen: int, steps: int) -> tuple[Tensor, float]:
+    with torch.no_grad():
+        (dfnc, *masks), encoded = head.connectivity(batch), head.describe(batch)
+
+    def decide(dfnc: Tensor, views: Tensor, means: Tensor, tangent: Tensor) -> Tensor:
+        return _decision(
+            head.read(Encoded(views, encoded.order, means, tangent), batch, (dfnc, *masks)), chosen
+        )
+
+    inputs = dfnc, encoded.views, encoded.means, encoded.tangent
+    (frames, views, means, tangent), change = _integrate(decide, inputs, steps)
+    anatomy, cells = head.frontend.anatomy, frames[0].sum(0)
+    # What belongs to one unit goes on its component's diagonal.
+    for own in (each for each in (views[0].sum(-1), means[0]) if each.numel()):
+        cells = cells + torch.bincount(anatomy.component, own, len(cells)).diag()
+    if tangent.numel():
+        pairs, regions = anatomy.component * anatomy.regions.count + anatomy.region, anatomy.regions.count
+        overlap = torch.bincount(pairs, _shares(head, batch), len(cells) * regions).view(-1, regions)
+        cells = cells + overlap @ _by_region(tangent) @ overlap.T
+    return (cells + cells.T) / 2, change
+
+
+def attribute(head: Head, batch: Batch, chosen: int, steps: int) -> Attribution:
+    """Of one sample."""
+    if isinstance(head, FSTMambaHead):
+        values, change = _of_connections(head, batch, chosen, steps)
+    else:
+        values, change = _of_units(head, batch, chosen, steps)
+    return Attribution(values.cpu().numpy(), change)
+
+
+def _known_classes(model: Trained, source: Source) -> list[str | None]:
+    (head,) = model.config["settings"]["finetune"].values()
+    if not model.config["classes"] or not (column := find_column(source.samples, head["target"])):
+        return [None] * len(source.samples)
+    keys = {label_key(name): name for name in model.config["classes"]}
+    return [keys.get(label_key(label)) for label in merged_labels(source.samples[column], head["merge"])]
+
+
+def mean_attribution(
+    model: Trained, source: Source, indices: np.ndarray, only: str | None, steps: int
+) -> Attribution:
+    """The mean evidence for each sample's predicted class, or for its value's distance from the typical one.
+
+    As in FST-Mamba's Figure 4, samples that are known to be classified wrongly are left out.
+    """
+    head, classes = model.require_head(), model.config["classes"] or []
+    if model.config["level"] == "unit":
+        raise UserError(f"{model.url} scores each unit already. Use `brainscale predict`.")
+    if only is not None and label_key(only) not in map(label_key, classes):
+        raise UserError(
+            f"--class: {only} is not one of the model's classes ({', '.join(classes) or 'none'})."
+        )
+    known, total, change, count = _known_classes(model, source), np.zeros(()), 0.0, 0
+    with ProgressBar("explain", len(indices)) as bar:
+        for done, (index, sample) in enumerate(zip(indices, source.read(indices), strict=True), 1):
+            batch = Batch.of([sample]).to(model.device)
+            with torch.no_grad():
+                chosen = int(head(batch).argmax())
+            wanted = (each for each in (known[index], only) if each is not None)
+            if all(label_key(each) == label_key(classes[chosen]) for each in wanted):
+                found = attribute(head, batch, chosen, steps)
+                sign = 1 if classes else np.sign(found.change)
+                total, change, count = total + sign * found.values, change + sign * found.change, count + 1
+            bar.show(done)
+    if not count:
+        raise UserError(
+            f"None of the {len(indices)} samples is rightly predicted as {only or 'its class'}. "
+            "Use more samples."
+        )
+    log.info(
+        f"Over {count} sample(s), attributions sum to {total.sum() / count:.4g}, "
+        f"and the output changes by {change / count:.4g}"
+    )
+    return Attribution(total / count, change / count)

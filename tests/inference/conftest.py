@@ -1,0 +1,22 @@
+import pytest
+
+from brainscale.recordings.simulate import simulate_cohort
+from tests.support.cohorts import TINY_FST, small_job
+from tests.support.commands import run
+
+
+@pytest.fixture(scope="session")
+def planted(tmp_path_factory):
+    """Read-only: the demo's cohort and two heads. Patients' networks 1 and 2 are coupled."""
+    root = tmp_path_factory.mktemp("planted")
+    simulate_cohort(str(root / "raw"), subjects=40, shape=(6, 8, 5))
+    spec = {
+        "store": str(root / "store"),
+        "source": {"root": str(root / "raw"), "recordings": "sub-*/func/*_bold.nii.gz"},
+        "units": {"mask": "derivatives/mask.nii.gz", "systems": "derivatives/networks.nii.gz"},
+        "graph": {"neighbours": 5},
+    }
+    head = {"target": "group", "epochs": 6, "batch_size": 8}
+    heads = {"plain": head, "fst": head | {"model": "fst-mamba", "fst": TINY_FST}}
+    run(small_job(spec, root / "run", model={"components": 8, "regions": 16}) | {"finetune": heads})
+    return root

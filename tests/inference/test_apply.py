@@ -1,0 +1,148 @@
+import json
+import shutil
+
+import mne
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import zarr
+
+import brainscale
+from brainscale import storage
+from brainscale.errors import UserError
+from tests.support.cohorts import TINY_FST, merged, save_image, save_yaml, series_cohort, small_job, write
+from tests.support.commands import invoke, run
+from tests.support.formats import save_edf, spec_for
+
+
+@pytest.fixture
+def predict(tmp_path):
+    def table(model, *data):
+        invoke("predict", model, *data, "--out", tmp_path / "out.tsv")
+        return pd.read_csv(tmp_path / "out.tsv", sep="\t", dtype={"subject": str})
+
+    return table
+
+
+def assert_same(first, second):
+    columns = [name for name in first if name.startswith("p_")] or ["prediction"]
+    np.testing.assert_allclose(first[columns], second[columns], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("head", ["plain", "fst"])
+def test_raw_recordings_the_store_and_the_run_give_the_same_numbers(planted, predict, tmp_path, head):
+    shutil.copytree(planted / f"run/finetune/{head}/model", model := tmp_path / "moved")
+    stored = predict(model, planted / "store")
+    tested = pd.read_csv(planted / f"run/finetune/{head}/predictions.tsv", sep="\t", dtype={"subject": str})
+    assert_same(tested, stored.set_index("subject").loc[tested.subject])
+    assert_same(predict(model, planted / "raw"), stored)
+    assert_same(predict(model, planted / "raw/sub-0[12]/func/*.nii.gz"), stored[:2])
+    # No mask, sidecar or table lies beside this copy, and its name is not BIDS.
+    shutil.copy(next(planted.glob("raw/sub-03/func/*")), scan := tmp_path / "new-scan.nii.gz")
+    with pytest.raises(UserError, match=r"sampled at 1s|has no repetition time"):
+        predict(model, scan)
+    alone = predict(model, scan, "source.repetition_time=2")
+    assert alone.subject.tolist() == ["new-scan"]
+    assert_same(alone, stored[2:3])
+
+
+def test_what_a_model_cannot_match_is_refused_and_nothing_is_written(planted, small_store, predict, tmp_path):
+    model, noise = planted / "run/finetune/plain/model", np.random.default_rng(0).random((6, 8, 4, 30))
+    save_image(tmp_path / "sub-1_bold.nii", noise, np.diag([1.0, 1, 1, 1]))
+    np.save(tmp_path / "sub-1.npy", np.ones((30, 5)))
+    for url, data, message in [
+        (model, tmp_path / "sub-1.npy", r"reads fmri from \.nii or"),
+        (model, tmp_path / "sub-1_bold.nii", "0% of the model's mask lies inside"),
+        (model, small_store.url, "13 units of .* are not the model's"),
+        (model, tmp_path / "absent.nii", "does not exist"),
+        (planted / "run/pretrain/model", planted / "store", "predicts nothing"),
+        (planted / "run", planted / "store", "There is no model"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            predict(url, data)
+    assert not (tmp_path / "out.tsv").exists()
+
+
+def test_a_recordings_own_repetition_time_beats_that_of_the_training_spec(tmp_path, predict):
+    spec = merged(series_cohort(tmp_path), source={"repetition_time": 2}, clean={"resample": "2s"})
+    head = {"target": "age", "task": "regression", "epochs": 1}
+    run(small_job(spec, tmp_path / "run", pretrain=None) | {"finetune": {"age": head}})
+    model = tmp_path / "run/finetune/age/model"
+    write(new := tmp_path / "a/b/c/d/sub-77_bold.npy", (tmp_path / "raw/sub-00.npy").read_bytes())
+    assert_same(as_trained := predict(model, new), predict(model, tmp_path / "store")[:1])
+    write(new.with_suffix(".json"), json.dumps({"RepetitionTime": 1}))
+    assert_same(predict(model, new), faster := predict(model, new, "source.repetition_time=1"))
+    assert faster.prediction[0] != as_trained.prediction[0]
+
+
+def sensor_recording(path, seed, busy, hertz, seconds, names):
+    time, rng = np.arange(seconds * hertz) / hertz, np.random.default_rng(seed)
+    signal = 100 * rng.standard_normal((len(names), len(time)))
+    signal[0] += 300 * busy * np.sin(2 * np.pi * 10 * time)
+    if path.suffix == ".edf":
+        save_edf(path, list(zip(names, signal.astype(int), strict=True)), seconds)
+    else:
+        path.parent.mkdir(exist_ok=True)
+        info = mne.create_info(names, hertz, ["mag", "grad", "grad", "mag"])
+        mne.io.RawArray(signal * [[1e-15], [1e-13], [1e-13], [1e-15]], info, verbose="error").save(path)
+
+
+@pytest.mark.parametrize(
+    ("ending", "names"), [("eeg.edf", ["O1", "Cz", "Fp1", "T7"]), ("meg.fif", list("ABCD"))]
+)
+def test_eeg_and_meg_learn_from_sequences_of_windows_and_resample_as_the_spec_did(
+    tmp_path, predict, ending, names
+):
+    for number in range(16):
+        path = tmp_path / f"raw/sub-{number // 2}_task-{['rest', 'sums'][number % 2]}_{ending}"
+        sensor_recording(path, number, number % 2, [100, 200][number // 8], 6 + number % 5, names)
+    windows, units = {"length": "1s", "per_sample": 2}, {"channels": ending[:3]}
+    spec = spec_for(
+        tmp_path / "raw",
+        f"*_{ending}",
+        clean={"resample": 50},
+        windows=windows,
+        units=units,
+        graph={"neighbours": 2},
+    )
+    head = {"target": "task", "epochs": 2}
+    heads = {"task": head, "fst": head | {"model": "fst-mamba", "fst": TINY_FST}}
+    scores = run(small_job(spec, tmp_path / "run", pretrain={"steps": 3}) | {"finetune": heads})
+    assert all(each["test"]["auroc"] > 0.95 and each["level"] == "sample" for each in scores.values())
+    model = tmp_path / "run/finetune/task/model"
+    stored = predict(model, spec["store"])
+    assert_same(predict(model, path), stored[stored.path == path.name])
+    assert_same(predict(model, save_yaml(tmp_path / "spec.yaml", spec)), stored)
+    with pytest.raises(UserError, match=r"saw 50 Hz\. Set clean\.resample=50\."):
+        predict(model, path, "clean.resample=null")
+    sensor_recording(other := tmp_path / f"raw/sub-9_{ending}", 0, 0, 100, 6, ["Pz", "F3", "F4", "C3"])
+    with pytest.raises(UserError, match=other.name):
+        predict(model, other)
+
+
+@pytest.mark.parametrize("stage", ["pretrain", "finetune/plain", "finetune/fst"])
+def test_embed_writes_the_models_encodings(planted, tmp_path, stage):
+    url, store = planted / f"run/{stage}/model", brainscale.open_store(planted / "store")
+    for _ in range(2):  # the second replaces the first
+        invoke("embed", url, store.url, "--out", tmp_path / "out.zarr")
+    group = zarr.open_group(tmp_path / "out.zarr", mode="r")
+    with torch.no_grad():
+        brain, units = brainscale.load_model(url).embed(brainscale.Batch.of([store[37]]))
+    assert group["units"].shape[:2] == (40, len(store.units))
+    np.testing.assert_allclose(group["brain"][37], brain[0], atol=1e-4)
+    np.testing.assert_allclose(group["units"][37], units[0], atol=1e-4)
+    assert pd.read_csv(tmp_path / "out.zarr/samples.tsv", sep="\t").key.tolist() == store.samples.key.tolist()
+    with pytest.raises(UserError, match="does not hold embeddings"):
+        invoke("embed", url, store.url, "--out", tmp_path)
+
+
+def test_model_recordings_and_output_can_all_be_on_s3(planted, bucket, minio_server, predict):
+    client, model = minio_server.client(), planted / "run/finetune/plain/model"
+    client.put(str(model), f"{bucket}/model", recursive=True)
+    client.put(str(planted / "raw"), f"{bucket}/raw", recursive=True)
+    invoke("predict", f"{bucket}/model", f"{bucket}/raw/sub-05", "--out", f"{bucket}/out.tsv")
+    with client.open(f"{bucket}/out.tsv") as file:
+        assert_same(pd.read_csv(file, sep="\t"), predict(model, planted / "store")[4:5])
+    invoke("embed", f"{bucket}/model", f"{bucket}/raw/sub-05", "--out", f"{bucket}/out.zarr", "--no-units")
+    assert storage.names(f"{bucket}/out.zarr") == ["brain", "samples.tsv", "units.tsv", "zarr.json"]

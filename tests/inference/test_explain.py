@@ -1,0 +1,101 @@
+from dataclasses import replace
+
+import nibabel as nib
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.image import imread
+
+from brainscale.inference.attribution import attribute
+from brainscale.report.maps import scalp_positions, write_maps
+from tests.support.cohorts import plan
+from tests.support.commands import invoke
+from tests.support.formats import cortex, save_cifti, save_edf, spec_for
+from tests.support.models import UNITS, average_over, batch, model, sample
+
+
+@pytest.mark.parametrize(
+    ("kind", "preset", "settings"),
+    [
+        ("brainmamba", "small", {}),
+        ("brainmamba", "small", {"windows": 2, "rate": 8, "mode": "frozen"}),
+        ("brainmamba", "small", {"mode": "probe"}),
+        ("brainmamba", "paper", {}),
+        ("fst-mamba", "small", {}),
+        ("fst-mamba", "paper", {}),
+    ],
+)
+def test_attributions_sum_to_the_change_in_output(kind, preset, settings):
+    head = model(kind, preset, **settings)
+    given = batch([sample(0, 12, settings.get("windows", 1), missing=[4])])
+    head.frontend.fit(average_over([sample(seed, 12, settings.get("windows", 1)) for seed in range(9)]))
+    given = replace(given, signal=given.signal.float())
+    found = attribute(head.float(), given, 1, 48)
+    assert found.values.sum() == pytest.approx(found.change, rel=0.01) and abs(found.change) > 1e-3
+    missing = 4 if kind == "brainmamba" else int(head.frontend.anatomy.component[4])
+    assert found.values.shape == (UNITS,) * (1 + (kind == "fst-mamba")) and not found.values[missing].any()
+
+
+def test_brainmambas_map_is_an_image_that_shows_the_coupled_networks(planted, tmp_path):
+    invoke(
+        "explain",
+        planted / "run/finetune/plain/model",
+        planted / "store",
+        "--out",
+        tmp_path / "map.nii.gz",
+        "--samples",
+        10,
+        "--steps",
+        8,
+    )
+    image, networks = nib.load(tmp_path / "map.nii.gz"), nib.load(planted / "raw/derivatives/networks.nii.gz")
+    values, label = image.get_fdata(), networks.get_fdata()
+    assert np.array_equal(image.affine, networks.affine) and not values[label == 0].any()
+    assert values[np.isin(label, [1, 2])].mean() > 2 * abs(values[label > 2].mean())
+    np.testing.assert_allclose(
+        pd.read_csv(tmp_path / "map.tsv", sep="\t").attribution, values[label > 0], rtol=1e-5
+    )
+
+
+def test_fst_mambas_map_shows_the_planted_connection(planted, tmp_path):
+    invoke(
+        "explain",
+        planted / "run/finetune/fst/model",
+        planted / "raw",
+        "--out",
+        tmp_path / "map",
+        "--class",
+        "Patient",
+        "--samples",
+        12,
+        "--steps",
+        8,
+    )
+    table = pd.read_csv(tmp_path / "map.tsv", sep="\t", index_col=0)
+    system = table.pop("system")
+    blocks = table.groupby(system).sum().T.groupby(system).sum().to_numpy()
+    assert table.shape == (8, 8) and blocks[0, 1] == blocks.max() > 0.3 * blocks.sum() > 0
+    assert imread(tmp_path / "map.png").std() > 0
+
+
+def test_surface_values_become_a_dscalar_on_the_recordings_vertices(tmp_path):
+    axis = cortex([1, 4, 6])
+    save_cifti(tmp_path / "sub-1_bold.dtseries.nii", np.random.default_rng(0).random((20, 6)), axis)
+    units = plan(spec_for(tmp_path, "*.dtseries.nii")).units
+    write_maps(str(tmp_path / "map"), np.arange(6.0), units, np.arange(6))
+    image = nib.load(tmp_path / "map.dscalar.nii")
+    assert image.header.get_axis(1) == axis and image.get_fdata().tolist() == [[0, 1, 2, 3, 4, 5]]
+
+
+def test_a_scalp_map_has_the_nose_up_and_the_left_ear_left(tmp_path):
+    names = ["Cz", "Fpz", "Oz", "T7", "T8", "C3"]
+    save_edf(
+        tmp_path / "sub-1_eeg.edf", [(name, np.arange(200) % (7 + k)) for k, name in enumerate(names)], 2
+    )
+    units = plan(spec_for(tmp_path, "*.edf", units={"channels": names})).units
+    expected = [[0, 0], [0, 1], [0, -1], [-1, 0], [1, 0], [-0.5, 0]]
+    np.testing.assert_allclose(scalp_positions(units.table), expected, atol=0.3)
+    assert [url[-4:] for url in write_maps(str(tmp_path / "map"), np.arange(6.0), units, np.arange(6))] == [
+        ".tsv",
+        ".png",
+    ]
