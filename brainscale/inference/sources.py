@@ -47,8 +47,8 @@ def from_store(model: Trained, store: Store) -> Source:
     check_modality(model.config, model.url, store.modality)
     if not same_units(model.units.table, store.units):
         raise UserError(
-            f"The {len(store.units)} units of {store.url} are not the model's {len(model.units.table)}. Name its "
-            "spec or its recordings instead, which are then read on the model's units."
+            f"The {len(store.units)} units of {store.url} are not the model's {len(model.units.table)}. "
+            "Name its spec or its recordings instead, which are then read on the model's units."
         )
     _check(model, store.url, store.spec, store.recordings)
     stream = Stream(store, _READ_AHEAD, 0)
