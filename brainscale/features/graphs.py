@@ -3,6 +3,8 @@
 import numpy as np
 from numba import njit
 
+from brainscale.jit import compiled
+
 # A block of correlations is this many units square, which fits the CPU's cache.
 _BLOCK = 1024
 _RUN = 64
@@ -49,7 +51,7 @@ def _on_cpu(scaled: np.ndarray, k: int) -> np.ndarray:
     return indices
 
 
-@njit(cache=True, nogil=True)
+@compiled()
 def _offer(
     block: np.ndarray, top: int, left: int, values: np.ndarray, indices: np.ndarray, floors: np.ndarray
 ) -> None:
