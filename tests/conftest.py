@@ -1,15 +1,16 @@
+"""Fixtures import what they need themselves, so that tests/gpu runs without Ray, Zarr or S3."""
+
 import os
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
-
-from tests.support import cohorts, commands
-from tests.support.minio import Minio
-from tests.support.proxy import Proxy
+import torch
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is first imported
 
 
 @pytest.hookimpl(wrapper=True)
@@ -31,6 +32,8 @@ def shared_data():
 
 @pytest.fixture(scope="session")
 def minio_server(tmp_path_factory):
+    from tests.support.minio import Minio
+
     if not shutil.which("minio"):
         pytest.skip("needs a MinIO server: put `minio` on the PATH")
     with Minio(tmp_path_factory.mktemp("minio")) as server:
@@ -48,12 +51,16 @@ def bucket(minio_server, monkeypatch):
 @pytest.fixture(scope="session")
 def small_store(tmp_path_factory):
     """Read-only: 24 subjects with recordings of unequal length, and one missing unit."""
+    from tests.support import cohorts
+
     return cohorts.small_store(tmp_path_factory.mktemp("small"))
 
 
 @pytest.fixture
 def proxy(bucket, minio_server, monkeypatch):
     """Stands between brainscale and the bucket."""
+    from tests.support.proxy import Proxy
+
     with Proxy(minio_server.port) as running:
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{running.port}")
         yield running
@@ -62,6 +69,8 @@ def proxy(bucket, minio_server, monkeypatch):
 @pytest.fixture(scope="session")
 def reference(small_store, tmp_path_factory):
     """Read-only: the small job's output, from one process that was never interrupted."""
+    from tests.support import cohorts, commands
+
     output = tmp_path_factory.mktemp("reference")
     commands.run(cohorts.small_job(small_store.url, output, compute={"zero_stage": 0}))
     return output

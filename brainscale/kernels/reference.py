@@ -1,8 +1,26 @@
 """The slow, obvious form of each kernel. Runs on any device."""
 
+from collections.abc import Callable
+from typing import NamedTuple, cast
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+
+class Weights(NamedTuple):
+    """A Mamba block's weights. A projection is outputs × inputs, and the outer two are absent together."""
+
+    in_proj: Tensor | None
+    conv_weight: Tensor
+    conv_bias: Tensor
+    x_proj: Tensor | None
+    x_bias: Tensor | None  # stands in for the result of an absent x_proj
+    dt_weight: Tensor
+    dt_bias: Tensor
+    A: Tensor
+    D: Tensor
+    out_proj: Tensor | None
 
 
 def causal_conv(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -28,3 +46,25 @@ def selective_scan(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Te
         state = torch.exp(delta_t[..., None] * A) * state + (delta_t * x_t)[..., None] * B_t[:, None]
         outputs.append((state * C_t[:, None]).sum(-1))
     return (torch.stack(outputs, 1) + D * x) * F.silu(z)
+
+
+def block(
+    x: Tensor,
+    weights: Weights,
+    conv: Callable[..., Tensor] = causal_conv,
+    scan: Callable[..., Tensor] = selective_scan,
+) -> Tensor:
+    """A block on batch × length × width. Without `in_proj`, `x` is the input and the gate side by side."""
+    x, z = (x if weights.in_proj is None else F.linear(x, weights.in_proj)).chunk(2, -1)
+    x = conv(x, weights.conv_weight, weights.conv_bias)
+    if weights.x_proj is not None:
+        selection = F.linear(x, weights.x_proj)
+    else:
+        selection = cast(Tensor, weights.x_bias).repeat(*x.shape[:-1], 1)
+    states = weights.A.shape[1]
+    dt, B, C = selection.split([weights.dt_weight.shape[1], states, states], -1)
+    # Small step sizes and the decay do not survive bf16.
+    with torch.autocast(x.device.type, enabled=False):
+        dt = F.linear(dt.to(weights.dt_weight.dtype), weights.dt_weight, weights.dt_bias)
+        y = scan(x, dt, weights.A, B, C, weights.D, z).to(z.dtype)
+    return y if weights.out_proj is None else F.linear(y, weights.out_proj)

@@ -1,25 +1,15 @@
 """The Mamba block (Gu and Dao 2023), which is Eq. 5 of the BrainMamba paper."""
 
 import math
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from brainscale import kernels
+from brainscale.kernels.reference import Weights
 
 _DT_RANGE = (0.001, 0.1)
-
-
-class CausalConv(nn.Conv1d):
-    """A per-channel convolution and SiLU, on batch × length × channels."""
-
-    bias: Tensor
-
-    def __init__(self, channels: int, taps: int) -> None:
-        super().__init__(channels, channels, taps, groups=channels)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return kernels.backend(x.device).causal_conv(x, self.weight[:, 0], self.bias)
 
 
 class Constant(nn.Module):
@@ -29,14 +19,13 @@ class Constant(nn.Module):
         super().__init__()
         self.value = nn.Parameter(torch.randn(width) / math.sqrt(width))
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.value.repeat(*x.shape[:-1], 1)
-
 
 class SelectiveSSM(nn.Module):
     """What lies between a Mamba block's two projections: convolution, selective scan and gate.
 
+    It takes the input and the gate side by side along the last axis.
     Unless `selective`, the step size, B and C are learnt constants, which makes the scan time-invariant.
+    The layers only hold weights for a fused kernel, so ZeRO-3 must gather this module as one.
     """
 
     def __init__(
@@ -44,11 +33,9 @@ class SelectiveSSM(nn.Module):
     ) -> None:
         super().__init__()
         channels, rank = expand * d_model, math.ceil(d_model / 16)
-        self.widths = [rank, d_state, d_state]
-        self.conv1d = CausalConv(channels, d_conv)
-        self.x_proj = (
-            nn.Linear(channels, sum(self.widths), bias=False) if selective else Constant(sum(self.widths))
-        )
+        selection = rank + 2 * d_state
+        self.conv1d = nn.Conv1d(channels, channels, d_conv, groups=channels)
+        self.x_proj = nn.Linear(channels, selection, bias=False) if selective else Constant(selection)
         self.dt_proj = nn.Linear(rank, channels)
         self.A_log = nn.Parameter(torch.arange(1.0, d_state + 1).log().repeat(channels, 1))
         self.D = nn.Parameter(torch.ones(channels))
@@ -57,15 +44,22 @@ class SelectiveSSM(nn.Module):
             step = torch.empty(channels).uniform_(*map(math.log, _DT_RANGE)).exp()
             self.dt_proj.bias.copy_(step.expm1().log())
 
-    def forward(self, xz: Tensor) -> Tensor:
-        """Takes the input and the gate side by side along the last axis."""
-        x, z = xz.chunk(2, -1)
-        x = self.conv1d(x)
-        dt, B, C = self.x_proj(x).split(self.widths, -1)
-        # Small step sizes and the decay do not survive bf16.
-        with torch.autocast(x.device.type, enabled=False):
-            dt = self.dt_proj(dt.to(self.D.dtype))
-            return kernels.backend(x.device).selective_scan(x, dt, -self.A_log.exp(), B, C, self.D, z)
+    def weights(self) -> Weights:
+        return Weights(
+            in_proj=None,
+            conv_weight=self.conv1d.weight[:, 0],
+            conv_bias=cast(Tensor, self.conv1d.bias),
+            x_proj=self.x_proj.weight if isinstance(self.x_proj, nn.Linear) else None,
+            x_bias=self.x_proj.value if isinstance(self.x_proj, Constant) else None,
+            dt_weight=self.dt_proj.weight,
+            dt_bias=self.dt_proj.bias,
+            A=-self.A_log.exp(),
+            D=self.D,
+            out_proj=None,
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels.block(x, self.weights())
 
 
 class Mamba(SelectiveSSM):
@@ -78,5 +72,5 @@ class Mamba(SelectiveSSM):
         self.in_proj = nn.Linear(d_model, 2 * expand * d_model, bias=False)
         self.out_proj = nn.Linear(expand * d_model, d_model, bias=False)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.out_proj(super().forward(self.in_proj(x)).to(x.dtype))
+    def weights(self) -> Weights:
+        return super().weights()._replace(in_proj=self.in_proj.weight, out_proj=self.out_proj.weight)

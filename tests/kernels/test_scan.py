@@ -1,10 +1,12 @@
+import random
+
 import pytest
 import torch
 from mambapy.mamba import MambaBlock, MambaConfig
 
-from brainscale import Mamba, kernels
-from brainscale.errors import UserError
-from brainscale.kernels import cpu, reference
+from brainscale import Mamba
+from brainscale.kernels import check, cpu, reference
+from brainscale.kernels.reference import Weights
 
 
 def outputs_and_gradients(block, x, upstream):
@@ -55,39 +57,71 @@ def test_block_agrees_with_mambapy(monkeypatch, backend, batch, length, width, s
     )
 
 
-@pytest.mark.parametrize("shape", [(1, 2100, 32), (2, 1100, 32), (70, 33, 32)])
-def test_threads_split_the_work_and_repeat_exactly(threads, shape):
-    torch.manual_seed(0)
-    block, (x, upstream) = Mamba(shape[2]), torch.randn(2, *shape)
-    threads(1)
-    alone = outputs_and_gradients(block, x, upstream)
-    threads(4)
-    assert len(cpu._tiles(torch.empty(*shape[:2], 64))) == 4
-    first, second = (outputs_and_gradients(block, x, upstream) for _ in range(2))
-    assert_relative(first, alone, 1e-4)
+@pytest.mark.parametrize("seed", range(16))
+def test_any_size_on_any_number_of_threads_agrees_and_repeats(monkeypatch, threads, seed):
+    draw = random.Random(seed)
+    monkeypatch.setattr(cpu.threads, "TILE", draw.choice([3, 8, 64]))
+    monkeypatch.setattr(cpu.threads, "_MIN_TILES", 1)
+    batch, length = draw.choice([(1, 150), (2, 67), (3, 130), (41, 3), (9, 1), (5, 8)])
+    x, weights = check.example(batch, length, *(draw.randint(1, most) for most in (20, 26, 18, 6, 10)))
+    if seed % 2:
+        x, weights = x @ weights.in_proj.T, weights._replace(in_proj=None, out_proj=None)
+    if seed % 3 == 0:
+        weights = weights._replace(x_proj=None, x_bias=weights.x_proj[:, 0])
+    threads(draw.randint(1, 7))
+    first, second = (check.results(cpu.block, x, weights, "cpu") for _ in range(2))
     assert_relative(first, second, 0)
+    threads(1)
+    assert_relative(first, check.results(reference.block, x, weights, "cpu", torch.float64), 1e-4)
 
 
-def scan_inputs(length, dt):
-    torch.manual_seed(0)
-    x, z = torch.randn(2, 1, length, 8)
-    B, C = torch.randn(2, 1, length, 4)
-    return [x, torch.as_tensor(dt).expand(1, length, 8), -torch.rand(8, 4) - 0.1, B, C, torch.ones(8), z]
+def test_projections_too_wide_to_fuse_agree():
+    x, weights = check.example(2, 5, 136, 272)
+    assert weights.in_proj.numel() > cpu._MAX_FUSED_PROJECTION
+    assert max(check.errors(cpu.block, x, weights, "cpu").values()) < 1e-4
+
+
+@pytest.mark.parametrize(("batch", "length"), [(1, 6400), (3, 3200), (4, 1600), (3000, 5)])
+def test_every_thread_gets_an_even_part(threads, batch, length):
+    threads(4)
+    plan = cpu.threads.Plan(batch, length, 4)
+    sizes = [len(part) for part in plan.parts]
+    assert len(sizes) == 4 and max(sizes) - min(sizes) <= 1
+    assert [tile for part in plan.parts for tile in part] == list(plan.tiles)
+    assert bool(plan.handovers(backward=False)) == (batch < 4)
+
+
+@pytest.mark.parametrize(("shape", "limit"), [((200, 16, 32), 1.1), ((1, 3200, 32), 1.6)])
+def test_little_but_the_input_is_saved(shape, limit):
+    x, saved = torch.randn(shape), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each.numel()), lambda _: None):
+        Mamba(32)(x)
+    assert x.numel() < sum(saved) < limit * x.numel() + 2048
 
 
 @pytest.mark.parametrize("dt", [-200.0, -9.0, 0.0, 30.0, 5000.0])
-def test_very_slow_and_very_fast_decays_match_float64(dt):
-    inputs = scan_inputs(3000, dt)
-    inputs[5] = torch.full((8,), 1e-3)  # so that the skip does not hide the state
-    exact = reference.selective_scan(*(tensor.double() for tensor in inputs))
-    assert_relative({"y": cpu.selective_scan(*inputs)}, {"y": exact}, 1e-4)
+def test_very_slow_and_very_fast_decays_match_float64(threads, dt):
+    x, weights = check.example(1, 3000, 4, 8, 4)
+    # The small skip does not hide the state.
+    weights = weights._replace(dt_bias=torch.full((8,), dt), D=torch.full((8,), 1e-3))
+    exact = reference.block(x.double(), Weights._make(w if w is None else w.double() for w in weights))
+    threads(2)
+    assert_relative({"y": cpu.block(x, weights)}, {"y": exact}, 1e-4)
 
 
-@pytest.mark.parametrize("position", range(7))
-def test_nan_in_any_input_reaches_the_output(position):
-    inputs = [tensor.clone() for tensor in scan_inputs(5, 0.0)]
-    inputs[position].view(-1)[0] = torch.nan
-    assert cpu.selective_scan(*inputs).isnan().any()
+@pytest.mark.parametrize("name", ["input", *(name for name in Weights._fields if name != "x_bias")])
+def test_nan_in_any_input_reaches_the_output(name):
+    x, weights = check.example(1, 5, 4, 8)
+    getattr(weights, name, x).view(-1)[0] = torch.nan
+    assert cpu.block(x, weights).isnan().any()
+
+
+def test_a_sequence_is_untouched_by_nan_in_its_neighbours():
+    x, weights = check.example(3, 5, 8, 8)
+    spoilt = x.index_fill(0, torch.tensor([0, 2]), torch.nan)
+    ours, clean = (check.results(cpu.block, each, weights, "cpu") for each in (spoilt, x))
+    assert torch.equal(ours["output"][1], clean["output"][1])
+    assert torch.equal(ours["input"][1], clean["input"][1])
 
 
 def test_later_inputs_do_not_change_earlier_outputs():
@@ -101,19 +135,23 @@ def test_step_sizes_start_in_mambas_range():
     assert 0.00099 < steps.min() < 0.003 and 0.03 < steps.max() < 0.101
 
 
-def test_bf16_autocast_leaves_decay_and_step_in_fp32(monkeypatch):
-    seen, scan = [], cpu.selective_scan
-    monkeypatch.setattr(cpu, "selective_scan", lambda *inputs: seen.extend(inputs) or scan(*inputs))
-    block, x = Mamba(16), torch.randn(2, 50, 16)
+def test_bf16_autocast_leaves_decay_and_step_in_fp32():
+    seen, (x, weights) = [], check.example(2, 50, 16, 32)
+
+    def scan(*inputs):
+        seen.extend(each.dtype for each in inputs)
+        return reference.selective_scan(*inputs)
+
     with torch.autocast("cpu", torch.bfloat16):
-        narrow = block(x)
-    assert (seen[1].dtype, seen[2].dtype, seen[3].dtype) == (torch.float32, torch.float32, torch.bfloat16)
-    assert_relative({"y": narrow.float()}, {"y": block(x)}, 0.03)
+        narrow, fused = reference.block(x, weights, scan=scan), cpu.block(x, weights)
+    assert seen[1:4] == [torch.float32, torch.float32, torch.bfloat16]
+    assert torch.equal(fused, cpu.block(x, weights))
+    assert_relative({"y": narrow.float()}, {"y": fused}, 0.05)
 
 
-def test_the_fused_scan_is_the_default_and_an_unknown_one_is_refused(monkeypatch):
-    monkeypatch.delenv("BRAINSCALE_SCAN", raising=False)
-    assert kernels.backend(torch.device("cpu")) is cpu
-    monkeypatch.setenv("BRAINSCALE_SCAN", "quick")
-    with pytest.raises(UserError, match="cpu or reference"):
-        Mamba(4)(torch.zeros(1, 1, 4))
+def test_a_wrong_shape_is_refused_and_an_empty_batch_is_not():
+    block = Mamba(8)
+    for shape in [(2, 3, 16), (3, 8), (2, 0, 8)]:
+        with pytest.raises(ValueError, match="batch × length × 8"):
+            block(torch.zeros(shape))
+    assert block(torch.zeros(0, 3, 8)).shape == (0, 3, 8)

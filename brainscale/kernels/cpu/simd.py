@@ -1,22 +1,26 @@
 """A vector of eight float32 lanes for Numba, and the elementary functions that the kernels need.
 
 Explicit LLVM vectors keep the inner loops vectorised on any CPU, whatever the auto-vectoriser decides.
-Numba's cache watches only the file that defines a kernel: after editing this one, touch `cpu_loops.py`.
 """
 
+import inspect
 import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import extending, njit, types
 from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
+from brainscale.jit import compiled
+
 LANES = 8
 LOG2E = 1 / math.log(2)
 
+Matrix = np.ndarray  # float32, with two axes
 Vector = Any  # exists only in compiled code
 # Callers leave out an intrinsic's first argument, which Numba's own annotations do not allow for.
 intrinsic: Callable[[Any], Any] = extending.intrinsic
@@ -97,11 +101,13 @@ def _two_to_low_bits(_: Any, value: Any) -> Any:
     return _lanewise(lambda b, x: b.bitcast(b.shl(b.bitcast(x, _INTS), shift), _FLOATS), value)
 
 
-def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    """A pointer to `array[index]`. The array's last axis must be contiguous."""
+def _address(context: Any, builder: Any, signature: Any, arguments: Any, dense: bool = True) -> Any:
+    """A pointer to `array[index]`. `dense` promises that the last axis is contiguous."""
     array = context.make_array(signature.args[0])(context, builder, arguments[0])
     index = cgutils.unpack_tuple(builder, arguments[1])
-    strides = [*cgutils.unpack_tuple(builder, array.strides)[:-1], context.get_constant(types.intp, 4)]
+    strides = cgutils.unpack_tuple(builder, array.strides)
+    if dense:
+        strides[-1] = context.get_constant(types.intp, 4)
     offset = context.get_constant(types.intp, 0)
     for position, numba_type, stride in zip(index, signature.args[1], strides, strict=True):
         position = context.cast(builder, position, numba_type, types.intp)
@@ -125,7 +131,7 @@ def item(_: Any, array: Any, index: Any) -> Any:
     """`array[index]`, without Numba's handling of negative indices."""
 
     def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address = _address(context, builder, signature, arguments)
+        address = _address(context, builder, signature, arguments, dense=False)
         return builder.load(builder.bitcast(address, ir.FloatType().as_pointer()))
 
     return types.float32(array, index), codegen
@@ -182,3 +188,12 @@ def softplus(x: Vector) -> Vector:
     q = s * s
     series = (((((q * (2 / 13) + 2 / 11) * q + 2 / 9) * q + 2 / 7) * q + 2 / 5) * q + 2 / 3) * q + 2.0
     return at_least(x, 0.0) + s * series
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """Compiles once, whatever the strides of each `Matrix`. A kernel allocates nothing."""
+    known = {Matrix: types.float32[:, :], int: types.intp}
+    signature = types.void(
+        *(known[each.annotation] for each in inspect.signature(function).parameters.values())
+    )
+    return compiled(signature, error_model="numpy", _nrt=False, no_cfunc_wrapper=True)(function)

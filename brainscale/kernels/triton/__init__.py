@@ -1,0 +1,11 @@
+"""The Triton back end. Nothing in it adds with atomics, so its results repeat bitwise."""
+
+from torch import Tensor
+
+from brainscale.kernels import reference
+from brainscale.kernels.triton.conv import causal_conv
+from brainscale.kernels.triton.scan import selective_scan
+
+
+def block(x: Tensor, weights: reference.Weights) -> Tensor:
+    return reference.block(x, weights, causal_conv, selective_scan)
