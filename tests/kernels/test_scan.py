@@ -1,4 +1,5 @@
 import random
+import threading
 
 import pytest
 import torch
@@ -75,8 +76,18 @@ def test_any_size_on_any_number_of_threads_agrees_and_repeats(monkeypatch, threa
     assert_relative(first, check.results(reference.block, x, weights, "cpu", torch.float64), 1e-4)
 
 
+@pytest.mark.parametrize("openmp", [cpu.threads._openmp, None], ids=["torch's threads", "a pool"])
+def test_jobs_run_at_once_and_their_failures_are_raised(monkeypatch, threads, openmp):
+    monkeypatch.setattr(cpu.threads, "_openmp", openmp)
+    threads(3)
+    meeting = threading.Barrier(3, timeout=60)
+    assert sorted(cpu.threads.side_by_side(lambda _: meeting.wait(), range(3))) == [0, 1, 2]
+    with pytest.raises(ZeroDivisionError):
+        cpu.threads.side_by_side(lambda job: 1 / job, [2, 1, 0])
+
+
 def test_projections_too_wide_to_fuse_agree():
-    x, weights = check.example(2, 5, 136, 272)
+    x, weights = check.example(2, 5, 136, 272, 2)
     assert weights.in_proj.numel() > cpu._MAX_FUSED_PROJECTION
     assert max(check.errors(cpu.block, x, weights, "cpu").values()) < 1e-4
 

@@ -1,11 +1,10 @@
 """Cuts a batch into tiles, and shares them among threads."""
 
-import os
+import ctypes
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from itertools import pairwise
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -68,12 +67,33 @@ class Plan:
         return cut % self._per_sequence > 0
 
 
-@cache
-def _pool(pid: int) -> ThreadPoolExecutor:
-    """One pool per process, because threads do not survive a fork."""
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="scan")
+_Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+# Found through torch's own library, so it is the OpenMP that torch uses.
+_openmp = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+
+
+def _on_every_thread(task: Callable[[Any], None]) -> None:
+    """Borrows torch's threads if it can. They spin after each operation, and would starve any others."""
+    if _openmp is not None:
+        _openmp(_Task(task), None, torch.get_num_threads(), 0)
+    else:
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            pool.map(task, range(torch.get_num_threads()))
 
 
 def side_by_side(work: Callable[[T], R], jobs: Sequence[T]) -> list[R]:
-    others = [_pool(os.getpid()).submit(work, job) for job in jobs[1:]]
-    return [*map(work, jobs[:1]), *(other.result() for other in others)]
+    if len(jobs) < 2:
+        return [work(job) for job in jobs]
+    queue, results, failures = enumerate(jobs), {}, []
+
+    def take_jobs(_: Any) -> None:
+        try:
+            for number, job in queue:
+                results[number] = work(job)
+        except BaseException as error:  # it cannot pass through C
+            failures.append(error)
+
+    _on_every_thread(take_jobs)
+    if failures:
+        raise failures[0]
+    return [results[number] for number in range(len(jobs))]
