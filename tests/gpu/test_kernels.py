@@ -38,6 +38,7 @@ def test_triton_agrees_in_outputs_and_all_gradients(sizes):
 def test_a_program_takes_many_chunks_and_a_chain_has_many_spans(monkeypatch, shape):
     monkeypatch.setattr(scan, "_PROGRAMS", 2)
     monkeypatch.setattr(scan, "_CHAIN_SPAN", 2)
+    monkeypatch.setattr(scan, "_CHAIN_TILE", 16)
     x, weights = check.example(*shape, 4, 5, 2)
     assert_agrees(triton.block, x, weights._replace(dt_bias=weights.dt_bias - 2))
 

@@ -54,7 +54,7 @@ def compile_all(capability, dtype, width, channels, states):
             return backend.block(x, weights)
 
     backend.conv.launch = backend.scan.launch = warm_up
-    check.results(block, *check.example(2, 70, width, channels, states), "cpu")
+    check.results(block, *check.example(1, 2100, width, channels, states), "cpu")
     return kernels
 
 

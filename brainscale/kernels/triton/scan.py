@@ -13,7 +13,7 @@ from brainscale.kernels.triton.launching import launch, rows
 # Enough warps to fill a large GPU. It does not depend on the device, and so neither does the order of sums.
 _PROGRAMS = 4096
 _TILE = 512  # state values per program, which is 16 per thread
-_CHAIN_CELLS, _CHAIN_SPAN = 32, 64
+_CHAIN_TILE, _CHAIN_SPAN = 2048, 64  # values per program, and the most chunks among them
 
 
 class _Grid:
@@ -42,8 +42,10 @@ class _Grid:
         self.launch(
             kernels.summarise, dt, A, x, BC, z, added, elapsed, Z_STRIDE=z.stride(0), BACKWARD=backward
         )
-        programs = self.chunks // self.per_sequence * triton.cdiv(A.numel(), _CHAIN_CELLS)
-        constants = {"C": A.shape[1], "N": len(A), "CELLS": _CHAIN_CELLS, "SPAN": _CHAIN_SPAN}
+        span = min(_CHAIN_SPAN, triton.next_power_of_2(self.per_sequence))
+        cells = min(_CHAIN_TILE // span, triton.next_power_of_2(A.numel()))
+        programs = self.chunks // self.per_sequence * triton.cdiv(A.numel(), cells)
+        constants = {"C": A.shape[1], "N": len(A), "CELLS": cells, "SPAN": span}
         launch(kernels.chain, programs, added, elapsed, A, states, self.per_sequence, backward, **constants)
         return states
 
