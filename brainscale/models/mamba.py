@@ -25,7 +25,7 @@ class SelectiveSSM(nn.Module):
 
     It takes the input and the gate side by side along the last axis.
     Unless `selective`, the step size, B and C are learnt constants, which makes the scan time-invariant.
-    The layers only hold weights for a fused kernel, so ZeRO-3 must gather this module as one.
+    The layers only hold weights for a fused kernel, so ZeRO-3 must gather them for this module.
     """
 
     def __init__(

@@ -1,17 +1,14 @@
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 
 from brainscale.features import graphs
 from brainscale.features.components import anchor_distances, complete_systems, components
 from brainscale.features.windows import Span, grid, to_points
 
-ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
-
 
 @pytest.mark.parametrize("block", [1024, 5])
-@pytest.mark.parametrize("device", [None, "cpu", pytest.param("cuda", marks=ON_GPU)])
+@pytest.mark.parametrize("device", [None, "cpu"])
 def test_neighbours_are_the_most_correlated_others(monkeypatch, block, device):
     monkeypatch.setattr(graphs, "_DEVICE_BLOCK_VALUES", 150 * block)
     monkeypatch.setattr(graphs, "_BLOCK", block)

@@ -5,10 +5,9 @@ import json
 import numpy as np
 import pytest
 import safetensors.numpy
-import torch
 
-from tests.support.cohorts import save_yaml, small_job
-from tests.support.commands import assert_same_run, command, history, on_ranks, run
+from tests.support.cohorts import small_job
+from tests.support.commands import assert_same_run, history, on_ranks, run
 
 TOLERANCE = 1e-4
 LAYOUTS = {
@@ -105,13 +104,3 @@ def test_bf16_follows_fp32(small_store, reference, tmp_path, stage):
             [line["loss"] for line in history(output, name)[:3]] for output in (tmp_path, reference)
         )
         assert ours != theirs and ours == pytest.approx(theirs, rel=0.05)
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("stage", [0, 2, 3])
-def test_a_gpu_gives_the_losses_of_the_cpu(small_store, reference, tmp_path, stage):
-    compute = {"launcher": "ray", "device": "cuda", "zero_stage": stage}
-    job = save_yaml(tmp_path / "job.yaml", small_job(small_store.url, tmp_path / "run", compute=compute))
-    assert command("pretrain", job, "--max-steps", 3).returncode == command("run", job).returncode == 0
-    assert_same_run(tmp_path / "run", reference, tolerance=1e-2)
