@@ -23,8 +23,9 @@ from brainscale.config.compute import Compute
 from brainscale.config.job import Stage
 from brainscale.config.model import BrainMambaConfig
 from brainscale.kernels import triton
-from brainscale.models.heads import Architecture
-from brainscale.models.inputs import Anatomy, Shape
+from brainscale.models.anatomy import Anatomy
+from brainscale.models.architecture import Architecture, Shape, sized
+from brainscale.models.heads import build
 from brainscale.training.batches import Layout, MicroBatch
 from brainscale.training.objectives import self_supervised
 from brainscale.training.ranks import join_ranks, stay_on_loopback
@@ -85,11 +86,12 @@ class Pretraining:
     def __init__(self, voxels, ranks, seed=0, **compute):
         from brainscale.training.engine import Engine  # after join_ranks, which tells DeepSpeed its device
 
-        rng, config = np.random.default_rng(0), BrainMambaConfig()
+        rng, shape = np.random.default_rng(0), Shape(1, TIME, TIME)
+        config = sized(BrainMambaConfig(), shape)
         positions, systems = rng.uniform(-70, 70, (voxels, 3)), [f"s{i % 7}" for i in range(voxels)]
         torch.manual_seed(seed)
-        anatomy = Anatomy.of(positions, systems, config.components, config.anchors)
-        model = Architecture("brainmamba", Shape(1, TIME, TIME), config).build(anatomy)
+        anatomy = Anatomy.of(positions, systems, config.components, config.regions, config.anchors)
+        model = build(Architecture("pretrained", shape, config), anatomy)
         self.engine = Engine(model, Stage(), Compute(precision="bf16", **compute), Layout(SAMPLES, 1), ranks)
         self.objective, self.weights = (
             self_supervised(config),
