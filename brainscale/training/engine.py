@@ -7,14 +7,16 @@ from typing import Any
 
 import deepspeed
 import torch
-from deepspeed.utils import set_z3_leaf_modules
+from deepspeed.utils import set_z3_leaf_module
 from torch import Tensor, nn
 
 from brainscale.config.compute import Compute
 from brainscale.config.job import Stage
+from brainscale.errors import UserError
 from brainscale.models.btmamba import VariateEncoder
 from brainscale.models.fst_mamba import Block
 from brainscale.models.inputs import Batch
+from brainscale.models.mamba import SelectiveSSM
 from brainscale.models.sequences import NormedMamba
 from brainscale.training.batches import Layout
 from brainscale.training.optimizer import parameter_groups
@@ -27,9 +29,12 @@ warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", Fu
 # DeepSpeed would spend a minute compiling this for the CPU. gloo does the same job.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
-_BUCKET_VALUES = 2**26
+_BUCKET_VALUES = 2**22, 2**26
 # Gathered as one under ZeRO-3, which saves a collective for each of their small layers.
-_LEAVES = (NormedMamba, Block, VariateEncoder)
+# DeepSpeed fails on a leaf that is called twice in one forward pass.
+_LEAVES = (Block, VariateEncoder)
+# Gathered as one too, and may be called often. A Mamba block reads its layers' weights without calling them.
+_FUSED = (NormedMamba, SelectiveSSM)
 
 
 class _Autocast(nn.Module):
@@ -44,6 +49,44 @@ class _Autocast(nn.Module):
             return self.model(batch)
 
 
+def _zero_options(compute: Compute, parameters: int, pinned: bool) -> dict[str, Any]:
+    if compute.offload and compute.zero_stage == 0:
+        raise UserError("compute.offload needs ZeRO. Set compute.zero_stage to 1, 2 or 3.")
+    # DeepSpeed's defaults take gigabytes, whatever the model's size. A small model still fits one bucket.
+    least, most = _BUCKET_VALUES
+    bucket = min(2 * parameters, max(least, parameters // 32), most)
+    return {
+        "stage": compute.zero_stage,
+        "reduce_bucket_size": bucket,
+        "allgather_bucket_size": bucket,
+        "stage3_prefetch_bucket_size": bucket,
+        "stage3_param_persistence_threshold": compute.persistence_threshold,
+        # A threshold of 0 asks for the least memory, so nothing is kept for reuse either.
+        "stage3_max_reuse_distance": 4 * bucket if compute.persistence_threshold else 0,
+        **({"offload_optimizer": {"device": "cpu", "pin_memory": pinned}} if compute.offload else {}),
+    }
+
+
+def _with_input_gradient(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    if not torch.is_grad_enabled() or any(getattr(each, "requires_grad", False) for each in inputs):
+        return inputs
+    return inputs[0].detach().requires_grad_(), *inputs[1:]
+
+
+def _prepare_for_zero3(module: nn.Module) -> None:
+    if isinstance(module, _LEAVES):
+        set_z3_leaf_module(module, True)
+        # A leaf's gradients are collected once its inputs have theirs, which is too early if none needs one.
+        module.register_forward_pre_hook(_with_input_gradient)
+    elif isinstance(module, _FUSED):
+        for child in module.children():
+            for parameter in child.parameters():
+                deepspeed.zero.register_external_parameter(module, parameter)
+    else:
+        for child in module.children():
+            _prepare_for_zero3(child)
+
+
 class Engine:
     def __init__(
         self, model: nn.Module, stage: Stage, compute: Compute, layout: Layout, ranks: Ranks
@@ -51,22 +94,17 @@ class Engine:
         self.model, self.ranks = model.to(ranks.device), ranks
         self._parameters = dict(model.named_parameters())
         self.shapes = {name: parameter.shape for name, parameter in self._parameters.items()}
-        # DeepSpeed's default buckets take gigabytes, whatever the model's size.
-        bucket = min(_BUCKET_VALUES, 2 * sum(shape.numel() for shape in self.shapes.values()))
+        size = sum(shape.numel() for shape in self.shapes.values())
         config = {
             "train_micro_batch_size_per_gpu": layout.micro_batch_size,
             "gradient_accumulation_steps": layout.accumulation,
             "gradient_clipping": stage.clip,
-            "zero_optimization": {
-                "stage": compute.zero_stage,
-                "reduce_bucket_size": bucket,
-                "allgather_bucket_size": bucket,
-                "stage3_param_persistence_threshold": compute.persistence_threshold,
-                # A threshold of 0 asks for the least memory, so nothing is kept for reuse either.
-                **({} if compute.persistence_threshold else {"stage3_max_reuse_distance": 0}),
-            },
+            # torch's fused AdamW is vectorised on the CPU too, and DeepSpeed's would have to be compiled.
+            "zero_force_ds_cpu_optimizer": False,
+            "zero_optimization": _zero_options(compute, size, pinned=ranks.device.type == "cuda"),
         }
-        set_z3_leaf_modules(model, list(_LEAVES), raise_if_not_found=False)
+        if compute.zero_stage == 3:
+            _prepare_for_zero3(model)
         self._optimizer = torch.optim.AdamW(parameter_groups(model, stage), stage.lr, fused=True)
         module = _Autocast(model, compute.precision == "bf16")
         self._engine = deepspeed.initialize(model=module, optimizer=self._optimizer, config=config)[0]
@@ -74,6 +112,8 @@ class Engine:
         for tensor in stepped_tensors(self._engine):
             moments = {moment: torch.zeros_like(tensor) for moment in MOMENTS}
             self._optimizer.state[tensor] = {"step": torch.zeros((), device=tensor.device), **moments}
+        self._norm = torch.tensor(math.nan)
+        self._norm_copied = torch.cuda.Event() if ranks.device.type == "cuda" else None
 
     def __call__(self, batch: Batch) -> Any:
         return self._engine(batch)
@@ -86,11 +126,20 @@ class Engine:
         """Takes one micro-batch's part of the global loss, and updates the weights after the last."""
         # DeepSpeed averages the ranks' gradients, where these parts are to be added.
         self._engine.backward(loss * self.ranks.size, scale_wrt_gas=False)
+        updating = self._engine.is_gradient_accumulation_boundary()
         self._engine.step()
+        if updating:
+            norm = self._engine.get_global_grad_norm() if self._engine.was_step_applied() else math.nan
+            # The copy is only queued, so it arrives during the wait for the step's losses.
+            self._norm = torch.as_tensor(norm).detach().to("cpu", non_blocking=True)
+            if self._norm_copied is not None:
+                self._norm_copied.record()
 
     def gradient_norm(self) -> float:
         """Of the last update, before clipping. ZeRO skips an update whose norm is not finite."""
-        return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.nan
+        if self._norm_copied is not None and not self._norm_copied.query():
+            self._norm_copied.synchronize()
+        return float(self._norm)
 
     def shares(self) -> dict[str, Share]:
         return {

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from deepspeed.utils import safe_get_local_fp32_param, safe_get_local_optimizer_state
 from torch import Tensor, nn
 
 from brainscale.training.ranks import Ranks
@@ -42,8 +41,10 @@ def share_of(parameter: Any, size: int, engine: Any, ranks: Ranks) -> Share:
         # Every rank holds everything, and answers for an even part.
         tensors, start = [parameter, *(state[parameter][moment] for moment in MOMENTS)], offset
     elif stage == 3:
-        moments = (safe_get_local_optimizer_state(parameter, moment) for moment in MOMENTS)
-        tensors, start = [safe_get_local_fp32_param(parameter), *moments], 0
+        # DeepSpeed's `safe_get_local_*` would give copies on the GPU of what is offloaded, not views.
+        group, start, _ = engine.optimizer.grad_position[engine.optimizer.get_param_id(parameter)]
+        flat = stepped_tensors(engine)[group]
+        tensors = [flat, *(state[flat][moment] for moment in MOMENTS)]
     elif (mapping := parameter._hp_mapping) is None:
         tensors, start, offset, count = [torch.empty(0, device=ranks.device)] * 3, 0, 0, 0
     else:
