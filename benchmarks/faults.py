@@ -152,7 +152,7 @@ def any_layout(rng, previous):
         "launcher": "ray",
         "workers": workers,
         "zero_stage": rng.randrange(4),
-        "micro_batch_size": rng.choice([2, None]),
+        "micro_batch_size": rng.choice([2, "auto"]),
     }
 
 

@@ -22,7 +22,9 @@ def anatomy(units, config):
 def batch(samples, units, time_points, neighbours=30):
     """Neighbours are mostly near in index, as those of voxels are."""
     generator = torch.Generator().manual_seed(0)
-    offsets = torch.randint(1, min(units, 2000), (samples, 1, units, neighbours), generator=generator, dtype=torch.int32)
+    offsets = torch.randint(
+        1, min(units, 2000), (samples, 1, units, neighbours), generator=generator, dtype=torch.int32
+    )
     return Batch(
         torch.randn(samples, 1, units, time_points, generator=generator),
         offsets.add_(torch.arange(units, dtype=torch.int32)[:, None]).remainder_(units),
@@ -40,8 +42,14 @@ def brainmamba(units, time_points, **settings):
 
 
 def pretraining_loss(model, given):
-    views, config, own = model(given), model.config, torch.arange(len(given.lengths), device=given.lengths.device)
-    contrastive = contrastive_losses(views.units, views.chosen, views.summaries, own >= 0, own, config.temperature)
+    views, config, own = (
+        model(given),
+        model.config,
+        torch.arange(len(given.lengths), device=given.lengths.device),
+    )
+    contrastive = contrastive_losses(
+        views.units, views.chosen, views.summaries, own >= 0, own, config.temperature
+    )
     return (config.contrastive * contrastive + config.reconstruction * views.reconstruction).mean()
 
 

@@ -8,3 +8,4 @@ compute: {workers: 2, zero_stage: 2}
 pretrain: {steps: 150, batch_size: 16, lr: 0.003, checkpoint_every: 50}
 finetune:
   category: {model: brainmamba, task: classification, target: trial_type, epochs: 40}
+  dynamics: {model: fst-mamba, task: classification, target: trial_type, epochs: 20}

@@ -8,7 +8,7 @@ import typer
 from brainscale import signals
 from brainscale.cli import apply, clusters, doctor
 from brainscale.cli.arguments import DryRun, JobFile, MaxSteps, Overrides
-from brainscale.errors import BrainscaleError
+from brainscale.errors import BrainscaleError, UserError
 
 app = typer.Typer(
     help="Shard brain recordings, pretrain BrainMamba under ZeRO, and fine-tune heads on it.",
@@ -87,15 +87,27 @@ def finetune(job: JobFile, overrides: Overrides = None, max_steps: MaxSteps = No
 @app.command()
 def inspect(
     url: Annotated[str, typer.Argument(metavar="URL")],
+    overrides: Overrides = None,
     verify: Annotated[
         bool, typer.Option("--verify", help="Read everything, and check every checksum.")
     ] = False,
 ) -> None:
-    """Describe a store, run, checkpoint or model."""
-    from brainscale.cli.describe import describe
-    from brainscale.cli.output import print_lines
+    """Describe a store, run, checkpoint or model, or estimate what a job will need."""
+    from brainscale.cli.output import explained, print_lines
 
-    print_lines(describe(url, verify))
+    if url.lower().endswith((".yaml", ".yml")):
+        from brainscale.cli.estimate import describe_job
+        from brainscale.config.job import load_job
+
+        job = load_job(url, overrides or ())
+        with explained(url):
+            print_lines(describe_job(job))
+    elif overrides:
+        raise UserError(f"{url} is not a job file, so {overrides[0]} cannot apply. Remove it.")
+    else:
+        from brainscale.cli.describe import describe
+
+        print_lines(describe(url, verify))
 
 
 @app.command()

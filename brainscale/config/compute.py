@@ -14,7 +14,7 @@ class Compute(Section):
     threads: PositiveInt | None = None
     zero_stage: int = Field(default=2, ge=0, le=3)
     precision: Literal["fp32", "bf16"] = "fp32"
-    micro_batch_size: PositiveInt | None = None
+    micro_batch_size: PositiveInt | Literal["auto"] = "auto"
     offload: bool = False
     persistence_threshold: NonNegativeInt = 100_000
     read_ahead: PositiveInt = 2

@@ -12,8 +12,8 @@ from brainscale.models.inputs import Batch
 from brainscale.models.sequences import NormedMamba, recomputed
 
 # In values of tokens: a block of units, and the most whose activations are all kept.
-BLOCK_VALUES = {"cpu": 2**18, "cuda": 2**27}
-KEPT_VALUES = {"cpu": 2**22, "cuda": 2**28}
+BLOCK_VALUES = {"cpu": 2**19, "cuda": 2**27}
+KEPT_VALUES = {"cpu": 2**26, "cuda": 2**28}
 
 
 def patches(series: Tensor, size: int) -> Tensor:
@@ -44,8 +44,8 @@ class CrossVariateMLP(nn.Module):
 
 
 class VariateEncoder(nn.Module):
-    """Scans each unit's patches, a block of units at a time. Where the blocks are many, the backward pass
-    computes each again, so memory holds the activations of one block and not of the whole brain."""
+    """Scans each unit's patches, a block of units at a time. Past a budget, the backward pass computes the
+    blocks again, so that memory does not hold the activations of the whole brain."""
 
     def __init__(self, patch: int, config: BrainMambaConfig) -> None:
         super().__init__()
@@ -70,8 +70,13 @@ class VariateEncoder(nn.Module):
         block, kept = BLOCK_VALUES[series.device.type], KEPT_VALUES[series.device.type]
         blocks = series.split(size := max(1, block // per_unit), 2)
         identities = [None] * len(blocks) if identity is None else identity.split(size)
-        encode = partial(recomputed, self._encode) if per_unit * series.shape[2] > kept else self._encode
-        return torch.cat([encode(*each, weights) for each in zip(blocks, identities, strict=True)], 2)
+        encodings = [
+            (self._encode if per_unit * size * count <= kept else partial(recomputed, self._encode))(
+                *each, weights
+            )
+            for count, each in enumerate(zip(blocks, identities, strict=True), 1)
+        ]
+        return torch.cat(encodings, 2)
 
 
 class BTMamba(nn.Module):

@@ -10,7 +10,7 @@ from brainscale.models.inputs import Encoded
 # Weights per output in the readout of the units' encodings. Past this, they are first projected to fewer.
 _MOST_WEIGHTS = 2**20
 # Beside the linear path, which holds the same information in full.
-_VIEWS_BESIDE = 0.3
+_VIEWS_BESIDE = 0.7
 
 
 class LinearReadout(nn.Module):

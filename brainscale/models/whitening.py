@@ -19,8 +19,9 @@ Average = Callable[[Callable[[Batch], Tensor]], Tensor]
 
 # Added to the eigenvalues, as a share of their mean. fMRI has few time points per region, and in EEG and MEG
 # the weak directions are the local sources.
-_FMRI_RIDGE, _SENSOR_RIDGE, _NOISE_RIDGE = 0.3, 0.03, 1.0
-_NOISE_RANK, _NOISE_PASSES = 64, 3
+_FMRI_RIDGE, _SENSOR_RIDGE, _NOISE_RIDGE = 0.3, 0.03, 0.3
+# The noise has as many patterns as fit in this many values, within these bounds.
+_NOISE_VALUES, _NOISE_RANKS, _NOISE_PASSES = 2**23, (32, 256), 3
 
 
 def soft_log(matrices: Tensor) -> Tensor:
@@ -134,7 +135,8 @@ class EvokedResponse(nn.Module):
         super().__init__()
         self.register_buffer("level", torch.zeros(units))
         self.register_buffer("spread", torch.ones(()))
-        self.register_buffer("noise", torch.zeros(units, min(_NOISE_RANK, units)))
+        rank = min(units, int(np.clip(_NOISE_VALUES // units, *_NOISE_RANKS)))
+        self.register_buffer("noise", torch.zeros(units, rank))
 
     def forward(self, batch: Batch, signal: Tensor) -> Tensor:
         """Batch × windows × units, in standard deviations of the signal."""

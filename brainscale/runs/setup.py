@@ -179,11 +179,23 @@ def check_unchanged(run: Run) -> None:
             refuse_changes(run.job.output, differences(settings, run.settings(stage) | start))
 
 
+def _write_job(output: str, values: dict[str, Any]) -> None:
+    storage.write(
+        storage.join(output, "job.yaml"), yaml.safe_dump(values, sort_keys=False, allow_unicode=True).encode()
+    )
+
+
+def record_backend(output: str, backend: str) -> None:
+    """Only a worker knows it, from its own device."""
+    values = yaml.safe_load(storage.read(storage.join(output, "job.yaml")))
+    _write_job(output, values | {"provenance": values["provenance"] | {"scan": backend}})
+
+
 def record(job: Job, store: Cohorts, split: pd.DataFrame | None) -> None:
     provenance = {"store": store.fingerprint, "versions": {name: version(name) for name in _LIBRARIES}}
-    resolved = redacted(job.model_dump(mode="json")) | {"provenance": provenance}
-    text = yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True)
-    storage.write(storage.join(job.output, "job.yaml"), text.encode())
+    # What the workers added still holds if this command finds nothing to train.
+    before = (recorded_job(job.output) or {}).get("provenance", {})
+    _write_job(job.output, redacted(job.model_dump(mode="json")) | {"provenance": before | provenance})
     if job.split is not None and split is not None:
         name = job.split.group if job.split.group not in splits.COLUMNS else "group"
         storage.write(storage.join(job.output, "split.tsv"), to_tsv(split.rename(columns={"group": name})))

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import warnings
 from typing import Any
 
@@ -67,6 +68,13 @@ def _zero_options(compute: Compute, parameters: int, pinned: bool) -> dict[str, 
     }
 
 
+def _repeat_bitwise() -> None:
+    """On a GPU, the gradient of an indexed read is otherwise added up by atomics, in any order."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
 def _with_input_gradient(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     if not torch.is_grad_enabled() or any(getattr(each, "requires_grad", False) for each in inputs):
         return inputs
@@ -92,6 +100,8 @@ class Engine:
         self, model: nn.Module, stage: Stage, compute: Compute, layout: Layout, ranks: Ranks
     ) -> None:
         self.model, self.ranks = model.to(ranks.device), ranks
+        if ranks.device.type == "cuda":
+            _repeat_bitwise()
         self._parameters = dict(model.named_parameters())
         self.shapes = {name: parameter.shape for name, parameter in self._parameters.items()}
         size = sum(shape.numel() for shape in self.shapes.values())

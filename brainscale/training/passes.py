@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from brainscale.errors import BrainscaleError
 from brainscale.models.heads import Head
 from brainscale.models.inputs import Batch, Encoded
 from brainscale.models.whitening import Average
@@ -41,13 +42,16 @@ class Passes:
 
         @torch.no_grad()
         def average(function: Callable[[Batch], Tensor]) -> Tensor:
-            batches = (
-                replace(batch, encoded=(encodings or {}).get(index)).to(self.ranks.device)
-                for index, batch in self._batches(own or chosen[:1])
-            )
-            total = function(next(batches)).double() * bool(own)  # a rank without samples needs the shape
-            for batch in batches:
-                total += function(batch)
+            total: Tensor | float = 0.0
+            for index, batch in self._batches(own or chosen[:1]):  # a rank without samples needs the shape
+                values = function(replace(batch, encoded=(encodings or {}).get(index)).to(self.ranks.device))
+                if not values.isfinite().all():
+                    raise BrainscaleError(
+                        f"The sample {store.samples.key.iloc[index]} gives values that are not finite. Check "
+                        "its recording, or set clean.standardize."
+                    )
+                total = values.double() * bool(own) + total
+            assert isinstance(total, Tensor)
             return self.ranks.sum(total) / len(chosen)
 
         return average

@@ -1,6 +1,7 @@
 """What each worker does: pretraining and each head, from set-up to the exported model."""
 
 import logging
+import socket
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
@@ -11,22 +12,20 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from brainscale import storage
+from brainscale import kernels, storage
 from brainscale.config.job import Stage
 from brainscale.evaluation.corruption import tested_samples
 from brainscale.evaluation.splits import head_parts, partition
 from brainscale.evaluation.targets import Target, read_target
-from brainscale.features.components import positions_of
 from brainscale.inference import membership
 from brainscale.inference.model_config import rate_range
 from brainscale.inference.model_folder import Trained, save_model
 from brainscale.inference.transfer import carry_over
-from brainscale.models.anatomy import Anatomy
 from brainscale.models.architecture import Architecture, sized
-from brainscale.models.heads import Head, build
+from brainscale.models.heads import Head
 from brainscale.models.inputs import Encoded
 from brainscale.recordings.tables import to_tsv
-from brainscale.runs import comparisons, metrics
+from brainscale.runs import comparisons, metrics, setup
 from brainscale.runs.comparisons import Parts
 from brainscale.runs.run import PRETRAIN, Run, Work, derived_seed, is_finished
 from brainscale.shards.cohorts import sample_form
@@ -34,11 +33,12 @@ from brainscale.shards.stream import Stream
 from brainscale.training.batches import Extras, Layout, deal, evaluation_draws
 from brainscale.training.checkpoints import BestWeights, Checkpoints
 from brainscale.training.engine import Engine
+from brainscale.training.footprint import footprint, worker_memory
 from brainscale.training.loop import Course, Monitor, train
 from brainscale.training.objectives import Objective, self_supervised
 from brainscale.training.passes import Passes
 from brainscale.training.ranks import Ranks
-from brainscale.training.tasks import head_task, shape_of
+from brainscale.training.tasks import head_task, initial_model, shape_of
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,12 @@ _PRETRAIN_VALIDATION_BATCHES = 16
 
 
 def run_stages(work: Work, max_steps: int | None, ranks: Ranks, monitor: Monitor) -> None:
+    backend = kernels.backend_name(ranks.device, work[0][0].job.model.state)
+    log.info(f"The scan's back end is {backend}, on {ranks.device.type}")
     for run, stages in work:
+        if ranks.rank == 0:
+            run.lease.check()
+            setup.record_backend(run.job.output, backend)
         worker = Worker(run, max_steps, ranks, monitor)
         for stage in stages:
             # Rank 0 decides, after it has finished writing the stage before.
@@ -79,9 +84,10 @@ class Worker:
         validation = np.random.default_rng(self.job.seed).permutation(self.parts["validation"])
         parts = self.parts | {"validation": validation[: _PRETRAIN_VALIDATION_BATCHES * stage.batch_size]}
         architecture = Architecture("pretrained", self.shape, sized(self.job.model, self.shape))
-        course = self._course(PRETRAIN, stage, self_supervised(self.job.model), parts, Extras())
-        initial = partial(self._initial, PRETRAIN, architecture)
+        initial = partial(initial_model, architecture, self.data.units, derived_seed(self.job.seed, PRETRAIN))
         model = initial().to(self.ranks.device)
+        layout = self._layout(PRETRAIN, stage, model, architecture)
+        course = self._course(PRETRAIN, stage, layout, self_supervised(self.job.model), parts, Extras())
         model.frontend.fit(self.passes.average(parts["train"]))
         with self._trained(course, model, initial) as engine:
             if engine:
@@ -102,7 +108,7 @@ class Worker:
 
         def initial() -> tuple[Head, bool]:
             """The model, and whether its whitening is fitted already."""
-            model = self._initial(folder, architecture)
+            model = initial_model(architecture, data.units, derived_seed(self.job.seed, folder))
             if start is None:
                 return model, False
             same = sample_form(start.config["spec"])["clean"] == sample_form(data.spec)["clean"]
@@ -125,7 +131,8 @@ class Worker:
             )
             extras = Extras(encodings=self._frozen(model, shared, np.concatenate(list(parts.values()))))
         model.standardise(self.passes.average(parts["train"], extras.encodings))
-        course = self._course(folder, head, objective, parts, extras)
+        layout = self._layout(folder, head, model, architecture)
+        course = self._course(folder, head, layout, objective, parts, extras)
         with self._trained(course, model, lambda: initial()[0]) as engine:
             if engine:
                 if len(parts["test"]):
@@ -141,8 +148,9 @@ class Worker:
         known, budget = self._encodings[1], self.job.compute.encodings_mb * 2**20
         return known if model.is_frozen and self.passes.encode(model, indices, known, budget) else None
 
-    def _course(self, name: str, stage: Stage, objective: Objective, parts: Parts, extras: Extras) -> Course:
-        layout = Layout.of(stage.batch_size, self.ranks.size, self.job.compute.micro_batch_size)
+    def _course(
+        self, name: str, stage: Stage, layout: Layout, objective: Objective, parts: Parts, extras: Extras
+    ) -> Course:
         steps, validate_every = stage.schedule(len(parts["train"]))
         return Course(
             name,
@@ -158,12 +166,31 @@ class Worker:
             self.data.samples.key.take,
         )
 
-    def _initial(self, name: str, architecture: Architecture) -> Any:
-        units, config = self.data.units, architecture.config
-        assert config.regions
-        torch.manual_seed(derived_seed(self.job.seed, name))
-        sizes = config.components, config.regions, config.anchors
-        return build(architecture, Anatomy.of(positions_of(units), units.system, *sizes))
+    def _layout(self, name: str, stage: Stage, model: nn.Module, architecture: Architecture) -> Layout:
+        ranks, compute = self.ranks, self.job.compute
+        if compute.micro_batch_size != "auto":
+            return Layout.of(stage.batch_size, ranks.size, compute.micro_batch_size)
+        needs = footprint(
+            model,
+            architecture,
+            self.data,
+            compute,
+            stage.batch_size,
+            ranks.size,
+            ranks.device.type,
+            name != PRETRAIN and len(self.parts["validation"]) > 0,
+        )
+        beside = ranks.exchange(socket.gethostname()).count(socket.gethostname())
+        memory, wanted = (
+            min(ranks.exchange(worker_memory(ranks.device, beside))),
+            -(-stage.batch_size // ranks.size),
+        )
+        layout = Layout.of(
+            stage.batch_size, ranks.size, needs.largest_micro_batch(wanted, memory, ranks.device.type)
+        )
+        if layout.accumulation > 1:
+            log.info(f"{name} takes {layout.micro_batch_size} sample(s) at a time, to fit in memory")
+        return layout
 
     @contextmanager
     def _trained(

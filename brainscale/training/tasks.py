@@ -1,14 +1,21 @@
-"""What a head is asked: its architecture and its loss, from the job and the training labels."""
+"""What a stage trains: its architecture and its loss, from the job and the training samples."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+import pandas as pd
+import torch
 
 from brainscale.config.job import Head
 from brainscale.config.model import BrainMambaConfig
 from brainscale.evaluation.targets import Target
+from brainscale.features.components import positions_of
+from brainscale.models.anatomy import Anatomy
 from brainscale.models.architecture import Architecture, Shape
+from brainscale.models.heads import build
 from brainscale.shards.cohorts import Cohorts
 from brainscale.training import objectives
 
@@ -20,6 +27,15 @@ def shape_of(data: Cohorts, train: np.ndarray) -> Shape:
     lengths = data.samples.length.iloc[train]
     rate = None if data.modality == "fmri" else 1 / float(data.recordings.repetition_time.iloc[0])
     return Shape(data.spec["windows"]["per_sample"], int(lengths.min()), int(lengths.max()), rate)
+
+
+def initial_model(architecture: Architecture, units: pd.DataFrame, seed: int, device: str = "cpu") -> Any:
+    config = architecture.config
+    assert config.regions
+    anatomy = Anatomy.of(positions_of(units), units.system, config.components, config.regions, config.anchors)
+    torch.manual_seed(seed)
+    with torch.device(device) if device != "cpu" else nullcontext():
+        return build(architecture, anatomy)
 
 
 def head_task(

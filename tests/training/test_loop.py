@@ -11,11 +11,11 @@ import brainscale
 from brainscale.config.compute import Compute
 from brainscale.config.job import Stage
 from brainscale.errors import BrainscaleError
-from brainscale.models.connectivity import profiles
 from brainscale.training.batches import Layout, training_draws
 from brainscale.training.direct_launcher import DirectLauncher
-from brainscale.training.engine import Engine, parameter_groups
+from brainscale.training.engine import Engine
 from brainscale.training.loop import learning_rate
+from brainscale.training.optimizer import parameter_groups
 from tests.support import models
 from tests.support.cohorts import build, merged, series_cohort, small_job, write
 from tests.support.commands import history, newest_checkpoint, run, weights
@@ -38,7 +38,8 @@ def test_each_epoch_visits_every_sample_and_a_step_needs_no_history():
 
 def test_weight_decay_spares_the_decay_rates_and_the_skip():
     model = models.model("fst-mamba")
-    decayed = {id(parameter) for parameter in parameter_groups(model, 0.1)[0]["params"]}
+    groups = parameter_groups(model, Stage())
+    decayed = {id(parameter) for group in groups if group["weight_decay"] for parameter in group["params"]}
     kinds = {name.rsplit(".")[-1] for name, parameter in model.named_parameters() if id(parameter) in decayed}
     assert kinds == {"weight", "identity"}
 
@@ -65,12 +66,16 @@ def test_an_exported_model_gives_the_runs_predictions(small_store, reference, he
     assert scores["test"]["accuracy"] == (table.prediction == table.target).mean()
 
 
-def test_a_heads_typical_profile_is_that_of_its_training_samples(small_store, reference):
-    readout = brainscale.load_model(reference / "finetune/plain/model").input_readout
+def test_a_heads_linear_path_is_centred_on_its_training_samples(small_store, reference):
+    model = brainscale.load_model(reference / "finetune/plain/model")
     split = pd.read_csv(reference / "split.tsv", sep="\t", dtype=str).set_index("subject").split
     training = np.flatnonzero(small_store.samples.subject.map(split) == "train")
-    batch = brainscale.Batch.of([small_store[index] for index in training])
-    torch.testing.assert_close(readout.typical, profiles(batch, readout.anatomy).mean((0, 1)))
+    tangent = model.describe(brainscale.Batch.of([small_store[index] for index in training])).tangent
+    readout = model.shortcuts["tangent"]
+    scaled = (tangent - readout.centre) * readout.gain
+    assert scaled.mean(0).abs().max() < 1e-5 and scaled.square().sum((1, 2)).mean() == pytest.approx(
+        1, rel=1e-3
+    )
 
 
 def test_heads_start_from_the_pretrained_encoder_unless_told_otherwise(small_store, reference, tmp_path):
@@ -78,7 +83,7 @@ def test_heads_start_from_the_pretrained_encoder_unless_told_otherwise(small_sto
     still = {"lr": 1e-12, "epochs": 1}
     heads = {"plain": still, "fst": still, "new": {"target": "group", "init": "scratch", **still}}
     run(small_job(small_store.url, tmp_path / "run", finetune=heads))
-    name = "encoder.bt.scans.0.mamba.in_proj.weight"
+    name = "encoder.bt.variates.scans.0.mamba.in_proj.weight"
     pretrained = weights(reference, "pretrain")[name]
     carried = [np.allclose(weights(tmp_path / "run", f"finetune/{head}")[name], pretrained) for head in heads]
     assert carried == [True, True, False]
@@ -86,7 +91,7 @@ def test_heads_start_from_the_pretrained_encoder_unless_told_otherwise(small_sto
 
 def test_the_epoch_is_chosen_on_validation_data_also_across_a_resume(small_store, tmp_path):
     # Subject numbers cannot be learnt, so the head overfits.
-    head = {"target": "subject", "task": "regression", "epochs": 8, "lr": 0.03, "warmup": 0.9}
+    head = {"target": "subject", "task": "regression", "epochs": 8, "lr": 0.002}
     job = merged(small_job(small_store.url, tmp_path), pretrain=None) | {"finetune": {"head": head}}
     run(job, "finetune", 7)
     run(job)
@@ -120,9 +125,13 @@ def test_test_subjects_data_and_labels_change_no_weight(tmp_path):
 @pytest.mark.parametrize("stage", [0, 2, 3])
 def test_a_non_finite_loss_names_step_and_samples_and_leaves_the_last_checkpoint(tmp_path, stage):
     spec = merged(series_cohort(tmp_path), clean={"standardize": False})
-    np.save(tmp_path / "raw/sub-07.npy", 1e30 * np.load(tmp_path / "raw/sub-07.npy"))
+    np.save(tmp_path / "raw/sub-07.npy", 5e37 * np.load(tmp_path / "raw/sub-07.npy"))
     job = small_job(build(spec).url, tmp_path / "run", split=None, compute={"zero_stage": stage})
-    job = merged(job, pretrain={"batch_size": 2, "steps": 12, "checkpoint_every": 1})
+    with pytest.raises(BrainscaleError, match=r"sub-07\w+ gives values that are not finite"):
+        run(job)
+    job = merged(
+        job, model={"preset": "paper"}, pretrain={"batch_size": 2, "steps": 12, "checkpoint_every": 1}
+    )
     with pytest.raises(
         BrainscaleError, match=r"non-finite .* at step (\d+), on the samples .*sub-07"
     ) as error:

@@ -1,0 +1,86 @@
+"""Times whole training steps and their memory: beside mambapy, at ten times the size, and on every voxel.
+
+Usage: python -m benchmarks.steps
+"""
+
+import math
+import multiprocessing
+import resource
+import statistics
+import time
+
+import psutil
+import torch
+
+from benchmarks import workloads
+from benchmarks.literal import LiteralFSTMamba, on_mambapy
+from brainscale.config.model import FSTMambaConfig
+from brainscale.models.fst_mamba import FSTMamba
+
+VOXELS, COMPONENTS, FRAMES = 11_776, 53, 200
+
+
+def pretraining(samples, units, time_points, peer=False):
+    # The sizes that would follow the data are fixed, so that ten times the data is ten times the work.
+    model = workloads.brainmamba(units, time_points, patch=4, regions=128)
+    model, batch = on_mambapy(model) if peer else model, workloads.batch(samples, units, time_points)
+    return workloads.stepper(model, lambda: workloads.pretraining_loss(model, batch))
+
+
+def fst_mamba(samples, components, frames, peer=False):
+    torch.manual_seed(0)
+    model, dfnc = FSTMamba(FSTMambaConfig()), torch.randn(samples, frames, components, components).tanh()
+    masks = (torch.ones(samples, size, dtype=torch.bool) for size in (frames, components))
+    given, model = (dfnc, *masks), LiteralFSTMamba(on_mambapy(model)) if peer else model
+    return workloads.stepper(model, lambda: model(*given)[:, 0].square().mean())
+
+
+def _measure(make, arguments, rounds):
+    torch.set_num_threads(1)
+    make(1, 8, 8, *arguments[3:])()  # loads the kernels and the libraries that are imported late
+    before, step, seconds = psutil.Process().memory_info().rss, make(*arguments), []
+    loss = step()
+    for _ in range(rounds):
+        start = time.perf_counter()
+        step()
+        seconds.append(time.perf_counter() - start)
+    peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return statistics.median(seconds), (peak - before) / 2**20, peak / 2**20, loss
+
+
+def measure(make, *arguments, rounds=3):
+    """In a fresh process: a step's seconds, the MiB that it adds and in all, and the first loss."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(_measure, (make, arguments, rounds))
+
+
+def row(name, first, second):
+    cells = (f"{seconds:.2f} s, {added:.0f} MiB" for seconds, added, *_ in (first, second))
+    print(
+        f"| {name} | {' | '.join(cells)} | {second[0] / first[0]:.1f} | {second[1] / first[1]:.1f} |",
+        flush=True,
+    )
+
+
+def main():
+    print("| step | ours | beside | time ratio | memory ratio |\n" + "|---" * 5 + "|")
+    small = measure(pretraining, 1, VOXELS, 64)
+    for name, ours, theirs in [
+        ("Pretraining, beside mambapy", small, measure(pretraining, 1, VOXELS, 64, True, rounds=1)),
+        (
+            "FST-Mamba, beside the literal one",
+            *(measure(fst_mamba, 4, COMPONENTS, FRAMES, peer, rounds=2) for peer in (False, True)),
+        ),
+    ]:
+        assert math.isclose(ours[3], theirs[3], rel_tol=1e-3), (ours, theirs)
+        row(name, ours, theirs)
+    row("Ten times the units", small, measure(pretraining, 1, 10 * VOXELS, 64, rounds=1))
+    row("Ten times the time points", small, measure(pretraining, 1, VOXELS, 640, rounds=1))
+    seconds, _, peak, _ = measure(pretraining, 2, 235_000, 64, rounds=1)
+    print(
+        f"\n2 samples of 235,000 voxels × 64 time points: {seconds:.1f} s, and {peak / 1024:.2f} GiB in all"
+    )
+
+
+if __name__ == "__main__":
+    main()
