@@ -2,6 +2,9 @@
 
 from collections.abc import Callable
 from contextlib import closing, suppress
+from typing import Any
+
+import pandas as pd
 
 from brainscale import storage
 from brainscale.config.job import Job
@@ -12,7 +15,7 @@ from brainscale.runs import lease, metrics, results, setup
 from brainscale.runs.run import PRETRAIN, Run, Work, is_finished, stage_names
 from brainscale.shards.cohorts import Cohorts
 from brainscale.shards.plan import Plan, plan_store
-from brainscale.shards.store import open_store
+from brainscale.shards.store import Store, open_store
 from brainscale.shards.writer import write_store
 
 
@@ -45,10 +48,15 @@ def run_job(job: Job, only: str | None = None, max_steps: int | None = None) -> 
         return _lead(job, stages, runtime, launch)
 
 
-def _lead(
-    job: Job, stages: list[str], runtime: RayRuntime | None, launch: Callable[[Work], None]
-) -> dict[str, results.Scores]:
-    recorded = setup.recorded_job(job.output)
+def check_job(job: Job, only: str | None = None) -> None:
+    """Makes the checks of `run_job`, and does none of its work."""
+    stages = [stage for stage in stage_names(job) if stage.startswith(only or "")]
+    _checked(job, stages, setup.recorded_job(job.output))
+
+
+def _checked(
+    job: Job, stages: list[str], recorded: dict[str, Any] | None
+) -> tuple[list[Plan | Store], Cohorts, list[tuple[Job, pd.DataFrame | None]]]:
     pinned = setup.pinned_stores(job, recorded) if recorded else [None] * len(job.sources)
     parts = [
         store if store is not None else plan_store(source) if isinstance(source, Spec) else open_store(source)
@@ -60,7 +68,13 @@ def _lead(
     for part in parts:
         if isinstance(part, Plan):
             storage.check_writable(storage.absolute(part.spec.store))
+    return parts, planned, folds
 
+
+def _lead(
+    job: Job, stages: list[str], runtime: RayRuntime | None, launch: Callable[[Work], None]
+) -> dict[str, results.Scores]:
+    parts, planned, folds = _checked(job, stages, recorded := setup.recorded_job(job.output))
     with lease.hold(job.output, job.compute.lease_seconds) as held:
         if not recorded and setup.recorded_job(job.output):
             raise UserError(f"Another job trained in {job.output} while this one was starting. Run it again.")
