@@ -15,13 +15,22 @@ class Interrupted(BaseException):
 
 
 @contextmanager
-def _handled_by(handler: Callable[[int, Any], None]) -> Iterator[None]:
-    before = {number: signal.signal(number, handler) for number in _SIGNALS}
+def preserved() -> Iterator[None]:
+    """Puts the handlers back on exit. `ray.init` replaces that of SIGTERM."""
+    before = {number: signal.getsignal(number) for number in _SIGNALS}
     try:
         yield
     finally:
         for number, previous in before.items():
             signal.signal(number, previous)
+
+
+@contextmanager
+def _handled_by(handler: Callable[[int, Any], None]) -> Iterator[None]:
+    with preserved():
+        for number in _SIGNALS:
+            signal.signal(number, handler)
+        yield
 
 
 @contextmanager

@@ -1,5 +1,181 @@
 """The commands that run a job on a cluster."""
 
+import logging
+import os
+import shlex
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Annotated, Literal
+
 import typer
 
+from brainscale.cli.arguments import JobFile, Overrides
+from brainscale.errors import UserError
+
+if TYPE_CHECKING:
+    from brainscale.clusters.request import Request
+    from brainscale.clusters.submission import Submission
+    from brainscale.config.profile import Profile
+
 app = typer.Typer()
+log = logging.getLogger(__name__)
+
+RunOrJob = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, or the job file that names it.")]
+Route = Annotated[
+    str | None,
+    typer.Option(
+        "--cluster", metavar="PROFILE", help="If this machine reaches the cluster by another route."
+    ),
+]
+
+
+def _split(overrides: list[str] | None) -> tuple[list[str], list[str]]:
+    """Those for the job, and those for the profile."""
+    every = overrides or []
+    for_profile = [each.removeprefix("cluster.") for each in every if each.startswith("cluster.")]
+    return [each for each in every if not each.startswith("cluster.")], for_profile
+
+
+@app.command()
+def submit(
+    job: JobFile,
+    cluster: Annotated[str, typer.Option(metavar="PROFILE", help="Such as cluster/slurm.yaml.")],
+    overrides: Overrides = None,
+    stage: Annotated[
+        Literal["shard", "pretrain", "finetune"] | None,
+        typer.Option(help="Run one stage. Sharding alone holds no GPUs."),
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print what would be sent, and contact nothing.")
+    ] = False,
+) -> None:
+    """Run a job on a Ray, Slurm or Kubernetes cluster. The same command resumes."""
+    from brainscale.cli.output import explained
+    from brainscale.clusters import submission
+    from brainscale.clusters.request import prepare, refuse_secrets
+    from brainscale.config.job import load_job
+    from brainscale.config.profile import load_profile
+
+    for_job, for_profile = _split(overrides)
+    loaded, profile = load_job(job, for_job), load_profile(cluster, for_profile)
+    with explained(f"{job} on {cluster}"):
+        request, profile = prepare(loaded, profile, stage, for_job)
+        refuse_secrets(text := submission.SCHEDULERS[profile.scheduler].render(request, profile))
+        if dry_run:
+            print(text, end="")
+            return
+        _check(request, profile)
+        print(f"Submitted {submission.submit(request, profile).title}")
+    log.info(f"Follow it with: brainscale logs --follow {shlex.quote(request.output)}")
+
+
+def _check(request: "Request", profile: "Profile") -> None:
+    from brainscale import storage
+    from brainscale.clusters.locations import unmounted
+    from brainscale.config.job import Job
+    from brainscale.pipeline import check_job
+
+    if "output" in (absent := unmounted(request.job, profile)):
+        raise UserError(
+            f"output: this machine does not mount {request.output}, so it could not follow the job. "
+            "Use an s3:// URL, or submit from a machine that mounts it."
+        )
+    if absent:
+        log.warning(f"This machine does not mount {absent[0]}, so the data is checked when the job starts")
+    else:
+        check_job(Job.model_validate(request.job), None if request.stage == "shard" else request.stage)
+    storage.check_writable(request.output)
+
+
+def _find(run: str, overrides: list[str] | None, cluster: str | None) -> "Submission":
+    from brainscale import storage
+    from brainscale.clusters.submission import find
+    from brainscale.config.loading import read_yaml, resolve
+    from brainscale.config.profile import load_profile
+
+    for_job, for_profile = _split(overrides)
+    if run.lower().endswith((".yaml", ".yml")):
+        # Not `load_job`: the spec and its variables need not be on this machine.
+        written = {key: value for key, value in read_yaml(run).items() if key != "data"}
+        run = str(
+            resolve(written, [each for each in for_job if not each.startswith("data")], run).get("output")
+        )
+    output = storage.absolute(run.removeprefix("file://"))
+    if found := find(output, load_profile(cluster, for_profile) if cluster else None):
+        return found
+    raise UserError(f"No job has been submitted for {output}. Name the output that `brainscale submit` had.")
+
+
+@app.command()
+def status(run: RunOrJob, overrides: Overrides = None, cluster: Route = None) -> None:
+    """Show a submitted job's state, and each stage's step, loss, throughput and last checkpoint."""
+    from brainscale.cli.output import print_lines
+    from brainscale.clusters.status import describe_job, describe_progress
+
+    found = _find(run, overrides, cluster)
+    print_lines(describe_job(found, found.look()))
+    print_lines(describe_progress(found.journal.output))
+
+
+@app.command()
+def logs(
+    run: RunOrJob,
+    overrides: Overrides = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Go on until the job ends, and exit with its code.")
+    ] = False,
+    cluster: Route = None,
+) -> None:
+    """Print a submitted job's log."""
+    found = _find(run, overrides, cluster)
+    if follow:
+        raise typer.Exit(found.follow(lambda text: print(text, end="", flush=True)).exit_code)
+    print(found.log()[1], end="")
+
+
+@app.command()
+def stop(run: RunOrJob, overrides: Overrides = None, cluster: Route = None) -> None:
+    """Checkpoint a submitted job, and end it. Submitting it again resumes."""
+    from brainscale.cli.output import print_lines
+    from brainscale.clusters.status import describe_job, describe_progress
+
+    found = _find(run, overrides, cluster)
+    print_lines(describe_job(found, sighting := found.stop()))
+    print_lines(describe_progress(found.journal.output))
+    if not sighting.state and found.journal.stop_requested():
+        log.info("If the job is in a queue, it stays there, and ends as soon as it starts.")
+
+
+@app.command(hidden=True)
+def on_cluster(
+    role: Literal["head", "worker"] | None = None, gpus: int = 0, interface: str | None = None
+) -> None:
+    """What `submit` has a cluster run. With a role, it first starts Ray on a node of a Slurm allocation."""
+    from brainscale.clusters import allocation
+
+    if role == "worker":
+        return allocation.serve_as_worker(gpus, interface)
+    from brainscale.clusters.driver import driving
+    from brainscale.clusters.request import VARIABLE, Request
+
+    request = Request.model_validate_json(os.environ[VARIABLE])
+    with driving(
+        request, allocation.head_node(request.nodes or 1, gpus, interface) if role else nullcontext()
+    ):
+        _do(request)
+
+
+def _do(request: "Request") -> None:
+    from brainscale.cli.output import print_scores
+    from brainscale.clusters.locations import sources
+    from brainscale.config.job import Job
+    from brainscale.config.loading import validate
+    from brainscale.config.spec import Spec
+    from brainscale.pipeline import run_job
+    from brainscale.ray_runtime import RayRuntime
+    from brainscale.shards.plan import plan_store
+    from brainscale.shards.writer import write_store
+
+    if request.stage != "shard":
+        return print_scores(run_job(validate(Job, request.job, "The job"), request.stage))
+    for spec in (source for source in sources(request.job) if isinstance(source, dict)):
+        write_store(plan_store(validate(Spec, spec, "The spec")), RayRuntime())

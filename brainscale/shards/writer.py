@@ -103,18 +103,30 @@ def finished(task: Task, entries: list[Entry]) -> dict[str, dict[str, Any]]:
 def _on_ray(task: Task, entries: list[Entry]) -> Results:
     import ray
 
-    remote, shared, resources = ray.remote(shard_recording), ray.put(task), ray.cluster_resources()
-    device = "cuda" if task.is_large and resources.get("GPU") else None
+    from brainscale.ray_runtime import capacity, cluster
+
+    remote, shared = ray.remote(shard_recording), ray.put(task)
+    may_use_gpus = attached.gpus if (attached := cluster()) else True
+    needs = {"CPU": 1.0}
+    if task.is_large and may_use_gpus and capacity.room(needs | {"GPU": _GPU_SHARE}):
+        needs["GPU"] = _GPU_SHARE
     waiting, running = entries[::-1], dict[Any, Entry]()
     while waiting or running:
-        while waiting and len(running) < 4 * resources["CPU"]:
+        # Looked up each time, because a cluster's nodes come and go.
+        if not (nodes := [node for node in capacity.nodes().values() if capacity.room(needs, [node])]):
+            capacity.wait_for_room(needs, 1, 1)
+            continue
+        while waiting and len(running) < 4 * capacity.room(needs, nodes):
             entry = waiting.pop()
             # Told the memory, Ray queues large recordings instead of running out.
-            memory = min(task.memory(entry), int(resources["memory"]))
-            options = remote.options(memory=memory, num_gpus=_GPU_SHARE if device else 0)
-            running[options.remote(shared, entry, device)] = entry
-        (done,), _ = ray.wait(list(running))
-        entry = running.pop(done)
+            memory = min(task.memory(entry), int(max(node["memory"] for node in nodes)))
+            options = remote.options(
+                memory=memory, num_gpus=needs.get("GPU", 0), scheduling_strategy="SPREAD"
+            )
+            running[options.remote(shared, entry, "cuda" if "GPU" in needs else None)] = entry
+        if not (ready := ray.wait(list(running), timeout=10)[0]):
+            continue
+        entry = running.pop(done := ready[0])
         try:
             result = ray.get(done)
         except (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError):

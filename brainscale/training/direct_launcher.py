@@ -30,10 +30,11 @@ class _Monitor:
 class DirectLauncher:
     def __init__(self, compute: Compute) -> None:
         size, here = (int(os.environ.get(name, 1)) for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
-        if compute.workers not in (1, size):
+        fewest, most = compute.worker_range
+        if most > 1 and not fewest <= size <= most:
             raise UserError(
                 f"compute.workers is {compute.workers}, but launcher: direct has {size} process(es). Start "
-                f"with `torchrun --nproc-per-node {compute.workers} -m brainscale`, or use launcher: ray."
+                f"with `torchrun --nproc-per-node {most} -m brainscale`, or use launcher: ray."
             )
         if size == here:
             stay_on_loopback()

@@ -8,6 +8,7 @@ class Mailbox:
     def __init__(self) -> None:
         self._messages: list[tuple[str, Any]] = []
         self._stop = asyncio.Event()
+        self._announced = asyncio.Event()
 
     async def post(self, kind: str, content: Any) -> None:
         self._messages.append((kind, content))
@@ -21,3 +22,12 @@ class Mailbox:
     async def stop_requested(self) -> None:
         """Returns once the command asks the workers to stop."""
         await self._stop.wait()
+
+    async def announce(self, address: tuple[str, int]) -> None:
+        self._address = address
+        self._announced.set()
+
+    async def meeting_place(self) -> tuple[str, int]:
+        """Returns once rank 0 has announced it."""
+        await self._announced.wait()
+        return self._address

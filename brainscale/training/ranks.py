@@ -2,6 +2,8 @@
 
 import atexit
 import os
+import socket
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +51,27 @@ def stay_on_loopback() -> None:
     """For jobs on one machine. gloo would otherwise look up the host's name and listen there."""
     loopback = "lo" if "lo" in psutil.net_if_addrs() else "lo0"
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = loopback
+
+
+def use_interface_of(address: str) -> None:
+    """For jobs on several nodes, unless the user has chosen. A host's name often resolves to loopback."""
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")  # without =, it is a prefix
+
+
+def host_store(address: str, size: int, announce: Callable[[tuple[str, int]], object]) -> dist.Store:
+    """Rank 0's end of a rendezvous. Unless it is handed a socket, torch listens on every interface."""
+    listener = socket.create_server(
+        (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET
+    )
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(
+        address, port, size, True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    announce((address, port))
+    return store
 
 
 def join_ranks(gpu: int | None, threads: int, **rendezvous: Any) -> Ranks:

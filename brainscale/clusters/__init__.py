@@ -1,0 +1,1 @@
+"""Runs a job on a Ray cluster, under Slurm, or on Kubernetes."""

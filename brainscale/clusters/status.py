@@ -1,0 +1,56 @@
+"""The text of `status`: what the scheduler says, what the job says, and how far each stage has come."""
+
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+from statistics import median
+
+from brainscale import storage
+from brainscale.clusters.submission import Sighting, Submission
+from brainscale.runs.checkpoint_folder import CheckpointFolder
+from brainscale.runs.metrics import read_metrics
+
+_RECENT_STEPS = 20
+
+
+def describe_job(submission: Submission, sighting: Sighting) -> Iterator[str]:
+    if state := sighting.state:
+        details = [state.name, state.exit_code and f"exit code {state.exit_code}", state.reason]
+        yield f"{submission.job.title}: {', '.join(map(str, filter(None, details)))}"
+    else:
+        yield f"{submission.job.title}: unknown here. {sighting.silence}"
+    if not (report := sighting.report):
+        yield "job: not started"
+    elif report.state == "running":
+        age = timedelta(seconds=max(0, round(time.time() - report.written)))
+        yield f"job: {'running' if sighting.is_live else 'lost'}, last heard from {age} ago"
+    else:
+        yield f"job: {report.state}" + f", exit code {report.exit_code}" * (report.state == "failed")
+    if report and report.state == "failed":
+        yield f"error: {report.message}"
+    elif not report or report.state == "running":
+        yield from (f"last message: {line}" for line in submission.log()[1].strip().splitlines()[-1:])
+
+
+def _stages(output: str) -> Iterator[str]:
+    for fold in ["", *(f"{name}/" for name in storage.names(output) if name.startswith("fold-"))]:
+        yield f"{fold}pretrain"
+        yield from (
+            f"{fold}finetune/{name}"
+            for name in storage.names(storage.join(output, f"{fold}finetune"))
+            if "." not in name
+        )
+
+
+def describe_progress(output: str) -> Iterator[str]:
+    for stage in _stages(output):
+        folder = CheckpointFolder(storage.join(output, stage))
+        if lines := read_metrics(folder.stage_url)[-_RECENT_STEPS:]:
+            complete = (step for step in folder.steps() if storage.exists(folder.url(step, "manifest.json")))
+            yield (
+                f"{stage}: step {lines[-1]['step']}, loss {lines[-1]['loss']:.4f}, "
+                f"{median(line['samples_per_second'] for line in lines):.1f} samples/s, "
+                f"last checkpoint {next(complete, 'none')}"
+                + ", finished"
+                * storage.exists(storage.join(folder.stage_url, "model", "config.json"))
+            )

@@ -1,0 +1,144 @@
+"""Sends a job to a scheduler, and finds it again from its run folder."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from brainscale import storage
+from brainscale.clusters.journal import Journal, Report
+from brainscale.clusters.kuberay import KubeRayJob
+from brainscale.clusters.ray_jobs import RayJob
+from brainscale.clusters.request import Request
+from brainscale.clusters.scheduler import ScheduledJob, SchedulerError, State
+from brainscale.clusters.slurm import SlurmJob
+from brainscale.config.profile import Profile
+from brainscale.errors import UserError
+
+log = logging.getLogger(__name__)
+
+SCHEDULERS: dict[str, type[ScheduledJob]] = {"ray": RayJob, "slurm": SlurmJob, "kuberay": KubeRayJob}
+
+_FILE, _FORMAT, _FORMAT_VERSION = "cluster/submission.json", "brainscale-submission", 1
+_POLL_SECONDS = 2
+# Sites ask that their scheduler be polled gently.
+_LONGEST_POLL_SECONDS = 15
+
+
+def _polls() -> Iterator[None]:
+    started = time.monotonic()
+    while True:
+        yield
+        time.sleep(min(_LONGEST_POLL_SECONDS, max(_POLL_SECONDS, (time.monotonic() - started) / 60)))
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """What the scheduler and the job each say. Either may be silent."""
+
+    state: State | None
+    report: Report | None
+    silence: str = ""  # why the scheduler is
+
+    @property
+    def is_live(self) -> bool:
+        if self.state:
+            return not self.state.ended
+        # An interrupted job may have been requeued.
+        return bool(self.report and self.report.state == "running" and self.report.is_recent)
+
+    @property
+    def exit_code(self) -> int:
+        """Of a job that has ended. It is 0 only if the job finished."""
+        if self.report and self.report.exit_code is not None:
+            return self.report.exit_code
+        return (self.state and self.state.exit_code) or 1
+
+
+@dataclass(frozen=True)
+class Submission:
+    job: ScheduledJob
+    journal: Journal
+    grace: int
+
+    def look(self) -> Sighting:
+        try:
+            state = self.job.state()
+        except SchedulerError as error:
+            return Sighting(None, self.journal.report(), str(error))
+        return Sighting(state, self.journal.report())
+
+    def log(self) -> tuple[Callable[[], str], str]:
+        """Its source, and the text so far. The scheduler's has more: failures before the job began, too."""
+        with suppress(SchedulerError):
+            return self.job.log, self.job.log()
+        return self.journal.log, self.journal.log()
+
+    def follow(self, show: Callable[[str], object]) -> Sighting:
+        """Shows the log as it grows, until the job has ended."""
+        read, shown, told = self.journal.log, "", ""
+        for _ in _polls():
+            sighting = self.look()
+            # The two logs differ, so the first that has text is kept to.
+            with suppress(SchedulerError):
+                read, text = (read, read()) if shown else self.log()
+                show(text[len(shown) :])
+                shown = max(shown, text, key=len)
+            if sighting.state and (reason := sighting.state.reason) and reason != told:
+                log.info(f"{self.job.title} is {sighting.state.name}: {(told := reason)}")
+            if not sighting.is_live:
+                break
+        if not sighting.state and not sighting.report:
+            raise SchedulerError(f"{self.job.title} has written nothing yet. {sighting.silence}")
+        return sighting
+
+    def stop(self) -> Sighting:
+        """Gives a running job `grace` to checkpoint, and then has the scheduler end it."""
+        sighting = self.look()
+        if not sighting.is_live and (
+            sighting.state or (sighting.report and sighting.report.state != "interrupted")
+        ):
+            return sighting
+        self.journal.request_stop()
+        if sighting.report and sighting.report.state == "running":
+            log.info(f"Waiting up to {self.grace} s for a checkpoint")
+            self._wait(lambda now: now.is_live and now.report is not None and now.report.state == "running")
+        if sighting.state:
+            self.job.cancel()
+            self._wait(lambda now: now.is_live)
+        return self.look()
+
+    def _wait(self, going_on: Callable[[Sighting], bool]) -> None:
+        deadline = time.monotonic() + self.grace
+        for _ in _polls():
+            if not going_on(self.look()) or time.monotonic() > deadline:
+                return
+
+
+def find(output: str, profile: Profile | None = None) -> Submission | None:
+    """The run's latest submission. A profile says how to reach its scheduler from this machine."""
+    try:
+        record = storage.read_versioned(storage.join(output, _FILE), _FORMAT, _FORMAT_VERSION)
+    except FileNotFoundError:
+        return None
+    route = profile.model_dump(include={"address", "context"}, exclude_none=True) if profile else {}
+    job = SCHEDULERS[record["scheduler"]].model_validate(record["job"] | route)
+    return Submission(job, Journal(output, job.name), record["grace"])
+
+
+def submit(request: Request, profile: Profile) -> ScheduledJob:
+    if (earlier := find(request.output, profile)) and earlier.look().is_live:
+        raise UserError(
+            f"output: {earlier.job.title} still has {request.output}. Stop it, or use another output."
+        )
+    job = SCHEDULERS[profile.scheduler].submit(request, profile)
+    record = {"format": _FORMAT, "format_version": _FORMAT_VERSION, "scheduler": profile.scheduler}
+    try:
+        storage.write_json(
+            storage.join(request.output, _FILE), record | {"grace": profile.grace, "job": job.model_dump()}
+        )
+    except BaseException:  # a job that cannot be found again must not run
+        job.cancel()
+        raise
+    return job

@@ -1,0 +1,122 @@
+"""A head and two nodes, each in namespaces of its own, with MinIO and no shared folder."""
+
+import re
+
+import pytest
+
+from brainscale import storage
+from brainscale.shards.store import open_store
+from tests.support.cohorts import merged, save_yaml, series_cohort, small_job
+from tests.support.commands import assert_same_run, newest_checkpoint
+from tests.support.hosts import require
+from tests.support.minio import SECRET_KEY
+from tests.support.schedulers import RayCluster
+
+AWKWARD = """it's a "run" $HOME ${HOME} $(id) 5%j"""
+
+
+@pytest.fixture(scope="module")
+def cluster(minio_server, tmp_path_factory):
+    require()
+    with RayCluster(tmp_path_factory.mktemp("ray"), minio_server) as running:
+        yield running
+
+
+@pytest.fixture
+def profile(cluster, tmp_path):
+    # The kernels would compile anew for each upload of the code.
+    values = {
+        "scheduler": "ray",
+        "address": f"http://{cluster.HEAD}:8265",
+        "env": {"BRAINSCALE_SCAN": "reference"},
+    }
+    return save_yaml(tmp_path / "ray.yaml", values | {"workers": [1, 2]})
+
+
+def test_no_port_takes_work_without_the_token(cluster, profile, small_store, bucket, minio_server, tmp_path):
+    minio_server.client().put(small_store.url, f"{bucket}/store", recursive=True)
+    job = save_yaml(tmp_path / "job.yaml", small_job(f"{bucket}/store", f"{bucket}/run"))
+    for token in ("", "0" * 64):
+        result = cluster.brainscale(
+            "submit",
+            job,
+            "--cluster",
+            profile,
+            env={"RAY_AUTH_TOKEN": token, "HOME": str(tmp_path)},
+            check=False,
+        )
+        (line,) = result.stderr.splitlines()
+        assert result.returncode == 2 and "ray.yaml: address: the token" in line and "RAY_AUTH_TOKEN" in line
+    assert not storage.sizes(f"{bucket}/run")
+
+
+def test_a_folder_that_the_nodes_do_not_share_fails_the_job(
+    cluster, profile, small_store, bucket, minio_server, tmp_path
+):
+    minio_server.client().put(small_store.url, f"{bucket}/store", recursive=True)
+    job = save_yaml(tmp_path / "job.yaml", small_job(f"{bucket}/store", tmp_path / "run"))
+    cluster.brainscale("submit", job, "--cluster", profile, f"cluster.shared={tmp_path}")
+    result = cluster.brainscale("logs", "--follow", job, check=False)
+    assert result.returncode == 2 and re.search(r"output: the node 10.77.0.\d cannot reach", result.stdout)
+
+
+def test_workers_that_can_never_start_fail_the_job(
+    cluster, profile, small_store, bucket, minio_server, tmp_path
+):
+    minio_server.client().put(small_store.url, f"{bucket}/store", recursive=True)
+    job = save_yaml(tmp_path / "job.yaml", small_job(f"{bucket}/store", f"{bucket}/run"))
+    cluster.brainscale("submit", job, "--cluster", profile, "cluster.device=cuda", "cluster.wait=1s")
+    result = cluster.brainscale("logs", "--follow", job, check=False)
+    cause = "the job needs 1 worker(s) with 1 CPU and 1 GPU each, and the cluster has room for 0"
+    assert result.returncode == 2 and cause in result.stdout and "Traceback" not in result.stdout
+    status = cluster.brainscale("status", job).stdout
+    assert "FAILED, exit code 2" in status and f"error: workers: {cause}" in status
+
+
+def test_a_job_shards_on_all_nodes_outlives_one_and_gives_the_local_losses(
+    cluster, profile, schedule, local_run, bucket, minio_server, tmp_path
+):
+    spec = merged(series_cohort(tmp_path), store=f"{bucket}/store", source={"root": f"{bucket}/raw"})
+    minio_server.client().put(str(tmp_path / "raw"), f"{bucket}/raw", recursive=True)
+    output = f"{bucket}/{AWKWARD}"
+    values = small_job(
+        save_yaml(tmp_path / "spec.yaml", spec), output.replace("${", r"\${"), pretrain=schedule
+    )
+    job = save_yaml(tmp_path / "job.yaml", merged(values, finetune={"fst": None}))
+
+    cluster.brainscale("submit", job, "--cluster", profile, "--stage", "shard")
+    cluster.brainscale("logs", "--follow", job)
+    assert len(open_store(f"{bucket}/store")) == 24 and storage.names(output) == ["cluster"]
+    for node in cluster.nodes:
+        node.run("sh", "-c", "grep -q shard_recording /mnt/ray/session_latest/logs/worker-*")
+
+    cluster.brainscale("submit", job, "--cluster", profile)
+    with cluster.background("logs", "--follow", job) as following:
+        following.wait_for(lambda: newest_checkpoint(output) >= 4, 400, pause=0.2)
+        cluster.nodes[0].kill()
+        again = cluster.brainscale("submit", job, "--cluster", profile, check=False)
+        assert again.returncode == 2 and "Stop it, or use another output" in again.stderr
+        assert following.finish() == 0, following.output
+    assert re.search(r"(?s)Starting 2 CPU.*A worker failed.*Starting 1 CPU.*resumes from", following.output)
+    assert_same_run(output, local_run, ["pretrain"], tolerance=1e-4)
+    assert "plain: 6 test subjects" in following.output
+
+    status = cluster.brainscale("status", output).stdout
+    progress = r"pretrain: step 60, loss [\d.]+, [\d.]+ samples/s, last checkpoint 60, finished"
+    assert "SUCCEEDED" in status and re.search(progress, status)
+    written = b"".join(storage.read(f"{output}/{name}") for name in storage.sizes(output))
+    for secret in (cluster.token, SECRET_KEY):
+        assert secret.encode() not in written and secret not in following.output
+    # The code travelled, and nothing else did.
+    sent = (
+        cluster.nodes[1]
+        .run("find", "/mnt/ray/session_latest/", "-path", "*_ray_pkg_*/*", "-type", "f")
+        .stdout
+    )
+    assert "/brainscale/pipeline.py" in sent and all("/brainscale/" in path for path in sent.splitlines())
+
+    # A machine with no route to the cluster: the login host, once the head is gone.
+    cluster.head.kill()
+    elsewhere = cluster.brainscale("status", output).stdout
+    assert "unknown here" in elsewhere and "job: finished" in elsewhere and re.search(progress, elsewhere)
+    assert "Starting 1 CPU" in cluster.brainscale("logs", output).stdout

@@ -1,0 +1,180 @@
+"""Profiles, and the checks that come before anything is sent."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from brainscale.clusters.request import VARIABLE, Request, prepare, refuse_secrets
+from brainscale.clusters.slurm import SlurmJob
+from brainscale.config.job import load_job
+from brainscale.config.profile import load_profile
+from brainscale.errors import UserError
+from tests.support.cohorts import save_yaml, series_cohort, small_job, write
+from tests.support.commands import COMMAND, ROOT, command
+
+AWKWARD = """it's "a", $HOME $(id) `id`: 5%"""
+
+
+def profile(name, *overrides):
+    return load_profile(str(ROOT / f"cluster/{name}.yaml"), overrides)
+
+
+@pytest.fixture
+def job(tmp_path):
+    spec = {"store": "s3://b/store", "source": {"root": "s3://b/raw", "recordings": "*.nii"}}
+    path = save_yaml(tmp_path / "job.yaml", small_job(spec, "s3://b/run"))
+    return lambda *overrides: load_job(path, overrides)
+
+
+@pytest.mark.parametrize("name", ["ray", "slurm", "kuberay"])
+def test_a_dry_run_of_the_shipped_files_contacts_nothing_and_shows_no_secret(
+    name, loopback_only, tmp_path, monkeypatch
+):
+    secrets = {"AWS_SECRET_ACCESS_KEY": "a-secret-that-must-not-leak", "RAY_AUTH_TOKEN": "7" * 64}
+    for variable, value in (secrets | {"BRAINSCALE_DATA": "s3://bucket/study"}).items():
+        monkeypatch.setenv(variable, value)
+    watch = ["strace", "-f", "--seccomp-bpf", "-qq", "-o", tmp_path / "calls", "-e", "trace=connect,execve"]
+    arguments = ["submit", "jobs/whole-brain.yaml", "--cluster", f"cluster/{name}.yaml", "--dry-run"]
+    result = subprocess.run(
+        [*loopback_only, *watch, *COMMAND, *arguments], cwd=ROOT, capture_output=True, text=True
+    )
+    assert (result.returncode, result.stderr) == (
+        0,
+        "",
+    ) and "s3://bucket/study/runs/whole-brain" in result.stdout
+    assert not any(secret in result.stdout for secret in secrets.values())
+    assert not re.search("AF_INET|sbatch|kubectl", (tmp_path / "calls").read_text().partition("\n")[2])
+
+
+@pytest.mark.parametrize(
+    ("name", "override", "message"),
+    [
+        ("slurm", "scheduler=pbs", "scheduler must be ray, slurm or kuberay"),
+        ("slurm", "partiton=gpu", "unknown key partiton. Did you mean partition?"),
+        ("ray", "nodes=2", "unknown key nodes"),
+        ("slurm", "time=12:00", "time: cannot read '12:00'"),
+        ("slurm", "time=5m", "time must exceed grace"),
+        ("slurm", "memory=64", "memory: cannot read '64'"),
+        ("slurm", "cpus=2", "Raise cpus to 4"),
+        ("slurm", "workers=[4, 2]", "workers: cannot read"),
+        ("slurm", 'account="a\\n#SBATCH --qos=b"', "account: cannot use"),
+        ("slurm", "directives=[-C ib]", "one long option"),
+        ("slurm", "directives=[--signal=USR1]", "brainscale decides --signal"),
+        ("slurm", "image=docker://brainscale", "Nodes download nothing"),
+        ("slurm", "setup=[export AWS_SECRET_ACCESS_KEY=hunter2]", "would be written into the script"),
+        ("kuberay", "env={AWS_SECRET_ACCESS_KEY: hunter2}", "holds a secret"),
+        ("kuberay", "env={PROXY: 'http://me:hunter2@proxy'}", "holds a secret"),
+        ("kuberay", "shared_memory=1T", "counts toward memory"),
+        ("ray", "env={RAY_AUTH_MODE: disabled}", "how Ray checks its token"),
+        ("ray", "env={NOTE: $HOME}", "Ray would expand"),
+        ("ray", "address=http://me:hunter2@head:8265", "with no password"),
+    ],
+)
+def test_a_mistake_in_a_profile_is_named(name, override, message):
+    with pytest.raises(UserError) as caught:
+        profile(name, override)
+    assert f"{name}.yaml: " in (text := str(caught.value)) and message in text and "hunter2" not in text
+
+
+def test_times_and_sizes_are_read_as_people_write_them():
+    assert {profile("slurm", f"time={each}").time for each in ("36h", "1.5d", "1-12:00:00", "36:00:00")} == {
+        129600
+    }
+    assert {profile("slurm", f"memory={each}").memory for each in ("2G", "2 GB", "2Gi", "2048M")} == {2048}
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "message"),
+    [
+        ("ray", ["output=/lab/run"], "output: /lab/run is on this machine alone"),
+        (
+            "kuberay",
+            ["data.source.root=file:///lab/raw"],
+            "data.source.root: /lab/raw is on this machine alone",
+        ),
+        ("kuberay", ["data.units.mask=/lab/mask.nii"], "data.units.mask: /lab/mask.nii"),
+        ("slurm", ["data.store=/tmp/store"], "data.store: /tmp/store is on this machine alone"),
+        ("slurm", ["data=memory://store"], "data: memory://store"),
+        ("ray", ["data=https://me:hunter2@host/store"], "data: a URL with a password"),
+        ("slurm", ["compute.workers=9"], "workers: 9 can never start"),
+    ],
+)
+def test_a_job_that_cannot_run_there_is_refused(job, name, overrides, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        prepare(job(*overrides), profile(name), None, overrides)
+
+
+def test_a_secret_that_comes_in_under_another_name_is_refused(job, monkeypatch):
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "a-secret-that-must-not-leak")
+    slurm = profile("slurm", "env.NOTE=${oc.env:AWS_SESSION_TOKEN}", "logs=/lab")
+    with pytest.raises(UserError, match="The value of AWS_SESSION_TOKEN would be sent"):
+        refuse_secrets(SlurmJob.render(*prepare(job(), slurm, None, [])))
+
+
+def test_the_profile_sizes_the_job_unless_the_command_line_does(job):
+    def sized(name, *overrides, stage=None):
+        request, used = prepare(job(*overrides), profile(name), stage, list(overrides))
+        return *map(request.job["compute"].get, ("launcher", "workers", "device")), getattr(
+            used, "gpus", None
+        )
+
+    assert sized("slurm") == ("ray", 8, "cuda", 4)
+    assert sized("slurm", "compute.workers=3", "compute.device=cpu") == ("ray", 3, "cpu", 0)
+    assert sized("slurm", stage="shard")[-1] == 0
+    assert sized("ray") == ("ray", [1, 8], "cpu", None)
+
+
+def test_a_mistake_in_the_job_is_found_before_the_scheduler_is_asked(tmp_path):
+    job = save_yaml(tmp_path / "job.yaml", small_job(series_cohort(tmp_path), tmp_path / "run"))
+    arguments = [
+        "--cluster",
+        ROOT / "cluster/slurm.yaml",
+        f"cluster.shared={tmp_path}",
+        "finetune.fst.target=mood",
+    ]
+    result = command("submit", job, *arguments, env={"PATH": "", "PYTHONPATH": str(ROOT)})
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 2 and "finetune.fst.target: there is no column mood" in line
+    assert not (tmp_path / "run").exists()
+    result = command("status", job)
+    assert result.returncode == 2 and "No job has been submitted" in result.stderr
+
+
+def test_the_shell_passes_names_on_as_text(job, tmp_path):
+    """A program that prints its arguments takes Apptainer's place, since only the script is under test."""
+    echo = "import json, os, sys; json.dump([sys.argv[1:], dict(os.environ)], sys.stderr)"
+    write(tmp_path / "apptainer", f"#!{sys.executable}\n{echo}")
+    (tmp_path / "apptainer").chmod(0o755)
+    keys = {
+        "image": f"/lab/{AWKWARD}.sif",
+        "env": {"NOTE": f"{AWKWARD}\nnext"},
+        "scratch": str(tmp_path / AWKWARD),
+    }
+    slurm = profile("slurm", "nodes=1", *(f"{key}={json.dumps(value)}" for key, value in keys.items()))
+    script = SlurmJob.render(*prepare(job(f"output={json.dumps('/lab/' + AWKWARD)}"), slurm, None, []))
+    result = subprocess.run(
+        ["bash"], input=script, env={"PATH": f"{tmp_path}:/usr/bin:/bin"}, capture_output=True, text=True
+    )
+    arguments, environment = json.loads(result.stderr)
+    assert (
+        result.returncode == 0
+        and "--nv" in arguments
+        and arguments[arguments.index("python") - 1] == keys["image"]
+    )
+    quoted = AWKWARD.replace('"', '""')
+    assert f'--mount=type=bind,"source=/lab/{quoted}","destination=/lab/{quoted}"' in arguments
+    assert environment["NOTE"] == keys["env"]["NOTE"] and environment["TMPDIR"] == keys["scratch"]
+    assert Request.model_validate_json(environment[VARIABLE]).output == f"/lab/{AWKWARD}"
+
+
+def test_the_image_is_built_from_files_that_reach_the_builder():
+    text = (ROOT / "cluster/Dockerfile").read_text().replace("\\\n", "")
+    copied = {name for line in re.findall(r"(?m)^COPY (.*)", text) for name in shlex.split(line)[:-1]}
+    assert copied == set(re.findall(r"(?m)^!(.*)", (ROOT / ".dockerignore").read_text()))
+    assert all((ROOT / name).exists() for name in copied)
+    for step in re.findall(r"(?m)^RUN (.*)", text):
+        subprocess.run(["sh", "-n", "-c", step], check=True)

@@ -1,0 +1,194 @@
+"""A real Ray cluster, Slurm and Kubernetes API server, each on hosts of the test's own."""
+
+import json
+import os
+import secrets
+import socket
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+from tests.support.cohorts import save_yaml, write
+from tests.support.commands import COMMAND, ROOT, Background
+from tests.support.hosts import Host, until, without_proxies
+
+LOGIN = "10.77.0.1"
+
+
+class Site(ExitStack):
+    """`login` is the host that the user works on."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.folder, self.environment = folder, without_proxies() | {"PYTHONPATH": str(ROOT)}
+
+    def __enter__(self):
+        try:
+            self.login = self.enter_context(Host())
+            self.login.be_switch(LOGIN)
+            self.set_up()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def run(self, *command, check=True, env=None, **options):
+        return self.login.run(*command, check=check, env=self.environment | (env or {}), **options)
+
+    def brainscale(self, *arguments, **options):
+        return self.run(*COMMAND, *arguments, **options)
+
+    def background(self, *arguments):
+        return Background(*arguments, prefix=self.login.prefix, env=self.environment)
+
+    def daemon_logs(self):
+        return "\n".join(path.read_text()[-3000:] for path in self.folder.glob("*.log"))
+
+
+class RayCluster(Site):
+    """A head without cores, and two nodes. They share MinIO, and none of the test's folders."""
+
+    HEAD = "10.77.0.2"
+
+    def __init__(self, folder, minio):
+        super().__init__(folder)
+        self.minio, self.token = minio, secrets.token_hex(32)
+
+    def set_up(self):
+        self.enter_context(self.login.relay(LOGIN, self.minio.port))
+        self.environment |= self.minio.environment() | {
+            "AWS_ENDPOINT_URL": f"http://{LOGIN}:{self.minio.port}",
+            "RAY_AUTH_TOKEN": self.token,
+        }
+        # So that a dead node is noticed in seconds.
+        health = json.dumps({"health_check_period_ms": 500, "health_check_failure_threshold": 8})
+        self.head = self.add_node(
+            self.HEAD, "--head", "--num-cpus=0", f"--dashboard-host={self.HEAD}", f"--system-config={health}"
+        )
+        until(lambda: self.head.listens(self.HEAD, 8265), explain=self.daemon_logs)
+        self.nodes = [self.add_worker(number) for number in (3, 4)]
+        for number in (2, 3, 4):
+            log = self.folder / f"10.77.0.{number}.log"
+            until(lambda log=log: "Ray runtime started" in log.read_text(), explain=self.daemon_logs)
+
+    def add_worker(self, number):
+        return self.add_node(f"10.77.0.{number}", f"--address={self.HEAD}:6379", "--num-cpus=1")
+
+    def add_node(self, address, *options):
+        host = self.enter_context(Host())
+        host.plug_into(self.login, address)
+        for private in (self.folder.parent, "/dev/shm", "/mnt"):
+            host.run("mount", "-t", "tmpfs", "tmpfs", private)
+        host.run("sh", "-c", "echo 'provider: {type: local}' > /mnt/ray_bootstrap_config.yaml")
+        environment = {name: value for name, value in self.environment.items() if name != "PYTHONPATH"} | {
+            "HOME": "/mnt",
+            "TMPDIR": "/mnt",
+            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "PYTHONUNBUFFERED": "1",
+            "RAY_AUTH_MODE": "token",
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_worker_niceness": "0",
+        }
+        start = ["ray", "start", "--block", f"--node-ip-address={address}", "--object-store-memory=100000000"]
+        host.start(*start, *options, log=self.folder / f"{address}.log", env=environment)
+        return host
+
+
+class Slurm(Site):
+    """A controller and two slurmd on one host."""
+
+    def set_up(self):
+        folder, name = self.folder, socket.gethostname().partition(".")[0]
+        # Slurm resolves IPv4 names only on a host that has an address besides 127.0.0.1.
+        self.run("ip", "addr", "add", "127.0.0.2/8", "dev", "lo")
+        settings = f"""\
+ClusterName=test
+SlurmctldHost={name}(127.0.0.1)
+SlurmUser=root
+AuthInfo=socket={folder}/munge,cred_expire=5
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool-%n
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/%n.pid
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+MailProg=/bin/true
+SelectType=select/cons_tres
+SelectTypeParameters=CR_Core_Memory
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
+SlurmdParameters=config_overrides
+MessageTimeout=60
+ReturnToService=2
+NodeName=n1 NodeHostname={name} NodeAddr=127.0.0.1 Port=17001 CPUs=4 RealMemory=16000
+NodeName=n2 NodeHostname={name} NodeAddr=127.0.0.1 Port=17002 CPUs=4 RealMemory=16000
+PartitionName=main Nodes=n1,n2 Default=YES MaxTime=120 State=UP
+"""
+        self.environment["SLURM_CONF"] = write(folder / "slurm.conf", settings)
+        Path(write(folder / "munge.key", secrets.token_bytes(128))).chmod(0o600)
+        files = (f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed"))
+        self._daemon("munged", "--foreground", "--force", f"--socket={folder}/munge", *files)
+        until((folder / "munge").exists, explain=self.daemon_logs)
+        self._daemon("slurmctld", "-D")
+        for node in ("n1", "n2"):
+            self._daemon("slurmd", "-D", "-N", node)
+        idle = ["sinfo", "--noheader", "--states=idle", "--format=%D"]
+        until(lambda: self.run(*idle, check=False).stdout.strip() == "2", 120, explain=self.daemon_logs)
+
+    def _daemon(self, *command):
+        self.login.start(*command, log=self.folder / f"{command[0]}.log", env=self.environment)
+
+    def shown(self, number):
+        return self.run("scontrol", "--oneliner", "show", "job", number).stdout
+
+
+class Kubernetes(Site):
+    """An API server that knows RayJob by its schema. There is no operator and no node, so nothing runs."""
+
+    def __init__(self, folder, schema):
+        super().__init__(folder)
+        self.schema = schema
+
+    def set_up(self):
+        folder, token = self.folder, secrets.token_hex(16)
+        self.run("openssl", "genrsa", "-out", folder / "accounts.key", "2048")
+        self.login.start("etcd", f"--data-dir={folder}/etcd", log=folder / "etcd.log", env=self.environment)
+        options = {
+            "etcd-servers": "http://127.0.0.1:2379",
+            "bind-address": "127.0.0.1",
+            "advertise-address": LOGIN,
+            "service-cluster-ip-range": "10.78.0.0/24",
+            "cert-dir": folder,
+            "token-auth-file": write(folder / "tokens.csv", f"{token},admin,1,system:masters\n"),
+            "service-account-issuer": "https://127.0.0.1",
+            "service-account-key-file": folder / "accounts.key",
+            "service-account-signing-key-file": folder / "accounts.key",
+            "disable-admission-plugins": "ServiceAccount",
+        }
+        flags = (f"--{name}={value}" for name, value in options.items())
+        self.login.start("kube-apiserver", *flags, log=folder / "api.log", env=self.environment)
+        server = {"server": "https://127.0.0.1:6443", "certificate-authority": str(folder / "apiserver.crt")}
+        access = {
+            "clusters": [{"name": "test", "cluster": server}],
+            "users": [{"name": "admin", "user": {"token": token}}],
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "admin"}}],
+            "current-context": "test",
+        }
+        self.environment |= {"KUBECONFIG": save_yaml(folder / "config", access), "HOME": str(folder)}
+        until(lambda: self.login.listens("127.0.0.1", 6443), explain=self.daemon_logs)
+        ready = ["kubectl", "get", "--raw=/readyz"]
+        until(lambda: not self.run(*ready, check=False).returncode, pause=1, explain=self.daemon_logs)
+        served = {"name": "v1", "served": True, "storage": True, "schema": {"openAPIV3Schema": self.schema}}
+        names = {"kind": "RayJob", "plural": "rayjobs", "singular": "rayjob"}
+        self.create(
+            {
+                "apiVersion": "apiextensions.k8s.io/v1",
+                "kind": "CustomResourceDefinition",
+                "metadata": {"name": "rayjobs.ray.io"},
+                "spec": {"group": "ray.io", "scope": "Namespaced", "names": names, "versions": [served]},
+            }
+        )
+        until(lambda: not self.run("kubectl", "get", "rayjobs", check=False).returncode, pause=1)
+
+    def create(self, resource):
+        self.run("kubectl", "create", "--filename=-", input=json.dumps(resource))
