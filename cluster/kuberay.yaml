@@ -31,4 +31,4 @@ node_selector:                   # for the worker pods. --stage shard leaves out
 tolerations:
   - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 labels:                          # of the RayJob
-  # kueue.x-k8s.io/queue-name: research
+  # team: neuroimaging

@@ -57,7 +57,8 @@ while kill -0 "$head" 2>/dev/null; do wait "$head"; done
 wait "$head"
 code=$?
 head=
-wait
+# The other nodes get a while to clean up, but one that hangs must not cost the requeue.
+for _ in {1..60}; do [ -n "$(jobs -rp)" ] || break; sleep 0.5; done
 if [ "$code" -eq $((128 + $(kill -l USR1))) ]; then
     if [ "${SLURM_RESTART_COUNT:-0}" -lt "$requeues" ]; then
         echo "The time is nearly up, so the job goes back into the queue."

@@ -51,9 +51,11 @@ class Sighting:
     @property
     def exit_code(self) -> int:
         """Of a job that has ended. It is 0 only if the job finished."""
-        if self.report and self.report.exit_code is not None:
-            return self.report.exit_code
-        return (self.state and self.state.exit_code) or 1
+        own = self.report.exit_code if self.report else None
+        # An interruption may be that of an earlier start, before a requeue.
+        if self.report and own is not None and self.report.state != "interrupted":
+            return own
+        return (self.state and self.state.exit_code) or own or 1
 
 
 @dataclass(frozen=True)

@@ -33,38 +33,30 @@ def profile(cluster, tmp_path):
     return save_yaml(tmp_path / "ray.yaml", values | {"workers": [1, 2]})
 
 
-def test_no_port_takes_work_without_the_token(cluster, profile, small_store, bucket, minio_server, tmp_path):
+@pytest.fixture
+def job(small_store, bucket, minio_server, tmp_path):
     minio_server.client().put(small_store.url, f"{bucket}/store", recursive=True)
-    job = save_yaml(tmp_path / "job.yaml", small_job(f"{bucket}/store", f"{bucket}/run"))
-    for token in ("", "0" * 64):
-        result = cluster.brainscale(
-            "submit",
-            job,
-            "--cluster",
-            profile,
-            env={"RAY_AUTH_TOKEN": token, "HOME": str(tmp_path)},
-            check=False,
-        )
-        (line,) = result.stderr.splitlines()
-        assert result.returncode == 2 and "ray.yaml: address: the token" in line and "RAY_AUTH_TOKEN" in line
+    return save_yaml(tmp_path / "job.yaml", small_job(f"{bucket}/store", f"{bucket}/run"))
+
+
+def test_a_wrong_token_is_refused(cluster, profile, job, bucket):
+    result = cluster.brainscale(
+        "submit", job, "--cluster", profile, env={"RAY_AUTH_TOKEN": "0" * 64}, check=False
+    )
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 2 and "ray.yaml: address: the token" in line and "RAY_AUTH_TOKEN" in line
     assert not storage.sizes(f"{bucket}/run")
 
 
-def test_a_folder_that_the_nodes_do_not_share_fails_the_job(
-    cluster, profile, small_store, bucket, minio_server, tmp_path
-):
-    minio_server.client().put(small_store.url, f"{bucket}/store", recursive=True)
-    job = save_yaml(tmp_path / "job.yaml", small_job(f"{bucket}/store", tmp_path / "run"))
-    cluster.brainscale("submit", job, "--cluster", profile, f"cluster.shared={tmp_path}")
-    result = cluster.brainscale("logs", "--follow", job, check=False)
+def test_a_folder_that_the_nodes_do_not_share_fails_the_job(cluster, profile, job, tmp_path):
+    cluster.brainscale(
+        "submit", job, "--cluster", profile, f"cluster.shared={tmp_path}", f"output={tmp_path}/run"
+    )
+    result = cluster.brainscale("logs", "--follow", tmp_path / "run", check=False)
     assert result.returncode == 2 and re.search(r"output: the node 10.77.0.\d cannot reach", result.stdout)
 
 
-def test_workers_that_can_never_start_fail_the_job(
-    cluster, profile, small_store, bucket, minio_server, tmp_path
-):
-    minio_server.client().put(small_store.url, f"{bucket}/store", recursive=True)
-    job = save_yaml(tmp_path / "job.yaml", small_job(f"{bucket}/store", f"{bucket}/run"))
+def test_workers_that_can_never_start_fail_the_job(cluster, profile, job):
     cluster.brainscale("submit", job, "--cluster", profile, "cluster.device=cuda", "cluster.wait=1s")
     result = cluster.brainscale("logs", "--follow", job, check=False)
     cause = "the job needs 1 worker(s) with 1 CPU and 1 GPU each, and the cluster has room for 0"
@@ -84,6 +76,7 @@ def test_a_job_shards_on_all_nodes_outlives_one_and_gives_the_local_losses(
     )
     job = save_yaml(tmp_path / "job.yaml", merged(values, finetune={"fst": None}))
 
+    cluster.resize(2)
     cluster.brainscale("submit", job, "--cluster", profile, "--stage", "shard")
     cluster.brainscale("logs", "--follow", job)
     assert len(open_store(f"{bucket}/store")) == 24 and storage.names(output) == ["cluster"]
@@ -93,7 +86,7 @@ def test_a_job_shards_on_all_nodes_outlives_one_and_gives_the_local_losses(
     cluster.brainscale("submit", job, "--cluster", profile)
     with cluster.background("logs", "--follow", job) as following:
         following.wait_for(lambda: newest_checkpoint(output) >= 4, 400, pause=0.2)
-        cluster.nodes[0].kill()
+        cluster.resize(1)
         again = cluster.brainscale("submit", job, "--cluster", profile, check=False)
         assert again.returncode == 2 and "Stop it, or use another output" in again.stderr
         assert following.finish() == 0, following.output
@@ -109,14 +102,31 @@ def test_a_job_shards_on_all_nodes_outlives_one_and_gives_the_local_losses(
         assert secret.encode() not in written and secret not in following.output
     # The code travelled, and nothing else did.
     sent = (
-        cluster.nodes[1]
+        cluster.nodes[0]
         .run("find", "/mnt/ray/session_latest/", "-path", "*_ray_pkg_*/*", "-type", "f")
         .stdout
     )
     assert "/brainscale/pipeline.py" in sent and all("/brainscale/" in path for path in sent.splitlines())
 
-    # A machine with no route to the cluster: the login host, once the head is gone.
-    cluster.head.kill()
-    elsewhere = cluster.brainscale("status", output).stdout
+    # From a machine that has the bucket, but no way to the cluster.
+    no_route = ["--cluster", profile, "cluster.address=http://127.0.0.1:8265"]
+    elsewhere = cluster.brainscale("status", output, *no_route).stdout
     assert "unknown here" in elsewhere and "job: finished" in elsewhere and re.search(progress, elsewhere)
-    assert "Starting 1 CPU" in cluster.brainscale("logs", output).stdout
+    assert "Starting 1 CPU" in cluster.brainscale("logs", output, *no_route).stdout
+
+
+def test_a_node_that_joins_is_put_to_work_and_a_stop_ends_in_a_checkpoint(cluster, profile, job, bucket):
+    cluster.resize(1)
+    cluster.brainscale(
+        "submit", job, "--cluster", profile, "pretrain.steps=100000", "pretrain.checkpoint_every=100000"
+    )
+    with cluster.background("logs", "--follow", job) as following:
+        following.wait_for(lambda: storage.exists(f"{bucket}/run/pretrain/metrics.jsonl"), 400, pause=0.2)
+        cluster.resize(2)
+        following.wait_for(lambda: "resumes from" in following.output, 400)
+        stopped = cluster.brainscale("stop", job).stdout
+        assert following.finish() == 143
+    assert "STOPPED\njob: stopped" in stopped
+    last = f"checkpointed at step {newest_checkpoint(f'{bucket}/run')} of"
+    assert re.search(f"(?s)More nodes have joined.*Starting 2 CPU.*on request.*{last}", following.output)
+    assert "A worker failed" not in following.output

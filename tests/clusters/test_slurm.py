@@ -3,11 +3,13 @@
 import re
 import shlex
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
+from brainscale.ray_runtime import LOOPBACK
 from tests.support.cohorts import save_yaml, small_job
 from tests.support.commands import assert_same_run, command, newest_checkpoint
 from tests.support.hosts import require, until
@@ -76,15 +78,19 @@ def test_a_job_checkpoints_on_the_signal_requeues_and_finishes_beside_one_that_i
     number, output = submit(
         AWKWARD, "pretrain.checkpoint_every=1000", setup=setup, directives=[f"--comment={AWKWARD}"]
     )
-    other, other_output = submit("other", "pretrain.steps=100000", nodes=1)
+    other, other_output = submit("other", "pretrain.steps=100000", nodes=1, scratch=str(scratch / "b"))
 
     wait_for((output / "pretrain/metrics.jsonl").exists, output)
+    sockets = slurm.run("ss", "--no-header", "--listening", "--tcp", "--numeric").stdout
     # What Slurm does shortly before the time limit.
     slurm.run("scancel", "--batch", "--signal=USR1", number)
-    sockets = slurm.run("ss", "--no-header", "--listening", "--tcp", "--numeric").stdout
     assert LOGIN in sockets and not re.search(r":(6379|8265|10001|10002|52365)\s", sockets)
 
     wait_for(lambda: newest_checkpoint(other_output), other_output)
+    (address,) = (path.read_text() for path in scratch.glob("b/bs-*/ray_current_cluster"))
+    join = [sys.executable, "-c", f"import ray; ray.init({address!r})"]
+    refused = slurm.run(*join, env={"RAY_AUTH_TOKEN": "0" * 64} | LOOPBACK, check=False)
+    assert address.startswith("127.0.0.1:") and "AuthenticationError" in refused.stderr
     status = slurm.brainscale("status", other_output).stdout
     assert re.search(
         r"(?s)RUNNING\njob: running.*pretrain: step \d+, loss .* samples/s, last checkpoint \d", status
@@ -100,7 +106,7 @@ def test_a_job_checkpoints_on_the_signal_requeues_and_finishes_beside_one_that_i
     assert "JobState=COMPLETED" in (shown := slurm.shown(number)) and f"Comment={AWKWARD} " in shown
     assert_same_run(output, local_run, ["pretrain"], tolerance=1e-4)
     until(lambda: "raylet" not in slurm.run("ps", "-e").stdout, 60)
-    assert not list(scratch.glob("bs-*"))
+    assert not list(scratch.rglob("bs-*"))
     # This machine has no way to that Slurm.
     elsewhere = command(
         "status", output, env={"PATH": "", "PYTHONPATH": slurm.environment["PYTHONPATH"]}

@@ -1,5 +1,6 @@
 """A real Ray cluster, Slurm and Kubernetes API server, each on hosts of the test's own."""
 
+import itertools
 import json
 import os
 import secrets
@@ -46,7 +47,7 @@ class Site(ExitStack):
 
 
 class RayCluster(Site):
-    """A head without cores, and two nodes. They share MinIO, and none of the test's folders."""
+    """A head without cores, and at first two nodes. They share MinIO, and none of the test's folders."""
 
     HEAD = "10.77.0.2"
 
@@ -62,17 +63,21 @@ class RayCluster(Site):
         }
         # So that a dead node is noticed in seconds.
         health = json.dumps({"health_check_period_ms": 500, "health_check_failure_threshold": 8})
-        self.head = self.add_node(
+        head = self.add_node(
             self.HEAD, "--head", "--num-cpus=0", f"--dashboard-host={self.HEAD}", f"--system-config={health}"
         )
-        until(lambda: self.head.listens(self.HEAD, 8265), explain=self.daemon_logs)
-        self.nodes = [self.add_worker(number) for number in (3, 4)]
-        for number in (2, 3, 4):
-            log = self.folder / f"10.77.0.{number}.log"
-            until(lambda log=log: "Ray runtime started" in log.read_text(), explain=self.daemon_logs)
+        until(lambda: head.listens(self.HEAD, 8265), explain=self.daemon_logs)
+        self.nodes, self._numbers = [], itertools.count(3)
+        self.resize(2)
 
-    def add_worker(self, number):
-        return self.add_node(f"10.77.0.{number}", f"--address={self.HEAD}:6379", "--num-cpus=1")
+    def resize(self, count):
+        """Kills the oldest nodes, or adds new ones."""
+        while len(self.nodes) > count:
+            self.nodes.pop(0).kill()
+        added = [f"10.77.0.{next(self._numbers)}" for _ in range(count - len(self.nodes))]
+        self.nodes += [self.add_node(each, f"--address={self.HEAD}:6379", "--num-cpus=1") for each in added]
+        logs = [self.folder / f"{address}.log" for address in (self.HEAD, *added)]
+        until(lambda: all("Ray runtime started" in log.read_text() for log in logs), explain=self.daemon_logs)
 
     def add_node(self, address, *options):
         host = self.enter_context(Host())
