@@ -22,8 +22,12 @@ def _keep(folder: str, *flags: str) -> None:
         released.set()
         os.kill(os.getpid(), signal.SIGTERM)  # Ray then ends the processes that it started, and no others
 
-    # The parent may have been killed. If Ray failed instead, the parent still needs the log.
-    atexit.register(lambda: released.is_set() and shutil.rmtree(folder, ignore_errors=True))
+    @atexit.register
+    def clean_up() -> None:
+        # The parent may have been killed. If Ray failed instead, the parent still needs the log.
+        if released.is_set():
+            shutil.rmtree(folder, ignore_errors=True)
+
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     threading.Thread(target=wait, daemon=True).start()
     os.environ["RAY_START_HOOK"] = "brainscale.ray_runtime.keeper.without_client_server"

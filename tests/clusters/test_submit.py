@@ -98,6 +98,8 @@ def test_times_and_sizes_are_read_as_people_write_them():
         ),
         ("kuberay", ["data.units.mask=/lab/mask.nii"], "data.units.mask: /lab/mask.nii"),
         ("slurm", ["data.store=/tmp/store"], "data.store: /tmp/store is on this machine alone"),
+        ("ray", ["data=[s3://b/store, /lab/store]"], "data.1: /lab/store is on this machine alone"),
+        ("ray", ["finetune.plain.init=/lab/model"], "finetune.plain.init: /lab/model"),
         ("slurm", ["data=memory://store"], "data: memory://store"),
         ("ray", ["data=https://me:hunter2@host/store"], "data: a URL with a password"),
         ("slurm", ["compute.workers=9"], "workers: 9 can never start"),
