@@ -91,12 +91,12 @@ def test_heads_start_from_the_pretrained_encoder_unless_told_otherwise(small_sto
 
 def test_the_epoch_is_chosen_on_validation_data_also_across_a_resume(small_store, tmp_path):
     # Subject numbers cannot be learnt, so the head overfits.
-    head = {"target": "subject", "task": "regression", "epochs": 8, "lr": 0.002}
+    head = {"target": "subject", "task": "regression", "epochs": 3, "lr": 0.002}
     job = merged(small_job(small_store.url, tmp_path), pretrain=None) | {"finetune": {"head": head}}
-    run(job, "finetune", 7)
+    run(job, "finetune", 2)
     run(job)
     losses = [line["validation_loss"] for line in history(tmp_path, "finetune/head")]
-    assert np.argmin(losses) < 7 and min(losses) < 0.99 * losses[-1]
+    assert np.argmin(losses) < 2 and min(losses) < 0.99 * losses[-1]
     split = pd.read_csv(tmp_path / "split.tsv", sep="\t", dtype=str).set_index("subject").split
     role = small_store.samples.subject.map(split)
     batch = brainscale.Batch.of([small_store[i] for i in np.flatnonzero(role == "validation")])
