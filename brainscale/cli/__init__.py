@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from brainscale import signals
-from brainscale.cli import apply, clusters, doctor
+from brainscale.cli import apply, clusters, doctor, init
 from brainscale.cli.arguments import DryRun, JobFile, MaxSteps, Overrides
 from brainscale.errors import BrainscaleError, UserError
 
@@ -138,6 +138,7 @@ def prune(
     )
 
 
+app.add_typer(init.app)
 app.add_typer(apply.app)
 app.add_typer(clusters.app)
 app.add_typer(doctor.app)
