@@ -7,5 +7,6 @@ source:
   dataset: abide
 units:
   table: units.tsv
+# One scale for the whole recording keeps the parcels' relative amplitudes, which say much about a person.
 clean: {detrend: true, standardize: recording}
 graph: {neighbours: 30}

@@ -21,14 +21,14 @@ app = typer.Typer(
 def _run(
     job: str, overrides: list[str] | None, only: str | None = None, max_steps: int | None = None
 ) -> None:
-    from brainscale.cli.output import explained, print_scores
+    from brainscale.cli.output import conclude, explained
     from brainscale.config.job import load_job
 
     loaded = load_job(job, overrides or ())
     from brainscale.pipeline import run_job
 
     with explained(job):
-        print_scores(run_job(loaded, only, max_steps))
+        conclude(loaded.output, run_job(loaded, only, max_steps), only is None)
 
 
 @app.command()
@@ -68,7 +68,7 @@ def shard(
 
 @app.command()
 def run(job: JobFile, overrides: Overrides = None) -> None:
-    """Shard, pretrain and fine-tune. The same command resumes."""
+    """Shard, pretrain, fine-tune and report. The same command resumes."""
     _run(job, overrides)
 
 
@@ -136,6 +136,17 @@ def prune(
         *old,
         sep="\n  ",
     )
+
+
+@app.command()
+def report(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A job's output, finished or not.")],
+    out: Annotated[str | None, typer.Option(metavar="FILE", help="In place of RUN/report.html.")] = None,
+) -> None:
+    """Write a run's report: one HTML page that opens offline."""
+    from brainscale.report.page import write_report
+
+    write_report(run, out)
 
 
 app.add_typer(init.app)

@@ -10,40 +10,27 @@ from rich.filesize import decimal
 from brainscale import storage
 from brainscale.errors import DamagedError, UserError
 from brainscale.inference.model_config import read_config
+from brainscale.report.summaries import counts, label_counts
 from brainscale.runs.checkpoint_folder import Block, CheckpointFolder, check_header
 from brainscale.runs.metrics import read_metrics
 from brainscale.runs.run import fold_folders
 from brainscale.runs.setup import begun_stages
 from brainscale.shards import upkeep
 from brainscale.shards.plan import Plan
-from brainscale.shards.store import SAMPLE_COLUMNS, open_store
+from brainscale.shards.store import open_store
 from brainscale.shards.tasks import task_of
 from brainscale.shards.writer import finished
 
 _SHOWN = 10
 
 
-def _counts(cells: pd.Series) -> str:
-    counts, blank = cells.value_counts(), int(cells.isna().sum())
-    if len(counts) <= _SHOWN:
-        text = ", ".join(f"{value} ({count})" for value, count in counts.sort_index().items())
-    else:
-        text = (
-            f"{cells.min():g} to {cells.max():g}"
-            if pd.api.types.is_numeric_dtype(cells)
-            else f"{len(counts)} values"
-        )
-    return f"{text}; {blank} blank" if blank else text
-
-
 def _tables(units: pd.DataFrame, recordings: pd.DataFrame, samples: pd.DataFrame) -> Iterator[str]:
-    yield f"units: {len(units)}, in the systems {_counts(units.system)}"
+    yield f"units: {len(units)}, in the systems {counts(units.system)}"
     points = recordings.time_points
     yield f"recordings: {len(recordings)} of {recordings.subject.nunique()} subject(s)"
     yield f"time points: {points.min()} to {points.max()}"
     yield f"samples: {len(samples)}, with the labels"
-    for name in samples.columns.drop([*SAMPLE_COLUMNS, "path"], errors="ignore"):
-        yield f"  {name}: {_counts(samples[name])}"
+    yield from (f"  {name}: {text}" for name, text in label_counts(samples).items())
 
 
 def _reasons(title: str, reasons: dict[str, str]) -> Iterator[str]:

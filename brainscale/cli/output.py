@@ -1,6 +1,7 @@
 """What the commands print. Scores go to standard output, and all else to standard error."""
 
 import logging
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -52,3 +53,12 @@ def print_scores(heads: dict[str, dict[str, Any]]) -> None:
             interval = " to ".join(map(_cell, scores["interval"][metric] or [None]))
             beside = "".join(f"{_cell(scores[method]['test'][metric]):>12}" for method in others)
             print(f"  {metric:<18}{_cell(value):>10}{interval:>18}{beside}")
+
+
+def conclude(output: str, heads: dict[str, dict[str, Any]], whole: bool) -> None:
+    """The scores come first, so that a fault in the report cannot hide them."""
+    print_scores(heads)
+    if whole and os.environ.get("RANK", "0") == "0":  # torchrun runs the command on every rank
+        from brainscale.report.page import write_report
+
+        write_report(output)

@@ -15,7 +15,7 @@ from brainscale.recordings.tables import to_tsv
 
 _ENDINGS = (".tsv", ".png", ".nii.gz", ".dscalar.nii", ".pscalar.nii", ".nii")
 _VIEWS = {"from above": (0, 1), "from the side": (1, 2), "from behind": (0, 2)}
-_MOST_NAMES = 32
+_MOST_NAMES, _LONGEST_LABEL = 32, 20
 
 
 def png(figure: Figure) -> bytes:
@@ -24,8 +24,9 @@ def png(figure: Figure) -> bytes:
 
 
 def plain(text: object) -> str:
-    """Matplotlib would read the text between two dollar signs as mathematics."""
-    return str(text).replace("$", r"\$")
+    """Short enough to leave room for the plot, and with no dollar signs for Matplotlib to read as TeX."""
+    whole = str(text)
+    return (whole if len(whole) <= _LONGEST_LABEL else f"{whole[: _LONGEST_LABEL - 1]}…").replace("$", r"\$")
 
 
 def _symmetric(values: np.ndarray) -> dict:
@@ -62,9 +63,10 @@ def unit_figure(table: pd.DataFrame, values: np.ndarray, **colours: object) -> t
     ):
         size = np.clip(9000 / len(values), 1, 220)
         axes.scatter(*points[order].T, size, values[order], linewidths=0, **colours)
-        axes.set_title(name, fontsize=9), axes.set_axis_off()
+        axes.set_title(name, fontsize=9), axes.set(xticks=[], yticks=[]), axes.margins(0.08)
+        axes.spines[:].set_color("0.85")
         if placed.any():
-            axes.set_aspect("equal")
+            axes.set_aspect("equal", "datalim")
         if "type" in table and placed.any():
             angles = np.linspace(0, 2 * np.pi, 100)
             axes.plot(np.cos(angles), np.sin(angles), [-0.1, 0, 0.1], [1, 1.12, 1], color="0.5", zorder=0)

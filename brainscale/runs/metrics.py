@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from brainscale import storage
+from brainscale.runs import events
 
 Line = dict[str, Any]
 
@@ -21,6 +22,7 @@ def _segments(stage_url: str) -> list[str]:
 def write_segment(stage_url: str, lines: list[Line]) -> None:
     if lines:
         storage.write(storage.join(stage_url, f"metrics/from-{lines[0]['step']:08d}.jsonl"), _encode(lines))
+        events.write_segment(stage_url, lines)
 
 
 def read_metrics(stage_url: str) -> list[Line]:
@@ -36,4 +38,15 @@ def join_segments(stage_url: str, last_step: int | None = None) -> None:
     """Steps after `last_step` are dropped, because a resumed run takes them again."""
     lines = [line for line in read_metrics(stage_url) if last_step is None or line["step"] <= last_step]
     storage.write(storage.join(stage_url, "metrics.jsonl"), _encode(lines))
+    events.join_segments(stage_url, last_step)
     storage.remove_folder(storage.join(stage_url, "metrics"))
+
+
+def read_resumes(stage_url: str) -> list[int]:
+    """The steps after which training was taken up again."""
+    url = storage.join(stage_url, "resumes.json")
+    return storage.read_json(url) if storage.exists(url) else []
+
+
+def note_resume(stage_url: str, step: int) -> None:
+    storage.write_json(storage.join(stage_url, "resumes.json"), sorted({*read_resumes(stage_url), step}))

@@ -132,6 +132,7 @@ class _HeadResults:
         if storage.exists(url) and scored.items() <= (scores := storage.read_json(url)).items():
             return scores
         methods = self.compare(run)
+        storage.remove(run.url("finetune", self.name, "attribution.png"))  # of an earlier model
         storage.write_json(url, scores := self.summary([self.read(run, methods)], methods) | scored)
         return scores
 

@@ -1,6 +1,7 @@
 """Checks a job against its data and its run folder, and then records it there."""
 
 import logging
+import os
 import re
 from contextlib import suppress
 from importlib.metadata import version
@@ -193,6 +194,7 @@ def record_backend(output: str, backend: str) -> None:
 
 def record(job: Job, store: Cohorts, split: pd.DataFrame | None) -> None:
     provenance = {"store": store.fingerprint, "versions": {name: version(name) for name in _LIBRARIES}}
+    provenance |= {"stores": redacted([each.url for each in store.stores]), "directory": os.getcwd()}
     # What the workers added still holds if this command finds nothing to train.
     before = (recorded_job(job.output) or {}).get("provenance", {})
     _write_job(job.output, redacted(job.model_dump(mode="json")) | {"provenance": before | provenance})

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from brainscale.storage import npy
+
 END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)
 # Three headers, the JSON, and the arrays' headers and padding, on average.
 SAMPLE_OVERHEAD = 11 * tarfile.BLOCKSIZE // 2
@@ -48,11 +50,8 @@ def encode(sample: Sample, about: dict[str, Any]) -> bytes:
     return b"".join(blocks)
 
 
-@lru_cache(1024)
-def _layout(header: bytes) -> tuple[tuple[int, ...], np.dtype]:
-    """Cached, because parsing a header takes longer than copying a megabyte."""
-    shape, _, dtype = np.lib.format.read_array_header_1_0(io.BytesIO(header[np.lib.format.MAGIC_LEN :]))
-    return shape, dtype
+# Parsing a header takes longer than copying a megabyte.
+_layout = lru_cache(1024)(npy.layout)
 
 
 def _array(data: memoryview) -> np.ndarray:

@@ -166,6 +166,7 @@ def publish(url: str, plan: Plan, receipts: list[dict[str, Any]]) -> Store:
     manifest |= content | {
         "left_out": sum(entry.left_out for entry in plan.entries),
         "failures": redacted(plan.failures),
+        "unselected": plan.unselected,
     }
     version, newest = storage.join(url, f"versions/{fingerprint}.json"), storage.join(url, "manifest.json")
     if storage.exists(version):

@@ -208,6 +208,8 @@ class Worker:
                 if self.ranks.rank == 0:
                     lease.check()
                     metrics.join_segments(url, step)
+                    if step:
+                        metrics.note_resume(url, step)
                 if not course.is_over(step, checkpoints.best_step):
                     last = min(course.steps, self.max_steps or course.steps)
                     step = train(course, engine, checkpoints, self.monitor, range(step + 1, last + 1))

@@ -10,5 +10,5 @@ source:
   # variable: tc
 units:
   table: components.tsv         # one row per component, in order: name and system, and x, y, z if you have them
-clean: {high_pass: 0.01, low_pass: 0.15}
+clean: {high_pass: 0.01, low_pass: 0.15, standardize: recording}   # keeps the components' relative amplitudes
 graph: {neighbours: 10}

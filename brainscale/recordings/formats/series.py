@@ -23,6 +23,7 @@ from brainscale.recordings.formats.common import (
     unit_table,
     within,
 )
+from brainscale.storage import npy
 
 
 def define_units(spec: Spec, first: Files) -> Units:
@@ -45,9 +46,8 @@ def define_units(spec: Spec, first: Files) -> Units:
 def read_header(spec: Spec, files: Files, units: Units) -> Header:
     if not files.url.lower().endswith(".npy"):
         return Header([(0, len(read_series(spec, files, units)))])
-    with storage.open_stream(files.url, 2**12) as file:
-        old, new = np.lib.format.read_array_header_1_0, np.lib.format.read_array_header_2_0
-        shape, _, dtype = (old if np.lib.format.read_magic(file) == (1, 0) else new)(file)
+    with storage.open_stream(files.url, npy.LONGEST_HEADER) as file:
+        shape, dtype = npy.layout(file.read(npy.LONGEST_HEADER))
     _check_array(files.url, shape, dtype)
     shape = shape[::-1] if spec.source.transpose else shape
     _check_width(files.url, shape, len(units.table))

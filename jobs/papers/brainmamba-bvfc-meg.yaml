@@ -1,0 +1,12 @@
+# BrainMamba on BVFC-MEG: 272 channels, a sample for each image seen.
+# We do not have this data set, so the paper's scores are not reproduced. README.md lists the ablations.
+data: stores/bvfc-meg  # with the columns category and scene (natural or other)
+output: runs/bvfc-meg
+split: {group: run, folds: 5, test: 0}
+model: {preset: paper}
+pretrain: {steps: 5000, batch_size: 64, weight_decay: 0.05}
+finetune:
+  category: {target: category, batch_size: 64}
+  scene: {target: scene, positive: natural, batch_size: 64}
+  units-1: {task: unit-anomaly, corrupt: 0.01, batch_size: 64}
+  units-5: {task: unit-anomaly, corrupt: 0.05, batch_size: 64}

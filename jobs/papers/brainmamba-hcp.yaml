@@ -1,0 +1,12 @@
+# BrainMamba on HCP: 1,000 parcels of task fMRI.
+# We do not have this data set, so the paper's scores are not reproduced. README.md lists the ablations.
+data: stores/hcp  # with the columns task, and age_group (five of equal size)
+output: runs/hcp
+split: {group: subject, folds: 5, test: 0}
+model: {preset: paper}
+pretrain: {steps: 5000, batch_size: 64, weight_decay: 0.05}
+finetune:
+  state: {target: task, batch_size: 64}
+  age: {target: age_group, batch_size: 64}
+  units-1: {task: unit-anomaly, corrupt: 0.01, batch_size: 64}
+  units-5: {task: unit-anomaly, corrupt: 0.05, batch_size: 64}
