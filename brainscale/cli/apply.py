@@ -36,8 +36,7 @@ def _open(url: str, data: list[str], device: str, out: str) -> tuple["Trained", 
         raise UserError("There is no DATA. Name a store, a spec or recordings.")
     if device == "cuda" and not torch.cuda.is_available():
         raise UserError("--device is cuda, but torch sees no GPU. Check the driver, or use cpu.")
-    if (out := storage.absolute(out)) in map(storage.absolute, locations):
-        raise UserError(f"--out would overwrite {out}, which is the input. Name another file.")
+    out = storage.absolute(out)
     storage.check_writable(out.rpartition("/")[0] or "/")
     model = Trained.load(url)
     model.module.to(device)
@@ -93,9 +92,10 @@ def explain(
 
     from brainscale.cli.output import print_lines
     from brainscale.inference.attribution import mean_attribution
-    from brainscale.report.maps import write_maps
+    from brainscale.report.maps import check_replaceable, write_maps
 
     trained, source, out = _open(model, data, device, out)
+    check_replaceable(out)
     indices = np.sort(np.random.default_rng(0).permutation(len(source.samples))[:samples])
     found = mean_attribution(trained, source, indices, only, steps)
     print_lines(

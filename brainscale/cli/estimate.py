@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import torch
-from pydantic import TypeAdapter
 from rich.filesize import decimal
 
 from brainscale.config.job import Job, Stage
@@ -18,7 +17,7 @@ from brainscale.shards.plan import plan_store
 from brainscale.shards.store import open_store
 from brainscale.training.batches import Layout
 from brainscale.training.footprint import footprint, worker_memory
-from brainscale.training.tasks import head_task, initial_model, shape_of
+from brainscale.training.tasks import head_config, head_task, initial_model, shape_of
 
 
 def _stages(job: Job, data: Cohorts) -> Iterator[tuple[str, Stage, Architecture, int]]:
@@ -34,13 +33,8 @@ def _stages(job: Job, data: Cohorts) -> Iterator[tuple[str, Stage, Architecture,
             len(parts["train"]),
         )
     for name in job.finetune:
-        head, config = job.head(name), sized(job.model, shape)
-        if head.init_url:
-            config = (
-                TypeAdapter(Architecture)
-                .validate_python(require_config(head.init_url)["architecture"])
-                .config
-            )
+        head = job.head(name)
+        config = head_config(job, require_config(head.init_url) if head.init_url else None, shape)
         target = read_target(name, head, data.samples, data.participant_columns)
         train = head_parts(job, name, target, parts, data.samples)["train"]
         yield f"finetune/{name}", head, head_task(head, target, train, config, shape)[0], len(train)

@@ -59,7 +59,7 @@ def _band_power(store: Cohorts) -> Callable[[Sample], np.ndarray]:
 def _features(store: Cohorts) -> tuple[Callable[[Sample], np.ndarray], str]:
     if store.modality != "fmri":
         return _band_power(store), "log band power"
-    if store.spec["windows"]["at"] == "events":
+    if store.spec["windows"]["at"] == "events" or len(store.units) == 1:
         return _unit_means, "unit means"
     return _connectivity(store), "Pearson connectivity"
 

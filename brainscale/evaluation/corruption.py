@@ -8,6 +8,7 @@ from scipy import sparse
 
 from brainscale.shards.sample import Sample
 
+MOST_CORRUPTED_UNITS = 20_000
 # The most unit scores in a test. Past this, the test samples are thinned evenly.
 _MOST_SCORES, _FEWEST_SAMPLES = 2**20, 8
 

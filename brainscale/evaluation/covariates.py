@@ -11,7 +11,7 @@ from brainscale.evaluation.targets import label_column
 from brainscale.recordings.tables import canonical, labels
 
 # Such columns are names even where they hold numbers.
-_NAMES = re.compile(r"site|scanner|cent(er|re)|cohort|batch|^fold$")
+_NAMES = re.compile(r"(^|_)(site|scanner|cent(er|re)|cohort|batch|fold)(_?(id|code|name|number))?$")
 
 
 def read_covariates(name: str, head: Head, samples: pd.DataFrame) -> pd.DataFrame:

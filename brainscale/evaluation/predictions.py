@@ -1,7 +1,11 @@
 """Tables of predictions: for a subject, a sample or a unit in each row."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
+
+from brainscale.recordings.tables import find_column
 
 _IDENTIFYING = ["dataset", "subject", "session", "task", "run", "path", "onset", "start", "key"]
 
@@ -10,12 +14,24 @@ def identifying(samples: pd.DataFrame) -> pd.DataFrame:
     return samples[[name for name in _IDENTIFYING if name in samples]].reset_index(drop=True)
 
 
-def at_level(level: str, samples: pd.DataFrame, values: np.ndarray) -> tuple[pd.DataFrame, np.ndarray]:
-    """The identifying columns and values (samples × anything), or their means for each subject."""
+def at_level(
+    level: str, samples: pd.DataFrame, values: np.ndarray, apart: Sequence[str] = ()
+) -> tuple[pd.DataFrame, np.ndarray]:
+    """The identifying columns and values (samples × anything), or their means for each subject.
+
+    A subject's samples are not averaged across the columns in `apart`.
+    """
     rows = identifying(samples)
     if level != "subject":
         return rows, values
-    means = pd.DataFrame(values).groupby(rows.subject).mean()
+    columns = dict.fromkeys(
+        ["subject", *(column for name in apart if (column := find_column(samples, name)))]
+    )
+    means = (
+        pd.DataFrame(values)
+        .groupby([samples[name].reset_index(drop=True) for name in columns], dropna=False)
+        .mean()
+    )
     return means.index.to_frame(index=False), means.to_numpy()
 
 

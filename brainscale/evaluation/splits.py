@@ -104,12 +104,18 @@ def partition(
 def head_parts(
     job: Job, name: str, target: Target, parts: dict[str, np.ndarray], samples: pd.DataFrame
 ) -> dict[str, np.ndarray]:
-    """The samples that a head has labels for. A share of the labels is a share of the training groups."""
-    labelled = {part: target.labelled(indices) for part, indices in parts.items()}
-    if (share := job.finetune[name].labels) < 1 and len(train := labelled["train"]):
-        groups = sample_groups(job.split or Split(), samples).iloc[train]
-        order = _dealing_order(groups, replace(target, values=target.values[train]), job.seed)
-        labelled["train"] = train[groups.isin(_evenly(order, max(1, round(share * len(order)))))]
+    """The samples that a head has labels for. A share of the labels is a share of the groups."""
+    labelled, share = (
+        {part: target.labelled(indices) for part, indices in parts.items()},
+        job.finetune[name].labels,
+    )
+    for part in ("train", "validation") if share < 1 else ():
+        if len(rows := labelled[part]):
+            groups = sample_groups(job.split or Split(), samples).iloc[rows]
+            order = _dealing_order(groups, replace(target, values=target.values[rows]), job.seed)
+            labelled[part] = rows[
+                groups.isin(_evenly(order, max(min(2, len(order)), round(share * len(order)))))
+            ]
     _check_head(name, target, {part: labelled[part] for part in parts if len(parts[part])}, samples)
     return labelled
 

@@ -64,6 +64,10 @@ def read_target(name: str, head: Head, samples: pd.DataFrame, participant_column
     if head.task == "regression":
         values = numbers(cells.where(selected).set_axis(samples.path), f"{key}, for")
         return Target(values.to_numpy(), None, level)
+    if cells.name in ("subject", "path"):
+        raise UserError(
+            f"{key}: a model keeps its class names, and holds no participant's id. Use a column of aliases."
+        )
     _check_merge(head.merge, cells, f"finetune.{name}.merge")
     text = merged_labels(cells, head.merge).where(selected)
     classes = sorted(text.dropna().unique())

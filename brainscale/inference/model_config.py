@@ -12,6 +12,8 @@ from brainscale.shards.store import Store
 
 FORMAT, FORMAT_VERSION = "brainscale-model", 1
 Config = dict[str, Any]
+# The fields of `model` that concern a head, and not its encoder.
+HEAD_FIELDS = {"linear_path", "unit_readout", "dropout"}
 
 _READING = ("recordings", "repetition_time", "space", "mask", "events", "confounds", "variable", "transpose")
 
@@ -30,11 +32,11 @@ def require_config(url: str) -> Config:
     return config
 
 
-def expectations(store: Store) -> dict[str, Any]:
-    """How the store's samples were made, without the paths and filters, which can name participants."""
-    spec = store.spec
+def expectations(stores: list[Store]) -> dict[str, Any]:
+    """How the first store's samples were made, without the paths and filters, which can name participants."""
+    store, spec = stores[0], stores[0].spec
     source = {
-        key: re.sub(r"sub-[A-Za-z0-9]+", "sub-*", value)
+        key: re.sub(r"sub-[A-Za-z0-9]++(?!\{)\*?", "sub-*", value)
         if isinstance(value := spec["source"][key], str)
         else value
         for key in _READING
@@ -43,6 +45,7 @@ def expectations(store: Store) -> dict[str, Any]:
         **{key: store.manifest[key] for key in ("modality", "family", "space")},
         **{key: spec[key] for key in ("clean", "windows", "graph", "float16")},
         "source": source,
+        "lengths": [each.spec["windows"]["length"] for each in stores],
         "units": [key for key in ("mask", "atlas", "table") if spec["units"][key]],
     }
 

@@ -26,12 +26,16 @@ _ANATOMY = "frontend.anatomy."
 
 
 def save_model(
-    url: str, architecture: Architecture, weights: dict[str, Tensor], store: Store, about: dict[str, Any]
+    url: str,
+    architecture: Architecture,
+    weights: dict[str, Tensor],
+    stores: list[Store],
+    about: dict[str, Any],
 ) -> None:
     files = {
         "model.safetensors": safetensors.torch.save(weights),
-        "units.parquet": store.table_bytes("units"),
-        "lookup.npz": store.table_bytes("lookup"),
+        "units.parquet": stores[0].table_bytes("units"),
+        "lookup.npz": stores[0].table_bytes("lookup"),
     }
     for name, data in files.items():
         storage.write(storage.join(url, name), data)
@@ -40,7 +44,7 @@ def save_model(
         "format_version": FORMAT_VERSION,
         "architecture": _ARCHITECTURE.dump_python(architecture, mode="json"),
         "checksums": {name: storage.checksum(data) for name, data in files.items()},
-        "spec": expectations(store),
+        "spec": expectations(stores),
     }
     storage.write_json(storage.join(url, "config.json"), config | about)
 

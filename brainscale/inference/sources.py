@@ -34,11 +34,13 @@ class Source:
 
 
 def _check(model: Trained, origin: str, spec: dict, recordings: pd.DataFrame) -> None:
-    before, now = (
-        sample_form(each) | {"windows": {key: each["windows"][key] for key in ("length", "per_sample")}}
-        for each in (model.config["spec"], spec)
+    changes, lengths = (
+        differences(sample_form(model.config["spec"]), sample_form(spec)),
+        model.config["spec"]["lengths"],
     )
-    if changes := differences(before, now):
+    if spec["windows"]["length"] not in lengths:
+        changes += differences(lengths[0], spec["windows"]["length"], "windows.length")
+    if changes:
         raise UserError(f"{origin} differs from the model's own spec: {'; '.join(changes)}. Make them agree.")
     check_rates(model.config, model.url, recordings.path.tolist(), recordings.repetition_time.to_numpy(float))
 
@@ -48,7 +50,7 @@ def from_store(model: Trained, store: Store) -> Source:
     if not same_units(model.units.table, store.units):
         raise UserError(
             f"The {len(store.units)} units of {store.url} are not the model's {len(model.units.table)}. "
-            "Name its spec or its recordings instead, which are then read on the model's units."
+            "Use a store of its units, or name raw images or sensor recordings, which are read on them."
         )
     _check(model, store.url, store.spec, store.recordings)
     stream = Stream(store, _READ_AHEAD, 0)
@@ -70,7 +72,15 @@ def _from_plans(model: Trained, origin: str, plans: list[Plan]) -> Source:
             wanted = {index - starts[recording] for index in own}
             yield from cut_samples(task, entry, entry.recording.read(task.spec, task.units), only=wanted)
 
-    return Source(pd.concat([plan.samples for plan in plans], ignore_index=True), read)
+    # Every study has a sub-01.
+    names = pd.concat([plan.recordings.subject.drop_duplicates() for plan in plans])
+    tables = [
+        plan.samples.assign(subject=storage.redact(plan.spec.source.root) + "/" + plan.samples.subject)
+        if names.duplicated().any()
+        else plan.samples
+        for plan in plans
+    ]
+    return Source(pd.concat(tables, ignore_index=True), read)
 
 
 def open_source(model: Trained, locations: Sequence[str], overrides: Sequence[str] = ()) -> Source:

@@ -43,9 +43,10 @@ def _optional(url: str) -> bytes | None:
 def _data_section(data: Cohorts, run: str) -> dict[str, Any]:
     recordings, manifests = data.recordings, [store.manifest for store in data.stores]
     reasons = [item for each in manifests for key in ("failures", "unselected") for item in each[key].items()]
+    lengths = " to ".join(map(str, data.samples.length.agg(["min", "max"]).unique()))
     facts = {
         "Recordings": f"{len(recordings):,} of {recordings.subject.nunique():,} subject(s)",
-        "Samples": f"{len(data):,}, of {' to '.join(map(str, data.samples.length.agg(['min', 'max']).unique()))} time points",
+        "Samples": f"{len(data):,}, of {lengths} time points",
         "Units": f"{len(data.units):,}, in the systems {counts(data.units.system)}",
     }
     if split := _optional(storage.join(run, "split.tsv")):

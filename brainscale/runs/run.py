@@ -35,7 +35,7 @@ def stage_names(job: Job) -> list[str]:
 def stage_settings(job: Job, stage: str) -> dict[str, Any]:
     """The part of the job that decides a stage's result, but for the split, whose folds can be subjects."""
     head = job.head(stage.removeprefix("finetune/")) if stage != PRETRAIN else None
-    settings = job.model_dump(mode="json", include={"seed"} if head and head.init_url else {"seed", "model"})
+    settings = job.model_dump(mode="json", include={"seed", "model"})
     if job.pretrain is not None and (head is None or head.init == "pretrained"):
         settings["pretrain"] = job.pretrain.settings()
     if head is not None:

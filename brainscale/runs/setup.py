@@ -17,10 +17,11 @@ from brainscale.config.loading import differences, redacted
 from brainscale.config.spec import Spec
 from brainscale.errors import UserError
 from brainscale.evaluation import splits
+from brainscale.evaluation.corruption import MOST_CORRUPTED_UNITS
 from brainscale.evaluation.covariates import read_covariates
 from brainscale.evaluation.targets import read_target
 from brainscale.inference.membership import seen_in_test
-from brainscale.inference.model_config import check_modality, check_rates, require_config
+from brainscale.inference.model_config import HEAD_FIELDS, check_modality, check_rates, require_config
 from brainscale.recordings.tables import from_tsv, to_tsv
 from brainscale.runs.run import Run, fold_folders, is_finished, recorded_settings, stage_names, stage_settings
 from brainscale.shards.cohorts import Cohorts
@@ -128,6 +129,11 @@ def jobs_by_fold(job: Job, data: Cohorts) -> list[tuple[Job, pd.DataFrame | None
         parts = splits.partition(each.split, table, data.samples)
         for name, target in targets.items():
             splits.head_parts(each, name, target, parts, data.samples)
+            if target.level == "unit" and len(data.units) > MOST_CORRUPTED_UNITS:
+                raise UserError(
+                    f"finetune.{name}: unit-anomaly finds every sample's graph again at each step, which "
+                    f"is too slow above {MOST_CORRUPTED_UNITS:,} units. Use units.voxel_size, or an atlas."
+                )
             read_covariates(name, each.head(name), data.samples)
             if (url := each.head(name).init_url) and not is_finished(
                 storage.join(each.output, "finetune", name)
@@ -142,12 +148,23 @@ def jobs_by_fold(job: Job, data: Cohorts) -> list[tuple[Job, pd.DataFrame | None
     return result
 
 
+def _check_model_settings(job: Job, theirs: dict[str, Any]) -> None:
+    """A setting that no stage would follow is refused, or an ablation would score the whole model."""
+    if job.pretrain is None and all(job.head(name).init_url for name in job.finetune):
+        own = job.model.model_dump(mode="json", exclude=HEAD_FIELDS, exclude_defaults=True)
+        if changes := differences({key: theirs[key] for key in own}, own, "model"):
+            raise UserError(
+                f"that model's encoder cannot change: {'; '.join(changes)}. Remove these settings."
+            )
+
+
 def _check_start(key: str, url: str, job: Job, data: Cohorts, parts: dict[str, np.ndarray]) -> None:
     """Whether a head can start from another run's model, and be tested fairly."""
     try:
         config = require_config(url)
         if not config["architecture"]["has_encoder"]:
             raise UserError(f"{url} is FST-Mamba alone. Name a model that has a BrainMamba encoder.")
+        _check_model_settings(job, config["architecture"]["config"])
         if "fmri" in (data.modality, config["spec"]["modality"]):  # EEG and MEG may serve each other
             check_modality(config, url, data.modality)
         check_rates(

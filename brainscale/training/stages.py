@@ -38,7 +38,7 @@ from brainscale.training.loop import Course, Monitor, train
 from brainscale.training.objectives import Objective, self_supervised
 from brainscale.training.passes import Passes
 from brainscale.training.ranks import Ranks
-from brainscale.training.tasks import head_task, initial_model, shape_of
+from brainscale.training.tasks import head_config, head_task, initial_model, shape_of
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +103,7 @@ class Worker:
         start = (
             None if head.init == "scratch" else Trained.load(head.init_url or self.run.url(PRETRAIN, "model"))
         )
-        config = start.architecture.config if start else sized(self.job.model, self.shape)
+        config = head_config(self.job, start.config if start else None, self.shape)
         architecture, objective = head_task(head, target, parts["train"], config, self.shape)
 
         def initial() -> tuple[Head, bool]:
@@ -140,7 +140,12 @@ class Worker:
                 used = np.concatenate([parts["train"], parts["validation"]])
                 about = self._history(used, np.concatenate([used, parts["test"]]), start)
                 about |= {"classes": target.classes, "positive": target.positive, "level": target.level}
-                self._export(course, architecture, engine, about | {"unlabelled": unlabelled})
+                self._export(
+                    course,
+                    architecture,
+                    engine,
+                    about | {"unlabelled": unlabelled, "selected_by": list(head.where)},
+                )
 
     def _frozen(self, model: Head, encoder: str, indices: np.ndarray) -> dict[int, Encoded] | None:
         if self._encodings[0] != encoder:
@@ -262,4 +267,4 @@ class Worker:
         if self.ranks.rank == 0:
             about = about | {"settings": self.run.settings(course.name)}
             self.run.lease.check()
-            save_model(self.run.url(course.name, "model"), architecture, weights, self.data.stores[0], about)
+            save_model(self.run.url(course.name, "model"), architecture, weights, self.data.stores, about)

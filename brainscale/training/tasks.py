@@ -9,12 +9,13 @@ import numpy as np
 import pandas as pd
 import torch
 
-from brainscale.config.job import Head
+from brainscale.config.job import Head, Job
 from brainscale.config.model import BrainMambaConfig
 from brainscale.evaluation.targets import Target
 from brainscale.features.components import positions_of
+from brainscale.inference.model_config import HEAD_FIELDS, Config
 from brainscale.models.anatomy import Anatomy
-from brainscale.models.architecture import Architecture, Shape
+from brainscale.models.architecture import Architecture, Shape, sized
 from brainscale.models.heads import build
 from brainscale.shards.cohorts import Cohorts
 from brainscale.training import objectives
@@ -36,6 +37,14 @@ def initial_model(architecture: Architecture, units: pd.DataFrame, seed: int, de
     torch.manual_seed(seed)
     with torch.device(device) if device != "cpu" else nullcontext():
         return build(architecture, anatomy)
+
+
+def head_config(job: Job, start: Config | None, shape: Shape) -> BrainMambaConfig:
+    """The encoder's settings are those of the model that a head starts from, and its own are the job's."""
+    if start is None:
+        return sized(job.model, shape)
+    values = start["architecture"]["config"] | job.model.model_dump(include=HEAD_FIELDS)
+    return BrainMambaConfig(**values | {"linear_path": values["linear_path"] and values["whitening"]})
 
 
 def head_task(

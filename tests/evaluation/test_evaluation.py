@@ -5,6 +5,7 @@ import pytest
 from brainscale.config.job import Head, Job, Split
 from brainscale.errors import UserError
 from brainscale.evaluation import splits
+from brainscale.evaluation.covariates import read_covariates
 from brainscale.evaluation.predictions import at_level
 from brainscale.evaluation.scores import score
 from brainscale.evaluation.targets import Target, read_target
@@ -90,10 +91,13 @@ def test_a_participants_target_is_scored_once_per_subject():
     assert (rows.subject.tolist(), values.tolist()) == (["1", "2"], [[0, 1], [1, 4]])
 
 
-def test_a_share_of_the_labels_takes_whole_groups_of_each_class_from_training_alone():
+def test_a_share_of_the_labels_takes_whole_groups_of_each_class_and_leaves_the_test_whole():
     samples = cohort()
     whole, quarter = parts_of(samples), parts_of(samples, labels=0.25)
     assert set(quarter["train"]) < set(whole["train"]) and quarter["test"].tolist() == whole["test"].tolist()
+    assert (
+        samples.subject[quarter["validation"]].nunique() == 2 < samples.subject[whole["validation"]].nunique()
+    )
     assert samples.subject[quarter["train"]].value_counts().tolist() == [3] * 10
     assert (samples.dx[quarter["train"]] == "ill").mean() == pytest.approx(1 / 3, abs=0.05)
 
@@ -120,3 +124,16 @@ def test_where_selects_samples_and_merge_joins_classes():
     ]:
         with pytest.raises(UserError, match=message):
             read_target("head", Head(target="kind", **changes), samples, [])
+
+
+def test_numbers_are_categories_only_in_a_column_of_sites():
+    names = ["iq_composite", "age_centered", "SITE_ID", "scan site"]
+    covariates = read_covariates(
+        "head", Head(target="dx", covariates=names), cohort().assign(**dict.fromkeys(names, 1))
+    )
+    assert list(covariates.select_dtypes("number")) == names[:2]
+
+
+def test_participants_ids_cannot_become_class_names():
+    with pytest.raises(UserError, match="column of aliases"):
+        read_target("head", Head(target="Subject"), cohort(), [])

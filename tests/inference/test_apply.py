@@ -64,7 +64,7 @@ def test_what_a_model_cannot_match_is_refused_and_nothing_is_written(planted, sm
     assert not (tmp_path / "out.tsv").exists()
 
 
-def test_a_recordings_own_repetition_time_beats_that_of_the_training_spec(tmp_path, predict):
+def test_a_recording_that_contradicts_the_specs_repetition_time_is_refused(tmp_path, predict):
     spec = merged(series_cohort(tmp_path), source={"repetition_time": 2}, clean={"resample": "2s"})
     head = {"target": "age", "task": "regression", "epochs": 1}
     run(small_job(spec, tmp_path / "run", pretrain=None) | {"finetune": {"age": head}})
@@ -72,8 +72,44 @@ def test_a_recordings_own_repetition_time_beats_that_of_the_training_spec(tmp_pa
     write(new := tmp_path / "a/b/c/d/sub-77_bold.npy", (tmp_path / "raw/sub-00.npy").read_bytes())
     assert_same(as_trained := predict(model, new), predict(model, tmp_path / "store")[:1])
     write(new.with_suffix(".json"), json.dumps({"RepetitionTime": 1}))
-    assert_same(predict(model, new), faster := predict(model, new, "source.repetition_time=1"))
-    assert faster.prediction[0] != as_trained.prediction[0]
+    with pytest.raises(UserError, match="repetition time of 1 s, and the model's spec 2 s"):
+        predict(model, new)
+    assert predict(model, new, "source.repetition_time=1").prediction[0] != as_trained.prediction[0]
+
+
+def test_people_are_told_apart_by_folder_and_study_and_tasks_by_the_heads_filter(tmp_path, predict):
+    spec = merged(series_cohort(tmp_path), source={"recordings": "{subject}/{task}.npy"})
+    for path in (tmp_path / "raw").glob("*.npy"):
+        (folder := tmp_path / "raw" / path.stem[4:]).mkdir()
+        np.save(folder / "motor.npy", np.load(path)[:, ::-1])
+        path.rename(folder / "rest.npy")
+    head = {"target": "group", "epochs": 1, "where": {"task": "rest"}}
+    run(small_job(spec, tmp_path / "run", pretrain=None) | {"finetune": {"head": head}})
+    model = tmp_path / "run/finetune/head/model"
+    tested = pd.read_csv(model.with_name("predictions.tsv"), sep="\t", dtype={"subject": str})
+    raw = predict(model, tmp_path / "raw").set_index(["task", "subject"])
+    assert len(raw) == 48
+    assert_same(raw.loc["rest"].loc[tested.subject], tested)
+    shutil.copytree(tmp_path / "raw", tmp_path / "second")
+    assert len(predict(model, tmp_path / "raw", tmp_path / "second")) == 96
+
+    pd.read_csv(table := tmp_path / "second/units.tsv", sep="\t")[::-1].to_csv(table, sep="\t", index=False)
+    with pytest.raises(UserError, match="in the model's order"):
+        predict(
+            model, save_yaml(tmp_path / "spec.yaml", merged(spec, source={"root": str(tmp_path / "second")}))
+        )
+
+
+def test_out_replaces_no_file_of_the_users(planted, tmp_path):
+    shutil.copytree(planted / "raw", raw := tmp_path / "raw")
+    model, scan = planted / "run/finetune/plain/model", next(raw.glob("sub-01/func/*"))
+    for command, out in [
+        ("predict", raw / "participants.tsv"),
+        ("explain", scan),
+        ("explain", str(scan)[:-7]),
+    ]:
+        with pytest.raises(UserError, match="did not write it"):
+            invoke(command, model, scan, "--out", out)
 
 
 def sensor_recording(path, seed, busy, hertz, seconds, names):

@@ -11,7 +11,7 @@ from brainscale.errors import UserError
 from brainscale.inference.transfer import match_units
 from brainscale.recordings.formats.common import unit_table
 from tests.support.cohorts import build, merged, save_yaml, series_cohort, small_job
-from tests.support.commands import run, weights
+from tests.support.commands import invoke, run, weights
 
 
 def cohort(root, name, **changes):
@@ -97,6 +97,14 @@ def test_within_one_subject_the_test_runs_decide_and_the_model_names_nobody(tmp_
     assert len(files) == 8 and not any(b"zebra" in path.read_bytes() for path in files)
 
 
+def test_the_jobs_model_settings_shape_the_head_and_may_not_contradict_the_encoder(pretrained, tmp_path):
+    job = head_job(cohort(tmp_path, "second"), tmp_path / "run", pretrained)
+    with pytest.raises(UserError, match=r"cannot change: model\.views: both -> series"):
+        run(job | {"model": {"views": "series"}})
+    run(job | {"model": {"linear_path": False}})
+    assert not any("shortcuts.tangent" in name for name in weights(tmp_path / "run", "finetune/head"))
+
+
 def test_another_rate_is_refused_until_it_is_resampled(pretrained, tmp_path):
     spec = merged(cohort(tmp_path, "second"), source={"repetition_time": 1})
     with pytest.raises(UserError, match=r"sampled at 1s, .* saw 2s\. Set clean\.resample=2s"):
@@ -121,7 +129,7 @@ def test_a_resume_needs_the_same_start_and_a_finished_head_needs_none(pretrained
 
 
 def test_several_stores_are_one_cohort_in_which_equal_ids_are_other_people(tmp_path):
-    first, second = build(cohort(tmp_path / "a", "a")), cohort(tmp_path / "b", "b")
+    first, second = build(cohort(tmp_path / "a", "a")), cohort(tmp_path / "b", "b", windows={"length": 20})
     job = small_job(
         [first.url, save_yaml(tmp_path / "b.yaml", second)], tmp_path / "run", pretrain={"steps": 3}
     )
@@ -134,6 +142,8 @@ def test_several_stores_are_one_cohort_in_which_equal_ids_are_other_people(tmp_p
     assert len(split) == 48 and {"a/00", "b/00"} < set(split.subject)
     seen = json.loads((tmp_path / "run/pretrain/model/config.json").read_text())["seen"]["subjects"]
     assert seen.keys() == {"a", "b"} and len(seen["a"]) + len(seen["b"]) == (split.split == "train").sum()
+    for store in (first.url, second["store"]):
+        invoke("predict", tmp_path / "run/finetune/plain/model", store, "--out", tmp_path / "out.tsv")
     for changes, message in [
         ({"source": {"dataset": None}}, "each need source.dataset"),
         ({"clean": {"detrend": False}}, "clean.detrend: True -> False"),
