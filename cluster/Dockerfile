@@ -10,7 +10,7 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends build-essential python3-dev python3-venv wget \
     && rm -rf /var/lib/apt/lists/*
 
-ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1 RAY_USAGE_STATS_ENABLED=0
+ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1 RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=none
 WORKDIR /opt/brainscale
 
 # The dependencies come first, so that a change of code keeps their layer. torch chooses its own Triton.

@@ -9,6 +9,7 @@ import yaml
 from brainscale.clusters.request import ENTRY, VARIABLE, Request
 from brainscale.clusters.scheduler import ScheduledJob, State, call
 from brainscale.config.profile import KubeRayProfile
+from brainscale.ray_runtime import NO_REPORTS
 
 Object = dict[str, Any]
 
@@ -38,7 +39,7 @@ def _pod(profile: KubeRayProfile, container: Object) -> Object:
 
 
 def _ray_pod(profile: KubeRayProfile, resources: Object, variables: dict[str, str]) -> Object:
-    variables = profile.env | {"RAY_USAGE_STATS_ENABLED": "0"} | variables
+    variables = profile.env | NO_REPORTS | variables
     if "nvidia.com/gpu" not in resources["limits"]:  # a CUDA image would show it all the node's
         variables["NVIDIA_VISIBLE_DEVICES"] = "void"
     volumes = {"/dev/shm": {"emptyDir": {"medium": "Memory", "sizeLimit": f"{profile.shared_memory}Mi"}}}

@@ -21,9 +21,10 @@ from brainscale.ray_runtime.nodes import Head, start_head
 
 log = logging.getLogger(__name__)
 
+# With usage statistics off, a head still tells Ray's server so, unless that URL is no URL.
+NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "none"}
 # Ray reads these once, when it is imported. Its processes inherit them.
-SETTINGS = {
-    "RAY_USAGE_STATS_ENABLED": "0",
+SETTINGS = NO_REPORTS | {
     "RAY_AUTH_MODE": "token",  # other users of this machine can reach loopback too
     "RAY_worker_niceness": "0",  # at Ray's 15, workers starve beside any other work
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
@@ -99,7 +100,7 @@ def _connected(head: Head | None) -> Iterator[None]:
     if head:
         # Tasks need the user's own home, for credentials and caches.
         environment = {"env_vars": {"HOME": str(Path.home())}}
-        options = {"address": head.address, "runtime_env": environment, "_temp_dir": str(head.folder)}
+        options = {"address": head.address, "runtime_env": environment, "_temp_dir": str(head.ray_folder)}
     try:
         with signals.preserved():
             ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)

@@ -34,7 +34,7 @@ def _keep(folder: str, *flags: str) -> None:
     os.environ["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"] = "0"  # by then, the work is over
     from ray.scripts.scripts import cli
 
-    cli(["start", "--block", f"--temp-dir={folder}", *flags])
+    cli(["start", "--block", *flags])
 
 
 if __name__ == "__main__":

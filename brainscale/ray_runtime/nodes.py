@@ -18,6 +18,8 @@ from typing import Any
 
 from brainscale.errors import BrainscaleError
 
+# Ray opens its folder to all users, so that lies inside a private one.
+RAY_FOLDER = "r"
 # Ray adds about 70 bytes to its folder's name for sockets, whose paths may have 107.
 _LONGEST_TEMP_ROOT = 20
 # Ray would give these fixed numbers, which a second job on the node could not have.
@@ -40,6 +42,10 @@ class Head:
     address: str
     folder: Path
 
+    @property
+    def ray_folder(self) -> Path:
+        return self.folder / RAY_FOLDER
+
 
 @contextmanager
 def start_node(*flags: str, **options: Any) -> Iterator[Node]:
@@ -50,6 +56,7 @@ def start_node(*flags: str, **options: Any) -> Iterator[Node]:
     )
     # A head that finds no provider in its home asks the clouds' metadata addresses for one.
     (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    options["temp_dir"] = folder / RAY_FOLDER
     flags += tuple(f"--{name.replace('_', '-')}={value}" for name, value in (_PORTS | options).items())
     try:
         with (
@@ -73,7 +80,7 @@ def start_head(**options: Any) -> Iterator[Head]:
     with start_node("--head", port=0, include_dashboard=False, **options) as node:
         import ray  # noqa: F401 (slow, so it is done while the head starts)
 
-        written = node.folder / "ray_current_cluster"
+        written = node.folder / RAY_FOLDER / "ray_current_cluster"
         while not (address := written.exists() and written.read_text().strip()):
             node.check()
             time.sleep(0.05)

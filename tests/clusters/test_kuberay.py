@@ -97,7 +97,7 @@ def test_workers_get_gpus_shared_memory_and_secrets_and_text_stays_text(tmp_path
     assert "nvidia.com/gpu" not in json.dumps(manifest(tmp_path, stage="shard"))
 
 
-def test_the_heads_home_names_a_provider(tmp_path):
+def test_the_head_has_no_cause_to_call_out(tmp_path):
     head = next(pods(manifest(tmp_path)))
     (first,) = head["initContainers"]
     subprocess.run(first["command"], cwd=tmp_path, check=True)
@@ -105,6 +105,7 @@ def test_the_heads_home_names_a_provider(tmp_path):
         "provider": {"type": "local"}
     }
     assert variables(head)["HOME"] == first["workingDir"] == first["volumeMounts"][0]["mountPath"]
+    assert variables(head)["RAY_USAGE_STATS_REPORT_URL"] == "none"
     assert first["volumeMounts"][0] in head["containers"][0]["volumeMounts"]
 
 

@@ -87,7 +87,8 @@ def test_a_job_checkpoints_on_the_signal_requeues_and_finishes_beside_one_that_i
     assert LOGIN in sockets and not re.search(r":(6379|8265|10001|10002|52365)\s", sockets)
 
     wait_for(lambda: newest_checkpoint(other_output), other_output)
-    (address,) = (path.read_text() for path in scratch.glob("b/bs-*/ray_current_cluster"))
+    (address,) = (path.read_text() for path in scratch.glob("b/bs-*/r/ray_current_cluster"))
+    assert {path.stat().st_mode & 0o777 for path in scratch.rglob("bs-*")} == {0o700}
     join = [sys.executable, "-c", f"import ray; ray.init({address!r})"]
     refused = slurm.run(*join, env={"RAY_AUTH_TOKEN": "0" * 64} | LOOPBACK, check=False)
     assert address.startswith("127.0.0.1:") and "AuthenticationError" in refused.stderr

@@ -9,6 +9,7 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
+from brainscale.ray_runtime import NO_REPORTS
 from tests.support.cohorts import save_yaml, write
 from tests.support.commands import COMMAND, ROOT, Background
 from tests.support.hosts import Host, until, without_proxies
@@ -91,7 +92,7 @@ class RayCluster(Site):
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
             "PYTHONUNBUFFERED": "1",
             "RAY_AUTH_MODE": "token",
-            "RAY_USAGE_STATS_ENABLED": "0",
+            **NO_REPORTS,
             "RAY_worker_niceness": "0",
         }
         start = ["ray", "start", "--block", f"--node-ip-address={address}", "--object-store-memory=100000000"]
