@@ -6,12 +6,12 @@ from typing import Any
 
 import pandas as pd
 
-from brainscale import storage
+from brainscale import imports, storage
 from brainscale.config.job import Job
 from brainscale.config.spec import Spec
 from brainscale.errors import BrainscaleError, UserError
 from brainscale.ray_runtime import RayRuntime
-from brainscale.runs import lease, metrics, results, setup
+from brainscale.runs import chatter, lease, metrics, results, setup
 from brainscale.runs.run import PRETRAIN, Run, Work, is_finished, stage_names
 from brainscale.shards.cohorts import Cohorts
 from brainscale.shards.plan import Plan, plan_store
@@ -29,7 +29,8 @@ def run_job(job: Job, only: str | None = None, max_steps: int | None = None) -> 
     if not (stages := [stage for stage in stage_names(job) if stage.startswith(only or "")]):
         raise UserError(f"The job has no {only} section. Add one, or use `brainscale run`.")
     if job.compute.launcher == "direct":
-        from brainscale.training.direct_launcher import DirectLauncher
+        with imports.lasting():
+            from brainscale.training.direct_launcher import DirectLauncher
 
         with closing(DirectLauncher(job.compute)) as launcher:
             if launcher.ranks.rank == 0:
@@ -43,7 +44,8 @@ def run_job(job: Job, only: str | None = None, max_steps: int | None = None) -> 
                 folder = runtime.start()
                 from brainscale.training import ray_launcher
 
-                ray_launcher.launch(job.compute, work, max_steps, folder)
+                with chatter.collected(job.output, "ray"):
+                    ray_launcher.launch(job.compute, work, max_steps, folder)
 
         return _lead(job, stages, runtime, launch)
 

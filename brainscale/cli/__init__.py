@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from brainscale import signals
+from brainscale import imports, signals
 from brainscale.cli import apply, clusters, doctor, init
 from brainscale.cli.arguments import DryRun, JobFile, MaxSteps, Overrides
 from brainscale.errors import BrainscaleError, UserError
@@ -25,7 +25,8 @@ def _run(
     from brainscale.config.job import load_job
 
     loaded = load_job(job, overrides or ())
-    from brainscale.pipeline import run_job
+    with imports.lasting():
+        from brainscale.pipeline import run_job
 
     with explained(job):
         conclude(loaded.output, run_job(loaded, only, max_steps), only is None)

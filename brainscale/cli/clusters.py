@@ -165,7 +165,7 @@ def on_cluster(
 
 
 def _do(request: "Request") -> None:
-    from brainscale.cli.output import print_scores
+    from brainscale.cli.output import conclude
     from brainscale.clusters.locations import sources
     from brainscale.config.job import Job
     from brainscale.config.loading import validate
@@ -176,6 +176,7 @@ def _do(request: "Request") -> None:
     from brainscale.shards.writer import write_store
 
     if request.stage != "shard":
-        return print_scores(run_job(validate(Job, request.job, "The job"), request.stage))
+        scores = run_job(validate(Job, request.job, "The job"), request.stage)
+        return conclude(request.output, scores, request.stage is None)
     for spec in (source for source in sources(request.job) if isinstance(source, dict)):
         write_store(plan_store(validate(Spec, spec, "The spec")), RayRuntime())

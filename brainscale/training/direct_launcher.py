@@ -9,7 +9,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from brainscale import signals
+from brainscale import imports, signals
 from brainscale.config.compute import Compute
 from brainscale.errors import UserError
 from brainscale.runs.metrics import Line
@@ -55,7 +55,8 @@ class DirectLauncher:
     def launch(self, work: Work, max_steps: int | None) -> None:
         """Every rank calls this, and does the work that rank 0 passes."""
         if work := self._announce(work):
-            from brainscale.training.stages import run_stages
+            with imports.lasting():
+                from brainscale.training.stages import run_stages
 
             with signals.interrupt_later() as stop_requested, Display() as display:
                 report = display.show if self.ranks.rank == 0 else lambda *_: None

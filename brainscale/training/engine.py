@@ -8,6 +8,7 @@ from typing import Any
 
 import deepspeed
 import torch
+from deepspeed.runtime import compiler
 from deepspeed.utils import set_z3_leaf_module
 from torch import Tensor, nn
 
@@ -27,8 +28,11 @@ from brainscale.training.shares import MOMENTS, Share, adopt, assemble, share_of
 logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
 # About calls that DeepSpeed makes at every step, which a user can do nothing about.
 warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
-# DeepSpeed would spend a minute compiling this for the CPU. gloo does the same job.
-deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+# We use none of DeepSpeed's compiled operators. It would run the compiler to find which it could build, and
+# then spend a minute building one that does gloo's job.
+deepspeed.ops.__compatible_ops__ = {}
+# It would also load torch's compiler, which takes seconds, for its Muon optimizer.
+compiler.compile = lambda: compiler.dummy_decorator
 
 _BUCKET_VALUES = 2**22, 2**26
 # Gathered as one under ZeRO-3, which saves a collective for each of their small layers.

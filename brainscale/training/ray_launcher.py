@@ -16,7 +16,7 @@ import ray.train
 from ray.train.backend import Backend, BackendConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-from brainscale import ray_runtime, signals
+from brainscale import imports, ray_runtime, signals
 from brainscale.config.compute import Compute
 from brainscale.errors import BrainscaleError, UserError
 from brainscale.ray_runtime import capacity
@@ -102,7 +102,8 @@ def _own_gpu() -> int:
 
 
 def _work(config: dict[str, Any]) -> None:
-    from brainscale.training.ranks import join_ranks
+    with imports.lasting():
+        from brainscale.training.ranks import join_ranks
 
     context, mailbox = ray.train.get_context(), config["mailbox"]
     rank, size = context.get_world_rank(), context.get_world_size()
@@ -110,7 +111,8 @@ def _work(config: dict[str, Any]) -> None:
     try:
         gpu, threads = _own_gpu() if config["gpus"] else None, config["threads"] or _own_cores(config["gpus"])
         ranks = join_ranks(gpu, threads, store=_rendezvous(config, rank, size), rank=rank, world_size=size)
-        from brainscale.training.stages import run_stages
+        with imports.lasting():
+            from brainscale.training.stages import run_stages
 
         run_stages(config["work"], config["max_steps"], ranks, monitor)
     except BrainscaleError as error:

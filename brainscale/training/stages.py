@@ -25,7 +25,7 @@ from brainscale.models.architecture import Architecture, sized
 from brainscale.models.heads import Head
 from brainscale.models.inputs import Encoded
 from brainscale.recordings.tables import to_tsv
-from brainscale.runs import comparisons, metrics, setup
+from brainscale.runs import chatter, comparisons, metrics, setup
 from brainscale.runs.comparisons import Parts
 from brainscale.runs.run import PRETRAIN, Run, Work, derived_seed, is_finished
 from brainscale.shards.cohorts import sample_form
@@ -63,7 +63,8 @@ def run_stages(work: Work, max_steps: int | None, ranks: Ranks, monitor: Monitor
             if any(stopping):
                 return
             if not any(finished):
-                worker.pretrain() if stage == PRETRAIN else worker.finetune(stage)
+                with chatter.collected(run.job.output, None if ranks.rank else stage.replace("/", "-")):
+                    worker.pretrain() if stage == PRETRAIN else worker.finetune(stage)
 
 
 class Worker:
