@@ -8,7 +8,7 @@ seed: 0
 split: {folds: 5, test: 0}
 model: {preset: base}
 # Most parameters are per unit, and ZeRO-3 partitions them. The profile decides the workers.
-compute: {workers: 8, zero_stage: 3, precision: bf16, micro_batch_size: 1}
+compute: {workers: 8, zero_stage: 3, precision: bf16}
 pretrain: {steps: 20000, batch_size: 32, lr: 0.0005, checkpoint_every: 200, keep_every: 5000, validate_every: 500}
 finetune:                        # the targets are columns of participants.tsv
   age: {model: brainmamba, task: regression, target: age, batch_size: 32, epochs: 10}
