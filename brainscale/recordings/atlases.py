@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import pandas as pd
 
 from brainscale import storage
 from brainscale.errors import UserError
@@ -18,7 +19,7 @@ _YEO = {
     "Cont": "frontoparietal",
     "Default": "default",
 }
-_LOOKUP_LINE = re.compile(r"^\s*(\d+)[ \t]+(\S+)", re.MULTILINE)
+_LOOKUP_LINE = re.compile(r"\s*(\d+)[ \t]+(\S.*)")
 
 
 def network(name: str) -> str | None:
@@ -37,14 +38,30 @@ def _table_beside(url: str) -> str | None:
     return storage.join(folder, max(fitting, key=len)) if fitting else None
 
 
+def _lookup_name(row: re.Match[str]) -> str:
+    """A name may hold single spaces. Unless tabs set it apart, the numbers after it are its colour."""
+    name = re.split(r"\t| {2,}", row[2])[0].strip()
+    return re.sub(r"( \d+){3,}$" if "\t" in row[0] else r"( \d+)+$", "", name)
+
+
 def _read_names(url: str) -> dict[int, str]:
-    text = read_text(url)
+    lines = enumerate(read_text(url).splitlines(), 1)
+    rows = {number: _LOOKUP_LINE.match(line) for number, line in lines if line.strip() and line[0] != "#"}
     # A FreeSurfer lookup table has comments, but no header.
-    if _LOOKUP_LINE.match(re.sub(r"(?m)^#.*$", "", text)):
-        return {int(label): name for label, name in _LOOKUP_LINE.findall(text)}
-    table = read_table(url, ["index", "id", "roi_label"]).dropna(subset="index")
-    names = require_column(table, "name", url).fillna(table["index"])
-    return dict(zip(numbers(table["index"], f"{url}, line").astype(int), names, strict=True))
+    if next(iter(rows.values()), None):
+        found = {number: (row[1], _lookup_name(row)) for number, row in rows.items() if row}
+        table = pd.DataFrame.from_dict(found, orient="index", columns=["index", "name"])
+    else:
+        table = read_table(url, ["index", "id", "roi_label"]).dropna(subset="index")
+    labels = numbers(table["index"], f"{url}, line")
+    if len(bad := table["index"][labels.duplicated() | (labels % 1 != 0)]):
+        raise UserError(
+            f"{url}, line {bad.index[0]}: label {bad.iloc[0]} is repeated or is not whole. "
+            "Give each label of the image one row."
+        )
+    return dict(
+        zip(labels.astype(int), require_column(table, "name", url).fillna(table["index"]), strict=True)
+    )
 
 
 def label_names(image_url: str, labels: np.ndarray, table_url: str | None = None) -> list[str]:

@@ -21,7 +21,7 @@ from brainscale.recordings.tables import (
     with_columns_named,
 )
 
-_ID_COLUMNS = ("participant_id", "subject_id", "sub_id", "subject", "participant")
+ID_COLUMNS = ("participant_id", "subject_id", "sub_id", "subject", "participant")
 # Files that differ only in these are versions of one acquisition.
 _VARIANTS = ("space", "res", "den", "echo", "desc", "part")
 
@@ -106,7 +106,7 @@ def _participants(dataset: bids.Dataset, source: Source, table: pd.DataFrame) ->
     keys, joined = table.subject.map(bids.subject_key), pd.DataFrame(index=table.index)
     for url in map(dataset.url, paths):
         listed = _indexed(
-            url, (canonical(source.id_column),) if source.id_column else _ID_COLUMNS, bids.subject_key
+            url, (canonical(source.id_column),) if source.id_column else ID_COLUMNS, bids.subject_key
         )
         if not keys.isin(listed.index).any():
             raise UserError(

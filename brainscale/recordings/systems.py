@@ -1,5 +1,7 @@
 """Each unit's functional system."""
 
+import logging
+
 import numpy as np
 import pandas as pd
 
@@ -8,7 +10,9 @@ from brainscale.errors import UserError
 from brainscale.recordings.atlases import label_names, network
 from brainscale.recordings.formats import blamed_on
 from brainscale.recordings.formats.common import Units, locate
-from brainscale.recordings.tables import labels, read_table, require_column
+from brainscale.recordings.tables import label_key, labels, read_table, require_column
+
+log = logging.getLogger(__name__)
 
 
 def given_systems(spec: Spec, units: Units) -> pd.Series:
@@ -28,11 +32,17 @@ def given_systems(spec: Spec, units: Units) -> pd.Series:
 
 def _from_table(url: str, units: Units) -> pd.Series:
     table = read_table(url, ["name"]).dropna(subset="name")
-    if len(repeated := table.name[table.name.str.casefold().duplicated()]):
+    listed, wanted = table.name.map(label_key), units.table.name.map(label_key)
+    if len(repeated := table.name[listed.duplicated()]):
         raise UserError(f"{url}, line {repeated.index[0]}: {repeated.iloc[0]} is listed twice. Keep one.")
-    return units.table.name.str.casefold().map(
-        labels(require_column(table, "system", url)).set_axis(table.name.str.casefold())
-    )
+    unused, unlisted = table.name[~listed.isin(wanted)], units.table.name[~wanted.isin(listed)]
+    # Either alone is usual. Both together suggest a misspelt name.
+    if len(unused) and 0 < len(unlisted) < len(wanted):
+        log.warning(
+            f"{url}, line {unused.index[0]}: no unit is named {unused.iloc[0]!r}, and {len(unlisted)} "
+            f"unit(s), such as {unlisted.iloc[0]!r}, have no row. Their systems will come from positions."
+        )
+    return wanted.map(labels(require_column(table, "system", url)).set_axis(listed))
 
 
 def _from_image(url: str, units: Units) -> pd.Series:

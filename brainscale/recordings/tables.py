@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -141,8 +142,8 @@ def typed(table: pd.DataFrame, keep: Iterable[str] = ()) -> pd.DataFrame:
 
 
 def label_key(value: Any) -> str:
-    """Equal for spellings of one label: `Control` and `control`, or `01`, `1` and `1.0`."""
-    text = str(value).strip().casefold()
+    """Equal for spellings of one label: `Control` and `control`, `01` and `1.0`, or two kinds of space."""
+    text = unicodedata.normalize("NFKC", str(value)).strip().casefold()
     return whole[1] if (whole := re.fullmatch(r"0*(\d+)(\.0*)?", text)) else text
 
 

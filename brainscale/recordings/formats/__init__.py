@@ -36,9 +36,12 @@ class Reader(Protocol):
         """Time × units, with NaN for a unit that the recording lacks."""
 
 
+def family_by_ending(path: str) -> str | None:
+    return next((name for name, endings in _FAMILIES.items() if path.lower().endswith(endings)), None)
+
+
 def family(path: str, spec: Spec) -> str:
-    found = next((name for name, endings in _FAMILIES.items() if path.lower().endswith(endings)), None)
-    if found is None:
+    if (found := family_by_ending(path)) is None:
         endings = ", ".join(ending for each in _FAMILIES.values() for ending in each)
         raise UserError(f"source.recordings: cannot read {path}. Narrow the pattern to one of {endings}.")
     # GIFT saves ICA time courses as two-dimensional images.

@@ -16,7 +16,7 @@ from brainscale.config.spec import Spec
 from brainscale.errors import UserError
 from brainscale.recordings.formats import channels, edf
 from brainscale.recordings.formats.common import Files, Header, Units, check_size, unit_table
-from brainscale.recordings.tables import find_column, read_table
+from brainscale.recordings.tables import read_table, with_columns_named
 
 log = logging.getLogger(__name__)
 # `verbose=` sets and restores one global level, which threads undo for each other. MNE prints to stdout.
@@ -65,16 +65,18 @@ class _Opened:
         }
         self.bad = set(self.raw.info["bads"])
         if files.channels:
-            table = read_table(files.channels, ["name"]).set_index("name")
-            if status := find_column(table, "status"):
-                self.bad |= set(table.index[table[status].str.lower() == "bad"])
-            if kind := find_column(table, "type"):
-                # EDF has no types, so MNE calls every channel EEG.
-                self.types |= {
-                    name: text.lower()
-                    for name, text in table[kind].dropna().items()
-                    if self.types.get(name) == "eeg"
-                }
+            self._apply_table(files.channels)
+
+    def _apply_table(self, url: str) -> None:
+        """BIDS's channels.tsv, which may spell the names differently from the file."""
+        table = with_columns_named(read_table(url, ["name"]), ["type", "status"]).dropna(subset="name")
+        rows = table.reindex(columns=["name", "type", "status"]).fillna("").itertuples(index=False)
+        listed = [(own, kind, status) for name, kind, status in rows for own in self.matching(name)]
+        if not listed:
+            raise UserError(f"{url} names no channel of {self.url}, such as {self.names[0]}. Correct it.")
+        self.bad |= {name for name, _, status in listed if status.lower() == "bad"}
+        # EDF has no types, so MNE calls every channel EEG.
+        self.types |= {name: kind.lower() for name, kind, _ in listed if kind and self.types[name] == "eeg"}
 
     def open(self, only: list[str] | None = None) -> Any:
         if self.edf is None:
