@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install test lint demo
+.PHONY: install test lint demo reference
 
 install: .venv/installed
 
@@ -20,3 +20,6 @@ lint: install
 
 demo: install
 	$(BIN)/brainscale demo
+
+reference: install
+	$(BIN)/python -m brainscale.config.reference > docs/reference.md

@@ -30,10 +30,17 @@ Corruption = Literal["shuffle", "shift", "swap", "noise"]
 
 
 class Split(Section):
+    """One split serves every stage, so pretraining never sees test groups."""
+
     group: Text = "subject"
+    """A column. Samples that share its value are never on two sides."""
     folds: int | Text = Field(default=5, union_mode="left_to_right")
+    """A column, or a count. Generated folds are seeded, and stratified by the first head's target."""
     test: Label = "0"
+    """A fold, or `all`, which makes a run under `fold-K/` for each and averages their scores."""
     validation: Label | None = None
+    """A fold, or `none`. Unset, about a sixth of the training groups. A head keeps its epoch of lowest
+    validation loss, or with `none` its last."""
 
     @property
     def validates(self) -> bool:
@@ -41,16 +48,24 @@ class Split(Section):
 
 
 class Stage(Section):
-    """What pretraining and fine-tuning have in common."""
+    """What pretraining and each head have in common."""
 
     batch_size: PositiveInt = 16
+    """Over all workers. Where it does not divide the samples, an epoch's batches are evenly smaller."""
     lr: PositiveFloat = 0.001
+    """AdamW's peak learning rate."""
     weight_decay: NonNegativeFloat = 0.05
+    """On matrices, but not on Mamba's `A_log` or the linear readouts."""
     warmup: Fraction = 0.05
+    """The share of steps that rise to `lr`. A cosine then falls to a hundredth of it."""
     clip: PositiveFloat = 1.0
+    """The largest gradient norm."""
     checkpoint_every: PositiveInt = 50
+    """Steps between checkpoints."""
     keep_last: int = Field(default=3, ge=1)
+    """How many of the newest checkpoints to keep."""
     keep_every: PositiveInt | None = None
+    """Checkpoints at multiples of this step are kept for good."""
 
     def schedule(self, samples: int) -> tuple[int, int]:
         """The steps in all, and between validations."""
@@ -62,32 +77,62 @@ class Stage(Section):
 
 
 class Pretrain(Stage):
+    """Self-supervised training of BrainMamba's encoder."""
+
     steps: PositiveInt = 1000
+    """The length of the schedule."""
     validate_every: PositiveInt = 50
+    """Steps between validation losses, each on at most 16 batches."""
 
     def schedule(self, samples: int) -> tuple[int, int]:
         return self.steps, self.validate_every
 
 
 class Head(Stage):
+    """A model that is trained on labels, and scored on the test fold."""
+
     model: Literal["brainmamba", "fst-mamba"] = "brainmamba"
+    """FST-Mamba's sizes are under `fst`."""
     task: Literal["classification", "regression", "unit-anomaly"] = "classification"
+    """Regression scales the target on the training samples. `unit-anomaly` corrupts some units of each sample
+    and learns to find them, so it takes no target."""
     target: Text | None = None
+    """The column to predict. Samples without a value are left out of this head, and counted."""
     where: dict[Text, OneOrMore] = Field(default_factory=dict)
+    """Trains and tests on the samples that meet these conditions, written as in the spec's `source.where`."""
     merge: dict[Label, OneOrMore] = Field(default_factory=dict)
+    """Joins labels into classes: `{animate: [face, cat]}`. Other labels stay as they are."""
     positive: Label | None = None
+    """The class that AUROC and AUC-PR are for. Unset, the second of two in alphabetical order, or the mean
+    over more."""
     balance: bool = True
+    """Weights the loss so that each class counts equally."""
     loss: Literal["squared", "cross-entropy"] | None = None
+    """For classes. Unset, `squared`, or `cross-entropy` under the `paper` preset."""
     corrupt: float = Field(default=0.05, gt=0, le=0.5)
+    """`unit-anomaly`: the share of units that are corrupted."""
     corruptions: Annotated[list[Corruption], AS_LIST] = Field(list(get_args(Corruption)), min_length=1)
+    """`unit-anomaly`: shuffle a unit's time points, shift them circularly, swap in another unit's series, or
+    add noise."""
     covariates: OneOrMore = Field(default_factory=list)
+    """Columns, such as site and age. A linear model of these alone is scored beside the head, which does not
+    see them."""
     init: Text = "pretrained"
+    """`pretrained` (by this job), `scratch`, or the URL of a model. Without a `pretrain` section,
+    `pretrained` means `scratch`."""
     mode: Literal["full", "frozen", "probe"] | None = None
+    """`full` trains every weight, `frozen` leaves the encoder as it is, and `probe` trains only a linear map
+    of its encodings. Unset, `frozen`, or `full` from scratch."""
     encoder_lr: PositiveFloat | None = None
+    """The encoder's share of `lr` under `mode: full`. Unset, 0.1, or 1 from scratch."""
     labels: float = Field(default=1.0, gt=0, le=1)
+    """The share of the training groups whose labels are used."""
     epochs: PositiveInt = 20
+    """Passes over the training samples."""
     patience: PositiveInt | None = None
+    """Stops after this many epochs without a lower validation loss."""
     fst: FSTMambaConfig = FSTMambaConfig()
+    """The sizes and switches of FST-Mamba."""
 
     @model_validator(mode="after")
     def _keys_fit_the_task(self) -> Self:
@@ -122,18 +167,30 @@ class Head(Stage):
 
 
 class Job(Section):
-    data: Spec | Text | Annotated[list[Spec | Text], Field(min_length=1)]
-    output: Text
-    seed: int = Field(default=0, ge=0, lt=2**63)
-    split: Split | None = Split()
-    model: BrainMambaConfig = BrainMambaConfig()
-    compute: Compute = Compute()
-    pretrain: Pretrain | None = None
-    finetune: dict[Name, Head] = Field(default_factory=dict)
-    # Written into a run's job.yaml and otherwise ignored, so that the file runs as it is.
-    provenance: dict[str, Any] | None = None
+    """The data, the split, the model, and the two training stages. It needs `pretrain`, `finetune` or
+    both."""
 
-    @field_validator("finetune", mode="before")
+    data: Spec | Text | Annotated[list[Spec | Text], Field(min_length=1)]
+    """A spec's file, the spec itself, or the URL of a store. A list trains on several together."""
+    output: Text
+    """The run's folder or URL."""
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    """Decides the folds, the initial weights, and every random draw in training."""
+    split: Split | None = Split()
+    """Who trains, validates and tests. Null trains on everything, keeps the last epoch, and scores
+    nothing."""
+    model: BrainMambaConfig = BrainMambaConfig()
+    """The sizes and switches of BrainMamba."""
+    compute: Compute = Compute()
+    """Where and how the job trains."""
+    pretrain: Pretrain | None = None
+    """Unset, there is no pretraining."""
+    finetune: dict[Name, Head] = Field(default_factory=dict)
+    """Any number of heads, by name. A head set to null is removed."""
+    provenance: dict[str, Any] | None = None
+    """Written into a run's `job.yaml` and otherwise ignored, so that the file runs as it is."""
+
+    @field_validator("finetune", mode="before", json_schema_input_type=dict[Name, Head | None] | None)
     @classmethod
     def _heads(cls, heads: Any, info: ValidationInfo) -> Any:
         """Drops the removed ones, and gives FST-Mamba the size that goes with the model's preset."""

@@ -17,7 +17,7 @@ Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -91,6 +91,11 @@ def resolve(values: dict[str, Any], overrides: Sequence[str], origin: str) -> di
         if variable := re.search(r"Environment variable '(.*?)' not found", cause):
             cause = f"the environment variable {variable[1]} is not set. Set it, or write the value here."
         raise UserError(f"{origin}: {error.full_key}: {cause}") from error
+
+
+def escaped(text: str) -> str:
+    """Text in a form that `resolve` gives back as it is."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 S = TypeVar("S", bound=Section)

@@ -41,31 +41,72 @@ def _rate(value: Any) -> Any:
 
 
 class Source(Section):
+    """The recordings and their labels. Paths start at `root`."""
+
     root: Text
+    """The data folder, as a path or URL."""
     recordings: Text
+    """A glob. BIDS entities become columns, and so do placeholders, as in `"{site}_{subject}_rois.1D"`. Each
+    file needs a subject."""
     participants: OneOrMore | None = None
+    """One table or a list. Unset, `participants.tsv` if it exists. `50772` joins `sub-0050772`."""
     id_column: Text | None = None
+    """The tables' id column, unless it is `participant_id`, `subject_id`, `sub_id`, `subject` or
+    `participant`."""
     repetition_time: float | Text | None = Field(default=None, union_mode="left_to_right")
+    """Seconds, or a column. Unset, the sidecar's, then the header's if it has a unit and is at most 30 s."""
     dataset: Text | None = None
+    """A name, added as a column. It tells this study's subjects from another's with the same ids."""
     space: Text | None = None
+    """The recordings' space, where their names have no `space-`."""
     mask: Text | None = None
+    """The pattern of each recording's own mask. Any column is a placeholder, and `{stem}` is the recording's
+    path without its extension. Unset, fMRIPrep's brain mask if there is one."""
     events: Text | None = None
+    """The pattern of each recording's events, written as `mask` is. Unset, BIDS's `events.tsv`. `annotations`
+    takes an EEG or MEG file's own."""
     confounds: Text | None = None
+    """The pattern of each recording's confounds, written as `mask` is. Unset, fMRIPrep's table."""
     variable: Text | None = None
+    """The matrix in a `.mat` file that holds several."""
     transpose: bool = False
+    """True for time series saved as units × time."""
     where: dict[Text, OneOrMore] = Field(default_factory=dict)
+    """Conditions by column: `{task: rest, site: [NYU, KKI], age: [">= 18", "< 65"], sex: "!= M"}`. `mean_fd`
+    is the mean framewise displacement in the confounds table."""
     allow_failures: NonNegativeInt = 0
+    """How many recordings may fail. They are listed and left out."""
 
 
 class UnitsSpec(Section):
+    """What the units are. Paths start at `source.root`."""
+
     mask: Text | None = None
+    """NIfTI: the units are this image's voxels, in the order of nilearn's maskers. `mni152` is nilearn's 2 mm
+    mask."""
     voxel_size: PositiveFloat | None = None
+    """With `mask`: means over coarser voxels of this many mm."""
     atlas: OneOrMore | None = None
+    """The units are parcel means. For NIfTI a label image, whose names come from `table`, or from a `.tsv` or
+    `.txt` beside it that shares the start of its name. For CIFTI and GIFTI a `dlabel`'s first map, or a left
+    and a right `label.gii`."""
     table: Text | None = None
+    """For ready-made time series, a row for each unit: `name`, and optionally `x`, `y`, `z` and `system`.
+    Columns with those names are matched by name, and others by order. GIFT's files need it. With a NIfTI
+    `atlas`, the `index` and `name` of its labels."""
     surfaces: Annotated[list[Text], Field(min_length=2, max_length=2)] | None = None
+    """CIFTI and GIFTI: a left and a right mesh, which give vertices their positions."""
     channels: OneOrMore | None = None
+    """EEG and MEG: a list of names, or a type (`eeg`, `meg`, `mag`, `grad`, `seeg`, `ecog`), which takes the
+    first recording's channels of that type. Unset, the first of `meg`, `seeg`, `ecog` and `eeg` that it
+    has."""
     montage: Text | None = None
+    """The MNE montage that places electrodes. Unset, positions come from the file, else from
+    `colin27_1005`."""
     systems: Text | None = None
+    """The functional systems: a label image, a `dlabel`, or a table of `name` and `system`. Schaefer's and
+    Yeo's names are understood, also as parcel names. Units without a system are clustered by position into
+    further systems."""
 
     @model_validator(mode="after")
     def _one_definition(self) -> Self:
@@ -77,15 +118,28 @@ class UnitsSpec(Section):
 
 
 class Clean(Section):
+    """fMRI gets nilearn's result, and EEG and MEG are filtered and resampled by MNE."""
+
     detrend: bool = True
+    """Removes the mean and the linear trend."""
     standardize: Literal["unit", "recording", True, False] = True
+    """`unit` scales each unit, and `recording` has one scale per channel type, which keeps the units'
+    relative amplitudes. True is `unit` for fMRI and `recording` for EEG and MEG."""
     high_pass: PositiveFloat | None = None
+    """Removes what is slower than this, in Hz."""
     low_pass: PositiveFloat | None = None
+    """Removes what is faster than this, in Hz."""
     notch: Annotated[list[PositiveFloat], AS_LIST] | None = None
+    """EEG and MEG: the frequency to remove in Hz, or a list."""
     confounds: OneOrMore | None = None
+    """fMRI: a list of columns, which may hold `*`, or nilearn's `simple`, `scrubbing` or `compcor`.
+    Non-steady-state and scrubbed volumes are dropped."""
     smooth: PositiveFloat | None = None
+    """Volumes: the full width at half maximum, in mm."""
     reference: OneOrMore | None = None
+    """EEG: `average`, or channel names."""
     resample: Annotated[PositiveFloat, BeforeValidator(_rate)] | None = None
+    """Hz, or a repetition time such as `2s`. It cannot be combined with scrubbed volumes."""
 
     @field_validator("standardize", mode="before")
     @classmethod
@@ -101,13 +155,24 @@ class Clean(Section):
 
 
 class Windows(Section):
+    """How recordings are cut into samples. Times are time points after resampling, or seconds such as
+    `5s`."""
+
     length: Duration | None = None
+    """Of a window. Unset, the whole recording or the event's duration."""
     stride: Duration | None = None
+    """From one window to the next. Unset, `length`."""
     delay: Duration = 0
+    """From an onset, or from the recording's start, to the first window. Interval labels shift with it. At
+    events it may be negative."""
     at: Literal["grid", "events"] = "grid"
+    """With `events`, a sample starts at the time point nearest to each onset."""
     per_sample: PositiveInt = 1
+    """Consecutive windows in a sample."""
     max_per_recording: PositiveInt | None = None
+    """Keeps this many samples, evenly spaced."""
     background: Text = "background"
+    """The label of time that no interval covers."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -119,19 +184,34 @@ class Windows(Section):
 
 
 class Graph(Section):
+    """The edges between units."""
+
     neighbours: PositiveInt = 30
+    """Each unit's edges go to this many of its most correlated others, found exactly."""
     over: Literal["window", "recording"] | None = None
+    """What the correlations are taken over. Unset, `window`, or `recording` above 20,000 units. Such graphs
+    are found on a GPU if there is one, where near ties can fall differently than on a CPU."""
 
 
 class Spec(Section):
+    """Which recordings to read, and how they become samples."""
+
     store: Text
+    """The folder or URL that sharding writes to."""
     source: Source
+    """The recordings and their labels."""
     units: UnitsSpec = UnitsSpec()
+    """The voxels, vertices, parcels, components or channels."""
     clean: Clean = Clean()
+    """Filters, confounds and scaling."""
     windows: Windows = Windows()
+    """How recordings are cut into samples."""
     graph: Graph = Graph()
+    """The edges between units."""
     float16: bool = True
+    """Stores standardised signals as float16, unless a unit would not fit its range."""
     zarr: bool = True
+    """Keeps the cleaned recordings. Without them, new windows need the raw files again."""
 
 
 def load_spec(url: str, overrides: Sequence[str] = ()) -> Spec:
