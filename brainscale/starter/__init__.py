@@ -1,0 +1,1 @@
+"""`brainscale init`: a first spec and job, guessed from a data folder."""

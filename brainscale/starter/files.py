@@ -1,0 +1,90 @@
+"""Writes the spec and the job, with the cluster profiles and the JSON Schemas beside them."""
+
+import logging
+import posixpath
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from brainscale import storage
+from brainscale.config.job import Job
+from brainscale.config.loading import resolve, validate
+from brainscale.config.schemas import MARK, json_schemas
+from brainscale.config.spec import Spec
+from brainscale.errors import UserError
+from brainscale.starter.draft import Draft
+from brainscale.starter.folder import Folder
+from brainscale.starter.job import guess_job
+from brainscale.starter.spec import guess_spec
+
+log = logging.getLogger(__name__)
+
+# In a checkout this is a link to cluster/, and a wheel holds copies.
+_PROFILES = Path(__file__).with_name("profiles")
+
+
+def write_starter(path: str, out: str, name: str | None, overrides: Sequence[str]) -> tuple[str, str]:
+    """Returns the spec's file and the job's. Nothing is written unless both pass a run's checks."""
+    root = storage.absolute(path)
+    name = re.sub(r"[^\w-]+", "-", name or posixpath.basename(root)).strip("-") or "data"
+
+    def place(file: str) -> str:
+        return file if out == "." else storage.join(storage.absolute(out), file)
+
+    spec_file, job_file = place(f"{name}-spec.yaml"), place(f"{name}-job.yaml")
+    if taken := [file for file in (spec_file, job_file) if storage.exists(file)]:
+        raise UserError(f"{taken[0]} exists, and is left as it is. Use another --name or --out.")
+    spec = (
+        Draft()
+        .set("store", place(f"stores/{name}"), "Where the shards go: a folder or a URL.")
+        .set("source.root", root)
+        .set("source.dataset", name)
+    )
+    job = Draft().set("data", spec_file, "The spec.").set("output", place(f"runs/{name}"))
+    given = _given(overrides)
+    try:
+        spec, plan = guess_spec(Folder(root), spec, given)
+        job = guess_job(job, plan)
+    except UserError as error:
+        hint = " Keys go after the path, as KEY=VALUE." * bool(
+            re.search(r"(source|units|clean)\.\w", str(error))
+        )
+        raise UserError(f"{path}: {error}{hint}") from error
+    summary = (
+        f"{len(plan.entries)} recording(s) of {plan.recordings.subject.nunique()} subject(s) give "
+        f"{len(plan.samples)} sample(s) of {len(plan.units.table)} units."
+    )
+    log.info(summary)
+    for failure in plan.failures.values():
+        log.warning(f"Left out: {failure}")
+    title = "Written by `brainscale init`. Check what it guessed."
+    _create(spec_file, "schemas/spec", spec.text(f"{title} {summary}", list(Spec.model_fields)))
+    _create(job_file, "schemas/job", job.text(title, list(Job.model_fields)))
+    for profile in sorted(_PROFILES.glob("*.yaml")):
+        with suppress(FileExistsError):
+            _create(place(f"cluster/{profile.name}"), "../schemas/profile", profile.read_text("utf-8"))
+    for kind, schema in json_schemas().items():
+        file = place(f"schemas/{kind}.schema.json")
+        if not storage.exists(file) or MARK.encode() in storage.read(file):
+            storage.write_json(file, schema)
+    return spec_file, job_file
+
+
+def _given(overrides: Sequence[str]) -> Draft:
+    given, why = Draft(), "Set on the command line."
+    origin = "The command line"
+    # A misspelt key would otherwise be reported as something that cannot be guessed.
+    validate(
+        Spec, resolve({"store": "-", "source": {"root": "-", "recordings": "-"}}, overrides, origin), origin
+    )
+    for section, value in resolve({}, overrides, origin).items():
+        for key, each in value.items() if isinstance(value, dict) else [("", value)]:
+            given = given.set(f"{section}.{key}".rstrip("."), each, why)
+    return given
+
+
+def _create(file: str, schema: str, text: str) -> None:
+    storage.write(
+        file, f"# yaml-language-server: $schema={schema}.schema.json\n{text}".encode(), exclusive=True
+    )
