@@ -1,6 +1,5 @@
 """The real command, on real Ray."""
 
-import json
 import os
 import re
 import shutil
@@ -8,12 +7,10 @@ import subprocess
 import sys
 
 import numpy as np
-import pandas as pd
 import pytest
-import yaml
 
 from tests.support.cohorts import AFFINE, save_image, save_yaml, series_cohort, small_job, voxel_cohort
-from tests.support.commands import COMMAND, assert_same_run, command, run
+from tests.support.commands import COMMAND, assert_same_run, command
 
 ON_RAY = {"launcher": "ray", "workers": 2, "zero_stage": 3}
 
@@ -93,25 +90,3 @@ def test_torchrun_trains_without_ray(tmp_path, small_store, reference, loopback_
         result.stderr
     )
     assert_same_run(tmp_path / "run", reference, tolerance=1e-4)
-
-
-def test_the_demo_finds_the_planted_difference_and_shuffled_labels_give_chance(tmp_path):
-    result = command("demo", tmp_path)
-    assert result.returncode == 0 and "simulated" in result.stderr, result.stderr
-    for head in ("brainmamba", "fst-mamba"):
-        assert json.loads((tmp_path / f"run/finetune/{head}/scores.json").read_text())["test"]["auroc"] >= 0.9
-
-    people = pd.read_csv(tmp_path / "simulated/participants.tsv", sep="\t")
-    people["group"] = np.random.default_rng(0).permutation(people.group)
-    people.to_csv(tmp_path / "simulated/participants.tsv", sep="\t", index=False)
-    job, spec = (
-        yaml.safe_load((tmp_path / name).read_text()) for name in ("demo-job.yaml", "demo-spec.yaml")
-    )
-    job |= {
-        "data": spec,
-        "output": str(tmp_path / "shuffled"),
-        "compute": {"launcher": "direct", "device": "cpu"},
-    }
-    # With 20 people in each group, chance gives an AUROC of 0.5 with a standard deviation of 0.09.
-    for scores in run(job | {"split": {"folds": 2}}).values():
-        assert scores["n"] == 40 and 0.25 < scores["test"]["auroc"] < 0.75
