@@ -17,7 +17,7 @@ from brainscale.recordings.tables import numbers, require_column
 # The share of the units that must have a signal. Less suggests a misaligned image, which a table cannot be.
 _COVERAGE, _TABLE_COVERAGE = 0.5, 0.25
 # Anything longer is milliseconds taken for seconds.
-_LONGEST_REPETITION_TIME = 30.0
+LONGEST_REPETITION_TIME = 30.0
 # Anything more, for fMRI, is a repetition time taken for a rate.
 _MOST_UPSAMPLING = 3.5
 
@@ -172,9 +172,9 @@ def _repetition_time(
     if pd.isna(stated):
         stated, origin = dataset.sidecar(row["path"]).get("RepetitionTime"), "The sidecar's RepetitionTime"
     if stated is None:
-        return in_header if in_header and 0 < in_header <= _LONGEST_REPETITION_TIME else None
+        return in_header if in_header and 0 < in_header <= LONGEST_REPETITION_TIME else None
     seconds = float(numbers(pd.Series([str(stated)], [row["path"]], name="it"), f"{origin} for").iloc[0])
-    if not 0 < seconds <= _LONGEST_REPETITION_TIME:
+    if not 0 < seconds <= LONGEST_REPETITION_TIME:
         raise UserError(f"{origin} is {stated} for {row['path']}. Give it in seconds.")
     return seconds
 

@@ -95,7 +95,7 @@ def _heads(plan: Plan, group: str) -> Iterator[Draft]:
     """The heads for each column that looks like a label, the likeliest first."""
     samples, event = plan.samples, label_column(plan.samples)
     event = event if event not in plan.recordings else None
-    designed = [name for name in (event, "task") if name in samples and samples[name].nunique() > 1]
+    designed = [name for name in (event, "task") if name and name in samples and samples[name].nunique() > 1]
     others = [
         name
         for name in plan.recordings.columns
