@@ -49,7 +49,7 @@ def test_files_saved_on_windows_read_the_same(tmp_path, encoding):
         ("", ["[a=1"], "no place for the override [a"),
         ("", ["pretrain.lr=fast"], "pretrain.lr: Input should be a valid number"),
         ("", ["pretrain.lr=nan"], "pretrain.lr: Input should be a finite number"),
-        ("", ["finetune.other.epochs=2"], "finetune.other.target is required"),
+        ("", ["finetune.other.epochs=2"], "finetune.other: target is required"),
         ("", ["finetune={../up: {target: age}}"], "finetune.../up"),
         ("", ["pretrain=null", "finetune=null"], "nothing to train"),
         ("", ["output=${oc.env:NOT_SET_ANYWHERE}"], "output: the environment variable NOT_SET_ANYWHERE"),
