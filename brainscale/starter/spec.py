@@ -28,17 +28,27 @@ _SCALED = "Gives each unit a variance of 1."
 def guess_spec(folder: Folder, draft: Draft, given: Draft) -> tuple[Draft, Plan]:
     """`given` has what the user set, which wins."""
     draft, catalogue = guess_source(folder, draft, given)
+    try:
+        draft, plan = _completed(folder, draft, given, catalogue)
+    except UserError as error:
+        raise UserError(
+            f"With source.recordings={(draft | given).get('source.recordings')}: {error}"
+        ) from error
+    if plan.failures:
+        why = f"These are left out. The first: {next(iter(plan.failures.values()))}"
+        draft = draft.set("source.allow_failures", len(plan.failures), why)
+    return draft | given, plan
+
+
+def _completed(folder: Folder, draft: Draft, given: Draft, catalogue: pd.DataFrame) -> tuple[Draft, Plan]:
+    """A first plan, of whole recordings, shows what cleaning and windows would suit them."""
     units, survey = best_plan(
         [draft | each for each in unit_guesses(folder, catalogue, given)], _lenient(catalogue) | given
     )
     settings = _for_fmri if survey.units.modality == "fmri" else _for_sensors
     neighbours = 6 if survey.units.modality != "fmri" else max(1, min(30, len(survey.units.table) // 5))
     graph = Draft().set("graph.neighbours", neighbours, "Each unit's edges go to its most correlated others.")
-    draft, plan = best_plan((units | each | graph for each in settings(folder, survey)), given)
-    if plan.failures:
-        why = f"These are left out. The first: {next(iter(plan.failures.values()))}"
-        draft = draft.set("source.allow_failures", len(plan.failures), why)
-    return draft | given, plan
+    return best_plan((units | each | graph for each in settings(folder, survey)), given)
 
 
 def _lenient(catalogue: pd.DataFrame) -> Draft:

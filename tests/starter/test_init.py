@@ -195,7 +195,7 @@ def test_nothing_of_the_users_is_overwritten(tmp_path):
     [
         (["absent"], "absent: It is not a folder"),
         (["notes"], "notes: Found no NIfTI.*source.recordings"),
-        (["raw"], "raw: Found no mask or atlas.*units.mask.*KEY=VALUE"),
+        (["raw"], "raw: With source.recordings=sub-.*no mask or atlas.*units.mask.*KEY=VALUE"),
         (["raw", "units.msak=brain.nii.gz"], "unknown key units.msak"),
         (["raw", "source=3"], "source"),
     ],
