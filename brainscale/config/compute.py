@@ -1,8 +1,8 @@
-"""Where and how a job trains. Nothing here changes its result beyond rounding, except `precision`."""
+"""The job's `compute` section."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from brainscale.config.loading import Section
 
@@ -20,20 +20,47 @@ Device = Literal["auto", "cpu", "cuda"]
 
 
 class Compute(Section):
+    """Where and how a job trains. Nothing here changes its result beyond rounding, except `precision`."""
+
     launcher: Literal["ray", "direct"] = "ray"
+    """`ray` starts a private Ray on this machine's loopback. `direct` uses this process, or torchrun's."""
     workers: Workers = 1
+    """A count, or a range such as `[2, 8]`, within which training goes on as nodes come and go. On GPUs, each
+    worker has one."""
     device: Device = "auto"
+    """`cpu` communicates by gloo, and `cuda` by NCCL. `auto` takes GPUs if there are any."""
     threads: PositiveInt | None = None
+    """Per worker. Unset under Ray, the cores divided among the workers."""
     zero_stage: int = Field(default=2, ge=0, le=3)
+    """What ZeRO partitions among the workers: nothing (0), the optimizer's state (1), the gradients too (2),
+    or the parameters too (3)."""
     precision: Literal["fp32", "bf16"] = "fp32"
+    """`bf16` is autocast. Parameters, step sizes and the scan's state stay fp32."""
     micro_batch_size: PositiveInt | Literal["auto"] = "auto"
+    """The most samples per worker at once. `auto` chooses by an estimate of the memory. Where a batch is
+    divided, pretraining runs each forward pass twice."""
     offload: bool = False
+    """Keeps AdamW's moments and its copy of the weights in host memory, and updates on the CPU. It needs
+    `zero_stage` 1, 2 or 3."""
     persistence_threshold: NonNegativeInt = 100_000
+    """Under stage 3, parameters up to this size stay whole on every worker."""
     read_ahead: PositiveInt = 2
+    """Steps of samples that a worker reads beyond the next. Raise it if `data_wait` in the metrics is
+    large."""
     cache_mb: NonNegativeInt = 256
+    """The size of each worker's cache of samples, in MiB."""
     encodings_mb: NonNegativeInt = 2048
+    """A frozen encoder's outputs are computed once if they fit in this many MiB per worker."""
     restarts: NonNegativeInt = 3
+    """The run fails after this many restarts of its workers with no new step."""
     lease_seconds: float = Field(default=60, ge=2)
+    """Another job may take over the output once this job has shown no sign of life for so long."""
+
+    @model_validator(mode="after")
+    def _offload_needs_zero(self) -> Self:
+        if self.offload and self.zero_stage == 0:
+            raise ValueError("offload needs ZeRO. Set zero_stage to 1, 2 or 3.")
+        return self
 
     @property
     def worker_range(self) -> tuple[int, int]:

@@ -83,12 +83,22 @@ KubernetesName = Annotated[
 
 
 class Profile(Section):
+    """Where a job runs, and on how much. These keys are for every scheduler."""
+
     scheduler: Literal["ray", "slurm", "kuberay"]
+    """Decides which further keys apply."""
     workers: Workers | None = None
+    """A count, or a range such as `[2, 8]`. Unset, the job's on Ray, and elsewhere one per GPU, or per node
+    without GPUs."""
     time: Seconds | None = None
-    grace: Seconds = 300
-    wait: Seconds = 600
+    """The job checkpoints and ends before this, such as `90m`, `24h` or `1-12:00:00`. Slurm then requeues
+    it."""
+    grace: Seconds = Field(default="5m", validate_default=True)
+    """The time to finish a step and checkpoint: before `time` is up, and after `stop`."""
+    wait: Seconds = Field(default="10m", validate_default=True)
+    """The time that missing nodes get, before the job fails and says what it lacks."""
     env: dict[Variable, Value] = Field(default_factory=dict)
+    """Variables for the job and its workers. Secrets are refused, and on Ray so is `$`."""
 
     @field_validator("env")
     @classmethod
@@ -112,15 +122,22 @@ class Profile(Section):
 
 
 class RayProfile(Profile):
+    """A Ray cluster that is already running."""
+
     address: Annotated[
         Text,
         _matching(
             r"https?://[^\s@?]+", "Write the dashboard's URL, such as http://head:8265, with no password."
         ),
     ]
+    """The URL of the head's dashboard."""
     device: Device | None = None
+    """Unset, the job's. Use `cuda` where GPU nodes are started on demand. An autoscaler is asked for the
+    fewest workers."""
     send_code: bool = True
+    """Sends the `brainscale` package. Its dependencies must be in the nodes' `python`."""
     shared: Folders = Field(default_factory=list)
+    """Folders that every node mounts."""
 
     @field_validator("env")
     @classmethod
@@ -132,12 +149,16 @@ class RayProfile(Profile):
 
 
 class Allocation(Profile):
-    """Nodes that are the job's own. The sizes are per node."""
+    """On Slurm and Kubernetes, the nodes are the job's own."""
 
     nodes: PositiveInt = 1
+    """How many to ask for."""
     gpus: NonNegativeInt = 0
+    """Per node."""
     cpus: PositiveInt = 4
+    """Per node."""
     memory: Mebibytes | None = None
+    """Per node, in binary sizes such as `512M` or `64G`. Unset, the site's."""
 
     @model_validator(mode="after")
     def _a_core_for_each_gpu(self) -> Self:
@@ -147,21 +168,37 @@ class Allocation(Profile):
 
 
 class SlurmProfile(Allocation):
+    """A batch job that starts a private Ray cluster on its allocation."""
+
     gpu_type: Line | None = None
+    """Such as `a100`. Unset, the site's."""
     partition: Line | None = None
+    """Unset, the site's."""
     account: Line | None = None
+    """Unset, the site's."""
     qos: Line | None = None
+    """Unset, the site's."""
     directives: Annotated[list[Directive], BeforeValidator(_as_list)] = Field(default_factory=list)
+    """Further `sbatch` options, each as `--name` or `--name=value`, without quotes."""
     setup: Annotated[list[Text], BeforeValidator(_as_list)] = Field(default_factory=list)
+    """Lines for a login shell, run first. One that fails ends the job. `${...}` here is the shell's."""
     requeues: NonNegativeInt = 50
+    """How often the job may requeue itself."""
     image: (
         Annotated[Line, _matching(r"(?!\w+://).*", "Nodes download nothing, so pull it to a file.")] | None
     ) = None
+    """An Apptainer file (1.1 or later). The job's folders, `shared` and `scratch` are mounted in it."""
     python: Line | None = None
+    """Unset, the one that submits, or with an image its `python`."""
     interface: Line | None = None
+    """The network interface for Ray, gloo and NCCL. Unset, that of the host's name."""
     scratch: Folder | None = None
+    """A node-local folder. Unset, `TMPDIR`. Ray's own folder goes to `/tmp` if this path has over 20
+    characters."""
     shared: Folders = Field(default_factory=list)
+    """Folders to mount in the image, or that are shared although under `/tmp`."""
     logs: Line | None = None
+    """The folder of Slurm's log. Unset, `RUN/cluster`, or the working directory for a run on S3."""
 
     @field_validator("directives")
     @classmethod
@@ -184,26 +221,47 @@ class SlurmProfile(Allocation):
 
 
 class Toleration(Section):
+    """Each entry lets the worker pods onto nodes with a taint."""
+
     key: Text | None = None
+    """The taint's key."""
     operator: Literal["Equal", "Exists"] = "Equal"
+    """`Exists` matches any value."""
     value: Value | None = None
+    """The taint's value."""
     effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
+    """Unset, any."""
 
 
 class KubeRayProfile(Allocation):
+    """A RayJob, whose nodes are worker pods."""
+
     image: Annotated[Text, _matching(r"[\w][\w./:@-]*", "Write it as REGISTRY/NAME:TAG.")]
-    memory: Mebibytes = 16 * 1024
-    shared_memory: Mebibytes = 4 * 1024
-    head_memory: Mebibytes = 8 * 1024
+    """It must have the same brainscale and Ray as the machine that submits."""
+    memory: Mebibytes = Field(default="16G", validate_default=True)
+    """Per pod."""
+    shared_memory: Mebibytes = Field(default="4G", validate_default=True)
+    """`/dev/shm`, as a part of `memory`."""
+    head_memory: Mebibytes = Field(default="8G", validate_default=True)
+    """The head is a further pod with two cores, and runs no workers."""
     context: Line | None = None
+    """Unset, kubectl's."""
     namespace: KubernetesName | None = None
+    """Unset, kubectl's."""
     secrets: Annotated[list[KubernetesName], BeforeValidator(_as_list)] = Field(default_factory=list)
+    """Secrets whose keys become variables."""
     image_pull_secret: KubernetesName | None = None
+    """The Secret that gives access to the image."""
     service_account: KubernetesName | None = None
+    """For workload identity."""
     volumes: dict[KubernetesName, Folder] = Field(default_factory=dict)
+    """Claims and their mount points. The image runs as user 1000."""
     node_selector: dict[Text, Value] = Field(default_factory=dict)
+    """Of the worker pods, except under `--stage shard`."""
     tolerations: list[Toleration] = Field(default_factory=list)
+    """Of the worker pods, except under `--stage shard`."""
     labels: dict[Text, Value] = Field(default_factory=dict)
+    """Of the RayJob."""
 
     @model_validator(mode="after")
     def _shared_memory_fits(self) -> Self:
@@ -212,7 +270,7 @@ class KubeRayProfile(Allocation):
         return self
 
 
-_PROFILES: dict[str, type[Profile]] = {"ray": RayProfile, "slurm": SlurmProfile, "kuberay": KubeRayProfile}
+PROFILES: dict[str, type[Profile]] = {"ray": RayProfile, "slurm": SlurmProfile, "kuberay": KubeRayProfile}
 
 
 def load_profile(url: str, overrides: Sequence[str] = ()) -> Profile:
@@ -222,6 +280,9 @@ def load_profile(url: str, overrides: Sequence[str] = ()) -> Profile:
     values = for_shell | resolve(written, overrides, url)
     # A list whose entries are all commented out reads as null.
     values = {key: value for key, value in values.items() if value is not None}
-    if (schema := _PROFILES.get(str(values.get("scheduler")))) is None:
-        raise UserError(f"{url}: scheduler must be ray, slurm or kuberay. Start from a profile in cluster/.")
+    if (schema := PROFILES.get(str(values.get("scheduler")))) is None:
+        raise UserError(
+            f"{url}: scheduler must be ray, slurm or kuberay. Start from a profile in cluster/, which "
+            "`brainscale init` writes."
+        )
     return validate(schema, values, url)

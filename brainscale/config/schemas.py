@@ -5,7 +5,7 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from brainscale.config.job import Job
-from brainscale.config.profile import _PROFILES as PROFILES
+from brainscale.config.profile import PROFILES
 from brainscale.config.spec import Spec
 
 Schema = dict[str, Any]

@@ -50,6 +50,7 @@ def test_files_saved_on_windows_read_the_same(tmp_path, encoding):
         ("", ["pretrain.lr=fast"], "pretrain.lr: Input should be a valid number"),
         ("", ["pretrain.lr=nan"], "pretrain.lr: Input should be a finite number"),
         ("", ["finetune.other.epochs=2"], "finetune.other: target is required"),
+        ("", ["compute.offload=true", "compute.zero_stage=0"], "compute: offload needs ZeRO"),
         ("", ["finetune={../up: {target: age}}"], "finetune.../up"),
         ("", ["pretrain=null", "finetune=null"], "nothing to train"),
         ("", ["output=${oc.env:NOT_SET_ANYWHERE}"], "output: the environment variable NOT_SET_ANYWHERE"),
