@@ -1,5 +1,6 @@
 """Writes the spec and the job, with the cluster profiles and the JSON Schemas beside them."""
 
+import itertools
 import logging
 import posixpath
 import re
@@ -37,11 +38,11 @@ def write_starter(path: str, out: str, name: str | None, overrides: Sequence[str
         raise UserError(f"{taken[0]} exists, and is left as it is. Use another --name or --out.")
     spec = (
         Draft()
-        .set("store", place(f"stores/{name}"), "Where the shards go: a folder or a URL.")
+        .set("store", _unused(place(f"stores/{name}")), "Where the shards go: a folder or a URL.")
         .set("source.root", root)
         .set("source.dataset", name)
     )
-    job = Draft().set("data", spec_file, "The spec.").set("output", place(f"runs/{name}"))
+    job = Draft().set("data", spec_file, "The spec.").set("output", _unused(place(f"runs/{name}")))
     given = _given(overrides)
     try:
         spec, plan = guess_spec(Folder(root), spec, given)
@@ -69,6 +70,12 @@ def write_starter(path: str, out: str, name: str | None, overrides: Sequence[str
         if not storage.exists(file) or MARK.encode() in storage.read(file):
             storage.write_json(file, schema)
     return spec_file, job_file
+
+
+def _unused(folder: str) -> str:
+    """Another spec's store, or another job's run, is not ours to change."""
+    numbered = itertools.chain([folder], (f"{folder}-{number}" for number in itertools.count(2)))
+    return next(each for each in numbered if not storage.exists(storage.absolute(each)))
 
 
 def _given(overrides: Sequence[str]) -> Draft:

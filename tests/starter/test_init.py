@@ -185,9 +185,10 @@ def test_nothing_of_the_users_is_overwritten(tmp_path):
     with pytest.raises(UserError, match=r"raw-job\.yaml exists.*--name"):
         invoke("init", "raw", "--out", "out")
     assert len(storage.sizes(str(tmp_path / "out"))) == len(own)
+    write("out/runs/other/job.yaml", "mine")
     invoke("init", "raw", "--out", "out", "--name", "other")
     assert [path.read_text() for path in own] == ["mine"] * 3 and Path("out/cluster/slurm.yaml").exists()
-    assert load_job("out/other-job.yaml").output == str(tmp_path / "out/runs/other")
+    assert load_job("out/other-job.yaml").output == str(tmp_path / "out/runs/other-2")
 
 
 @pytest.mark.parametrize(
