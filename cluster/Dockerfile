@@ -30,6 +30,7 @@ RUN if [ "$MAMBA_SSM" = 1 ]; then \
 
 COPY README.md LICENSE ./
 COPY brainscale brainscale
+COPY cluster/*.yaml cluster/
 RUN pip install --no-deps .
 
 # A number, so that Kubernetes can tell that it is not root. It is the base image's user.

@@ -6,6 +6,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # idle threads would spin on the other process's core
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import torch
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"

@@ -15,9 +15,9 @@ from tests.support.commands import ROOT, invoke
 FIRST = ["README.md", "docs/data.md", "docs/training.md", "docs/heads.md"]
 PAGES = [ROOT / name for name in FIRST]
 PAGES += sorted({*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("jobs/*/*.md")} - set(PAGES))
-# The jobs keep their data and models, and are cut to a few steps in this process.
+# The job keeps its data and models, and is cut to a few steps in this process.
 SHORT = ["compute.launcher=direct", "compute.workers=1", "compute.zero_stage=0", "pretrain.steps=2"]
-HAXBY = ["finetune.category.epochs=3", "finetune.dynamics.epochs=1"]
+SHORT += ["finetune.category.epochs=3", "finetune.dynamics.epochs=1"]
 # Their own tests start the scheduler, the processes or the installation that these need.
 ELSEWHERE = {"status", "logs", "stop", "demo"}
 
@@ -45,8 +45,8 @@ def test_the_commands_and_the_python_run(shared_data, tmp_path, monkeypatch):
     for name, *arguments in commands:
         if name in ELSEWHERE:
             typer.main.get_command(app).commands[name].make_context(name, arguments)
-        elif name in ("run", "pretrain", "finetune"):
-            invoke(name, *arguments, *SHORT, *HAXBY * ("jobs/haxby.yaml" in arguments))
+        elif "jobs/haxby.yaml" in arguments:
+            invoke(name, *arguments, *SHORT)
         else:
             invoke(name, *arguments, *["--dry-run"] * (name == "submit"))
     for block in blocks("python"):

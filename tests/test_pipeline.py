@@ -90,3 +90,8 @@ def test_the_users_own_job_file_is_not_overwritten(small_store, tmp_path):
     write(tmp_path / "job.yaml", "# mine\nseed: 1\n")
     with pytest.raises(UserError, match="would overwrite"):
         run(small_job(small_store.url, tmp_path))
+
+
+def test_a_runs_job_file_keeps_text_that_looks_like_an_interpolation(small_store, tmp_path):
+    run(small_job(small_store.url, output := tmp_path / "${oc.env:HOME}"), "pretrain", 1)
+    assert load_job(f"{output}/job.yaml").output == str(output)

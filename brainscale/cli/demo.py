@@ -5,6 +5,7 @@ import logging
 import yaml
 
 from brainscale import storage
+from brainscale.config.loading import escaped
 from brainscale.recordings.simulate import simulate_cohort
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,6 @@ def prepare_demo(folder: str) -> str:
     }
     for url, content in files.items():
         if not storage.exists(url):
-            text = yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
+            text = yaml.safe_dump(escaped(content), sort_keys=False, allow_unicode=True)
             storage.write(url, f"# Made by `brainscale demo`, for simulated data.\n{text}".encode())
     return job

@@ -126,7 +126,7 @@ class Head(Stage):
     encoder_lr: PositiveFloat | None = None
     """The encoder's share of `lr` under `mode: full`. Unset, 0.1, or 1 from scratch."""
     labels: float = Field(default=1.0, gt=0, le=1)
-    """The share of the training groups whose labels are used."""
+    """The share of the training and validation groups whose labels are used."""
     epochs: PositiveInt = 20
     """Passes over the training samples."""
     patience: PositiveInt | None = None

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, TypeVar
 
 import yaml
@@ -93,9 +93,9 @@ def resolve(values: dict[str, Any], overrides: Sequence[str], origin: str) -> di
         raise UserError(f"{origin}: {error.full_key}: {cause}") from error
 
 
-def escaped(text: str) -> str:
-    """Text in a form that `resolve` gives back as it is."""
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+def escaped(value: Any) -> Any:
+    """Settings in a form that `resolve` gives back as they are."""
+    return _with_text(value, lambda text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text))
 
 
 S = TypeVar("S", bound=Section)
@@ -120,13 +120,17 @@ def validate(schema: type[S], values: dict[str, Any], origin: str) -> S:
         raise UserError(f"{origin}: {problem}") from error
 
 
+def _with_text(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_text(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_text(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
 def redacted(value: Any) -> Any:
     """Settings without the passwords in their URLs, for writing down."""
-    if isinstance(value, dict):
-        return {key: redacted(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [redacted(item) for item in value]
-    return storage.redact(value) if isinstance(value, str) else value
+    return _with_text(value, storage.redact)
 
 
 def differences(before: Any, after: Any, key: str = "") -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from brainscale import storage
-from brainscale.config.loading import resolve, validate
+from brainscale.config.loading import escaped, resolve, validate
 from brainscale.config.spec import Spec, UnitsSpec
 from brainscale.errors import UserError
 from brainscale.features.components import same_units
@@ -143,7 +143,7 @@ def plans_of_files(model: Trained, locations: Sequence[str], overrides: Sequence
     """A plan for each data set that the files belong to."""
     recorded = model.config["spec"]
     values = {key: recorded[key] for key in ("source", "clean", "windows", "graph", "float16")}
-    values = resolve(values, overrides, "the model's spec")
+    values = resolve(escaped(values), overrides, "the model's spec")
     inherited = not any(override.startswith("source.repetition_time=") for override in overrides)
     for root, named in _by_root(locations, values["source"]["recordings"]).items():
         spec = validate(

@@ -10,7 +10,6 @@ from typing import Any
 import jinja2
 import numpy as np
 import pandas as pd
-import yaml
 
 from brainscale import storage
 from brainscale.errors import BrainscaleError, UserError
@@ -21,6 +20,7 @@ from brainscale.report import maps, plots
 from brainscale.report.summaries import counts, label_counts
 from brainscale.runs.metrics import read_metrics, read_resumes
 from brainscale.runs.run import PRETRAIN, fold_folders, is_finished
+from brainscale.runs.setup import written_job
 from brainscale.shards.cohorts import Cohorts
 from brainscale.shards.store import open_store
 
@@ -148,9 +148,8 @@ def _stage(url: str, folders: list[str], stage: str, data: Cohorts | None) -> di
 
 def write_report(url: str, out: str | None = None) -> str:
     url = storage.absolute(url)
-    text = (_optional(storage.join(url, "job.yaml")) or b"").decode()
-    if not isinstance(job := yaml.safe_load(text), dict) or "provenance" not in job:
-        raise UserError(f"{url} is not a run: it has no job.yaml that brainscale wrote. Name a job's output.")
+    if (job := written_job(url)) is None:
+        raise UserError(f"{url} is not a run: it has no job.yaml. Name a job's output.")
     provenance, folders = job["provenance"], fold_folders(url) or [url]
     try:
         versions = zip(provenance["stores"], provenance["store"].split("+"), strict=True)
@@ -173,7 +172,7 @@ def write_report(url: str, out: str | None = None) -> str:
                 provenance=provenance,
                 command=f"cd {shlex.quote(provenance['directory'])}\n"
                 + shlex.join(["brainscale", "run", f"{url}/job.yaml", f"output={url}-again"]),
-                job=text,
+                job=storage.read(f"{url}/job.yaml").decode(),
             )
         )
     storage.write(out := storage.absolute(out or f"{url}/report.html"), storage.redact(page).encode())

@@ -13,7 +13,7 @@ import yaml
 
 from brainscale import storage
 from brainscale.config.job import Job
-from brainscale.config.loading import differences, redacted
+from brainscale.config.loading import differences, escaped, redacted, resolve
 from brainscale.config.spec import Spec
 from brainscale.errors import UserError
 from brainscale.evaluation import splits
@@ -40,8 +40,8 @@ def refuse_changes(output: str, changes: list[str]) -> None:
         )
 
 
-def recorded_job(output: str) -> dict[str, Any] | None:
-    """The job.yaml of a run that has begun to train. Until then, anything may change."""
+def written_job(output: str) -> dict[str, Any] | None:
+    """The run's job.yaml, or None where there is none."""
     url = storage.join(output, "job.yaml")
     try:
         recorded = yaml.safe_load(storage.read(url))
@@ -51,9 +51,15 @@ def recorded_job(output: str) -> dict[str, Any] | None:
         recorded = None
     if not isinstance(recorded, dict) or "provenance" not in recorded:
         raise UserError(
-            f"output: the run would overwrite {url}, which brainscale did not write. Use another folder."
+            f"brainscale did not write {url}, and a run there would overwrite it. Use another folder."
         )
-    return recorded if any(begun_stages(folder) for folder in [output, *fold_folders(output)]) else None
+    return resolve(recorded, [], url)
+
+
+def recorded_job(output: str) -> dict[str, Any] | None:
+    """The job of a run that has begun to train. Until then, anything may change."""
+    recorded = written_job(output)
+    return recorded if recorded and any(map(begun_stages, [output, *fold_folders(output)])) else None
 
 
 def begun_stages(output: str) -> dict[str, dict[str, Any]]:
@@ -199,13 +205,15 @@ def check_unchanged(run: Run) -> None:
 
 def _write_job(output: str, values: dict[str, Any]) -> None:
     storage.write(
-        storage.join(output, "job.yaml"), yaml.safe_dump(values, sort_keys=False, allow_unicode=True).encode()
+        storage.join(output, "job.yaml"),
+        yaml.safe_dump(escaped(values), sort_keys=False, allow_unicode=True).encode(),
     )
 
 
 def record_backend(output: str, backend: str) -> None:
     """Only a worker knows it, from its own device."""
-    values = yaml.safe_load(storage.read(storage.join(output, "job.yaml")))
+    values = written_job(output)
+    assert values is not None
     _write_job(output, values | {"provenance": values["provenance"] | {"scan": backend}})
 
 

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from brainscale.config.compute import Compute
 from brainscale.config.job import Stage
-from brainscale.errors import UserError
 from brainscale.models.btmamba import VariateEncoder
 from brainscale.models.fst_mamba import Block
 from brainscale.models.inputs import Batch
@@ -55,8 +54,6 @@ class _Autocast(nn.Module):
 
 
 def _zero_options(compute: Compute, parameters: int, pinned: bool) -> dict[str, Any]:
-    if compute.offload and compute.zero_stage == 0:
-        raise UserError("compute.offload needs ZeRO. Set compute.zero_stage to 1, 2 or 3.")
     # DeepSpeed's defaults take gigabytes, whatever the model's size. A small model still fits one bucket.
     least, most = _BUCKET_VALUES
     bucket = min(2 * parameters, max(least, parameters // 32), most)
