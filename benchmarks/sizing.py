@@ -8,8 +8,12 @@ import re
 import subprocess
 import tempfile
 
+from benchmarks import workloads
 from benchmarks.commands import COMMAND, finish, job_file, simulated_store, start
+from brainscale.config.compute import Compute
+from brainscale.models.architecture import Architecture, Shape
 from brainscale.runs.checkpoint_folder import CheckpointFolder
+from brainscale.training.footprint import footprint
 
 PRETRAIN, HEAD = {"steps": 2, "batch_size": 8}, {"target": "group", "epochs": 1, "batch_size": 8}
 # Units, time points, and the job's sections.
@@ -43,6 +47,26 @@ def estimate(job):
     return int(re.search(r"to train: ([\d,]+)", text)[1].replace(",", "")), *sizes
 
 
+def guide():
+    """The estimate for `jobs/whole-brain.yaml`'s model on GPUs, with one sample for each."""
+    units, spec = 235_375, {"graph": {"neighbours": 30}}
+    model, shape = workloads.brainmamba(units, 64, preset="base"), Shape(1, 64, 64)
+    data = type("Data", (), {"spec": spec, "__len__": lambda _: 10**6})()
+    sample = units * (2 * shape.longest + 4 * spec["graph"]["neighbours"])
+    print(
+        "\n| GPUs | state per GPU | peak per GPU | read per step | sent per GPU and step | checkpoint |\n"
+        + "|---" * 6
+        + "|"
+    )
+    for gpus in (8, 64, 512):
+        architecture, compute = Architecture("pretrained", shape, model.config), Compute(zero_stage=3)
+        needs = footprint(model, architecture, data, compute, gpus, gpus, "cuda", False)
+        # ZeRO-3 gathers the weights for each pass, and scatters the gradients once.
+        sent = 3 * 4 * needs.parameters * (gpus - 1) / gpus
+        sizes = needs.state, needs.on_device(1), gpus * sample, sent, needs.checkpoint
+        print(f"| {gpus} | {' | '.join(f'{each / 1e9:.2f} GB' for each in sizes)} |")
+
+
 def main():
     print("| job | units × time | parameters | memory, MB | checkpoint, MB |\n" + "|---" * 5 + "|")
     with tempfile.TemporaryDirectory() as folder:
@@ -70,3 +94,4 @@ def main():
 
 if __name__ == "__main__":
     main()
+    guide()

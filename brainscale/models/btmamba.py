@@ -12,8 +12,8 @@ from brainscale.models.inputs import Batch
 from brainscale.models.sequences import NormedMamba, recomputed
 
 # In values of tokens: a block of units, and the most whose activations are all kept.
-BLOCK_VALUES = {"cpu": 2**19, "cuda": 2**27}
-KEPT_VALUES = {"cpu": 2**26, "cuda": 2**28}
+BLOCK_VALUES = {"cpu": 2**19, "cuda": 2**25}
+KEPT_VALUES = {"cpu": 2**26, "cuda": 2**26}
 
 
 def patches(series: Tensor, size: int) -> Tensor:

@@ -40,7 +40,7 @@ def _optional(url: str) -> bytes | None:
     return storage.read(url) if storage.exists(url) else None
 
 
-def _data_section(data: Cohorts, run: str) -> dict[str, Any]:
+def _data_section(data: Cohorts, url: str, run: str) -> dict[str, Any]:
     recordings, manifests = data.recordings, [store.manifest for store in data.stores]
     reasons = [item for each in manifests for key in ("failures", "unselected") for item in each[key].items()]
     lengths = " to ".join(map(str, data.samples.length.agg(["min", "max"]).unique()))
@@ -50,7 +50,9 @@ def _data_section(data: Cohorts, run: str) -> dict[str, Any]:
         "Units": f"{len(data.units):,}, in the systems {counts(data.units.system)}",
     }
     if split := _optional(storage.join(run, "split.tsv")):
-        facts["Groups"] = counts(from_tsv(split).set_axis(COLUMNS, axis=1).split)
+        facts["Groups" if run == url else "Groups, in the first fold"] = counts(
+            from_tsv(split).set_axis(COLUMNS, axis=1).split
+        )
     left_out = {
         "Recordings that failed or were not selected": len(reasons),
         "Samples with no onset, no room or a bad stretch": sum(each["left_out"] for each in manifests),
@@ -166,7 +168,7 @@ def write_report(url: str, out: str | None = None) -> str:
             .from_string(template)
             .render(
                 name=url.rsplit("/")[-1],
-                data=data and _data_section(data, folders[0]),
+                data=data and _data_section(data, url, folders[0]),
                 problem=problem,
                 stages=[_stage(url, folders, name, data) for name in names],
                 provenance=provenance,
