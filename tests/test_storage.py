@@ -105,6 +105,7 @@ def test_two_workers_fetch_each_sample_once_per_epoch_and_list_no_shards(
     remote_store, proxy, small_store, tmp_path
 ):
     job = small_job(remote_store, tmp_path, split=None, pretrain={"steps": 8}, compute={"cache_mb": 0})
+    job["model"]["preset"] = "paper"  # which makes no passes to fit a whitening
     on_ranks(2, [[job, "pretrain"]])
     shards = [
         (path.split("/store/")[1].split("?")[0], size) for _, path, size in proxy.requests if "shards" in path

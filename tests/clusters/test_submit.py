@@ -177,6 +177,6 @@ def test_the_image_is_built_from_files_that_reach_the_builder():
     text = (ROOT / "cluster/Dockerfile").read_text().replace("\\\n", "")
     copied = {name for line in re.findall(r"(?m)^COPY (.*)", text) for name in shlex.split(line)[:-1]}
     assert copied == set(re.findall(r"(?m)^!(.*)", (ROOT / ".dockerignore").read_text()))
-    assert all((ROOT / name).exists() for name in copied)
+    assert all(list(ROOT.glob(name)) for name in copied)
     for step in re.findall(r"(?m)^RUN (.*)", text):
         subprocess.run(["sh", "-n", "-c", step], check=True)

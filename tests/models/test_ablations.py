@@ -67,11 +67,26 @@ def test_without_the_cross_variate_mlp_a_units_series_encoding_is_its_own():
 
 
 @pytest.mark.parametrize("selective", [True, False])
-def test_without_selection_the_scans_parameters_ignore_the_input(selective):
-    net = model("pretrained", "paper", selective=selective)
-    for block in (module for module in net.modules() if isinstance(module, Mamba)):
-        step_b_c = block.x_proj(torch.randn(2, 5, 16).double())
-        assert (step_b_c == step_b_c[0, 0]).all() != selective
+def test_without_selection_no_step_changes_what_is_kept_of_another(selective):
+    blocks = [
+        module
+        for module in model("pretrained", "paper", selective=selective).modules()
+        if isinstance(module, Mamba)
+    ]
+    assert len(blocks) == 4 and all((block.weights().x_proj is not None) == selective for block in blocks)
+    block = blocks[0]
+    with torch.no_grad():  # one tap, so that a step's input reaches later steps through the state alone
+        block.conv1d.weight[..., :-1] = 0
+    a, b, c, d, last = torch.randn(5, 8).double()
+
+    def output(first, second):
+        return block(torch.stack([first, second, last])[None])[0, -1]
+
+    # Without selection, what each earlier step adds does not depend on the other.
+    assert (
+        torch.allclose(output(a, b) + output(c, d), output(a, d) + output(c, b), atol=1e-12, rtol=0)
+        != selective
+    )
 
 
 def fst_config(**switches):

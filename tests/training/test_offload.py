@@ -49,5 +49,5 @@ def test_an_offloaded_run_resumes_bitwise(offloaded, stage):
 
 
 def test_offload_without_zero_is_refused(small_store, tmp_path):
-    with pytest.raises(UserError, match=r"Set compute\.zero_stage"):
+    with pytest.raises(UserError, match="offload needs ZeRO"):
         run(small_job(small_store.url, tmp_path, compute={"zero_stage": 0, "offload": True}))
