@@ -21,11 +21,11 @@ app = typer.Typer(
 def _run(
     job: str, overrides: list[str] | None, only: str | None = None, max_steps: int | None = None
 ) -> None:
-    from brainscale.cli.output import conclude, explained
-    from brainscale.config.job import load_job
-
-    loaded = load_job(job, overrides or ())
     with imports.lasting():
+        from brainscale.cli.output import conclude, explained
+        from brainscale.config.job import load_job
+
+        loaded = load_job(job, overrides or ())
         from brainscale.pipeline import run_job
 
     with explained(job):

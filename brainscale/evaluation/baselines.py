@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import numpy as np
-from scipy import sparse
+import scipy  # loads a submodule when it is first used
 
 from brainscale.evaluation.targets import Target
 from brainscale.features.components import components, positions_of
@@ -27,7 +27,7 @@ def _unit_means(sample: Sample) -> np.ndarray:
 def _connectivity(store: Cohorts) -> Callable[[Sample], np.ndarray]:
     system = np.unique(store.units.system.to_numpy(str), return_inverse=True)[1]
     component = components(positions_of(store.units), system, _MOST_COMPONENTS)
-    pooling = sparse.csr_array((np.ones(len(component)), (component, np.arange(len(component)))))
+    pooling = scipy.sparse.csr_array((np.ones(len(component)), (component, np.arange(len(component)))))
     upper = np.triu_indices(pooling.shape[0], 1)
 
     def features(sample: Sample) -> np.ndarray:
@@ -39,13 +39,11 @@ def _connectivity(store: Cohorts) -> Callable[[Sample], np.ndarray]:
 
 
 def _band_power(store: Cohorts) -> Callable[[Sample], np.ndarray]:
-    from scipy.signal import welch
-
     rate = 1 / store.recordings.repetition_time.iloc[0]
 
     def features(sample: Sample) -> np.ndarray:
         length = min(sample.signal.shape[-1], round(2 * rate))
-        hertz, power = welch(sample.signal.astype(float), rate, nperseg=length)
+        hertz, power = scipy.signal.welch(sample.signal.astype(float), rate, nperseg=length)
         bands = [
             power[..., (low <= hertz) & (hertz < high)].sum(-1).mean(0) for low, high in pairwise(_BAND_EDGES)
         ]

@@ -24,7 +24,7 @@ _PROCESS_BYTES = 850 * 2**20
 # Bytes at a step's peak, for each value of the signal, each edge, and each value of a layer's tokens.
 _SIGNAL, _EDGE, _TOKEN, _TANGENT = 32, 60, 16, 24
 # For each unit and channel outside the layers, and for each cell and channel of an FST-Mamba block.
-_UNIT, _CELL = 100, 110
+_UNIT, _CELL = 100, 45
 # The GPU back ends keep a block's inner activations, which the CPU's computes again. Counted, not measured.
 _GPU_TOKEN = 80
 # The rest of the memory is left for the estimate's error and, on a CPU, for other programs.

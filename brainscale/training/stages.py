@@ -12,7 +12,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from brainscale import kernels, storage
+from brainscale import imports, kernels, storage
 from brainscale.config.job import Stage
 from brainscale.evaluation.corruption import tested_samples
 from brainscale.evaluation.splits import head_parts, partition
@@ -47,7 +47,8 @@ _PRETRAIN_VALIDATION_BATCHES = 16
 
 
 def run_stages(work: Work, max_steps: int | None, ranks: Ranks, monitor: Monitor) -> None:
-    backend = kernels.backend_name(ranks.device, work[0][0].job.model.state)
+    with imports.lasting():
+        backend = kernels.backend_name(ranks.device, work[0][0].job.model.state)
     log.info(f"The scan's back end is {backend}, on {ranks.device.type}")
     for run, stages in work:
         if ranks.rank == 0:

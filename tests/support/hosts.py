@@ -127,5 +127,7 @@ class Host:
             server.shutdown()
 
 
-def without_proxies():
-    return {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+def neutral_environment():
+    """Without this machine's proxies, or the loopback interface that a job in this process has chosen."""
+    ours = ("_proxy", "_socket_ifname")
+    return {name: value for name, value in os.environ.items() if not name.lower().endswith(ours)}

@@ -12,7 +12,7 @@ from pathlib import Path
 from brainscale.ray_runtime import NO_REPORTS
 from tests.support.cohorts import save_yaml, write
 from tests.support.commands import COMMAND, ROOT, Background
-from tests.support.hosts import Host, until, without_proxies
+from tests.support.hosts import Host, neutral_environment, until
 
 LOGIN = "10.77.0.1"
 
@@ -22,7 +22,7 @@ class Site(ExitStack):
 
     def __init__(self, folder):
         super().__init__()
-        self.folder, self.environment = folder, without_proxies() | {"PYTHONPATH": str(ROOT)}
+        self.folder, self.environment = folder, neutral_environment() | {"PYTHONPATH": str(ROOT)}
 
     def __enter__(self):
         try:
