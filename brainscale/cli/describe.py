@@ -12,8 +12,8 @@ from brainscale.errors import DamagedError, UserError
 from brainscale.inference.model_config import read_config
 from brainscale.report.summaries import counts, label_counts
 from brainscale.runs.checkpoint_folder import Block, CheckpointFolder, check_header
+from brainscale.runs.folders import fold_folders
 from brainscale.runs.metrics import read_metrics
-from brainscale.runs.run import fold_folders
 from brainscale.runs.setup import begun_stages
 from brainscale.shards import upkeep
 from brainscale.shards.plan import Plan

@@ -8,6 +8,7 @@ from statistics import median
 from brainscale import storage
 from brainscale.clusters.submission import Sighting, Submission
 from brainscale.runs.checkpoint_folder import CheckpointFolder
+from brainscale.runs.folders import fold_folders, possible_stages
 from brainscale.runs.metrics import read_metrics
 
 _RECENT_STEPS = 20
@@ -33,13 +34,8 @@ def describe_job(submission: Submission, sighting: Sighting) -> Iterator[str]:
 
 
 def _stages(output: str) -> Iterator[str]:
-    for fold in ["", *(f"{name}/" for name in storage.names(output) if name.startswith("fold-"))]:
-        yield f"{fold}pretrain"
-        yield from (
-            f"{fold}finetune/{name}"
-            for name in storage.names(storage.join(output, f"{fold}finetune"))
-            if "." not in name
-        )
+    for run in [output, *fold_folders(output)]:
+        yield from (storage.join(run, stage).removeprefix(f"{output}/") for stage in possible_stages(run))
 
 
 def describe_progress(output: str) -> Iterator[str]:

@@ -8,7 +8,7 @@ import numpy as np
 import scipy  # loads a submodule when it is first used
 
 from brainscale.evaluation.targets import Target
-from brainscale.features.components import components, positions_of
+from brainscale.features.components import components_of, summing_matrix
 from brainscale.shards.cohorts import Cohorts
 from brainscale.shards.sample import Sample
 
@@ -25,9 +25,7 @@ def _unit_means(sample: Sample) -> np.ndarray:
 
 
 def _connectivity(store: Cohorts) -> Callable[[Sample], np.ndarray]:
-    system = np.unique(store.units.system.to_numpy(str), return_inverse=True)[1]
-    component = components(positions_of(store.units), system, _MOST_COMPONENTS)
-    pooling = scipy.sparse.csr_array((np.ones(len(component)), (component, np.arange(len(component)))))
+    pooling = summing_matrix(components_of(store.units, _MOST_COMPONENTS))
     upper = np.triu_indices(pooling.shape[0], 1)
 
     def features(sample: Sample) -> np.ndarray:

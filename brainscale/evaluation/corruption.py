@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import scipy  # loads a submodule when it is first used
 
+from brainscale.features.components import summing_matrix
 from brainscale.shards.sample import Sample
 
 MOST_CORRUPTED_UNITS = 20_000
@@ -61,7 +61,7 @@ def tested_samples(indices: np.ndarray, units: int) -> np.ndarray:
 def profile_detector(clean: Iterable[Sample], component: np.ndarray) -> Callable[[Sample], np.ndarray]:
     """Scores each unit by how far its correlations with the components, its variance and its lag-1
     autocorrelation lie from their usual values, in standard deviations."""
-    pooling = scipy.sparse.csr_array((np.ones(len(component)), (component, np.arange(len(component)))))
+    pooling = summing_matrix(component)
 
     def features(sample: Sample) -> np.ndarray:
         series = np.concatenate(sample.signal, 1).astype(float)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import scipy  # loads a submodule when it is first used
 
 _DEFAULT_SYSTEMS = 7
 # Up to this many units (ICA time courses, channels) are components already.
@@ -62,6 +63,16 @@ def components(positions: np.ndarray, system: np.ndarray, count: int) -> np.ndar
     for index, first in enumerate(shares.cumsum() - shares):
         component[system == index] = first + spatial_clusters(positions[system == index], shares[index])
     return component
+
+
+def components_of(units: pd.DataFrame, count: int) -> np.ndarray:
+    system = np.unique(units.system.to_numpy(str), return_inverse=True)[1]
+    return components(positions_of(units), system, count)
+
+
+def summing_matrix(component: np.ndarray) -> "scipy.sparse.csr_array":
+    """Components × units: its product with a signal adds up each component's units."""
+    return scipy.sparse.csr_array((np.ones(len(component)), (component, np.arange(len(component)))))
 
 
 def anchor_distances(positions: np.ndarray, system: np.ndarray, count: int) -> np.ndarray:

@@ -11,7 +11,7 @@ from brainscale import storage
 from brainscale.errors import UserError
 from brainscale.recordings.tables import label_key
 
-_LONG_NAMES = {"sub": "subject", "ses": "session"}
+LONG_NAMES = {"sub": "subject", "ses": "session"}
 _PLACEHOLDER = r"\{(\w+)\}"
 
 
@@ -21,7 +21,12 @@ def entities(path: str) -> dict[str, str]:
     parts = [folder for folder in folders if folder.startswith(("sub-", "ses-"))]
     parts += name.split(".")[0].split("_")
     pairs = (re.fullmatch(r"([a-z][a-z0-9]*)-(.+)", part) for part in parts)
-    return {_LONG_NAMES.get(pair[1], pair[1]): pair[2] for pair in pairs if pair}
+    return {LONG_NAMES.get(pair[1], pair[1]): pair[2] for pair in pairs if pair}
+
+
+def stem(path: str) -> str:
+    """What `{stem}` stands for: the path without its extension."""
+    return re.sub(r"\.[^./]+(\.gz)?$", "", path)
 
 
 def suffix(path: str) -> str:
@@ -143,7 +148,7 @@ class Dataset:
 
     def companion(self, pattern: str, fields: dict[str, Any], key: str) -> str:
         """The one file that `pattern` names once a recording's columns fill its placeholders."""
-        fields = {"stem": re.sub(r"\.[^./]+(\.gz)?$", "", fields["path"])} | fields
+        fields = {"stem": stem(fields["path"])} | fields
         if unknown := [name for name in re.findall(_PLACEHOLDER, pattern) if name not in fields]:
             raise UserError(f"{key}: {{{unknown[0]}}} is not a column. The columns are {', '.join(fields)}.")
         quote = escape if has_magic(pattern) else str

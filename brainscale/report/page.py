@@ -18,8 +18,9 @@ from brainscale.inference.model_config import read_config
 from brainscale.recordings.tables import from_tsv
 from brainscale.report import maps, plots
 from brainscale.report.summaries import counts, label_counts
+from brainscale.runs.folders import fold_folders
 from brainscale.runs.metrics import read_metrics, read_resumes
-from brainscale.runs.run import PRETRAIN, fold_folders, is_finished
+from brainscale.runs.run import PRETRAIN, is_finished
 from brainscale.runs.setup import written_job
 from brainscale.shards.cohorts import Cohorts
 from brainscale.shards.store import open_store

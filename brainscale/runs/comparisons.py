@@ -9,7 +9,7 @@ from brainscale.evaluation.corruption import Corrupter, profile_detector, tested
 from brainscale.evaluation.covariates import design_matrix
 from brainscale.evaluation.predictions import at_level, prediction_table, unit_rows
 from brainscale.evaluation.targets import Target
-from brainscale.features.components import components, positions_of
+from brainscale.features.components import components_of
 from brainscale.runs.run import derived_seed
 from brainscale.shards.cohorts import Cohorts
 from brainscale.shards.sample import Sample
@@ -57,9 +57,8 @@ def baseline_predictions(
     if target.level != "unit":
         method, outputs = baseline(data, target, fit, parts["test"])
         return method, table_of(data, target, parts["test"], outputs)
-    system = np.unique(data.units.system.to_numpy(str), return_inverse=True)[1]
     clean = (data[index] for index in np.random.default_rng(job.seed).permutation(fit)[:_DETECTOR_SAMPLES])
-    detect = profile_detector(clean, components(positions_of(data.units), system, job.model.components))
+    detect = profile_detector(clean, components_of(data.units, job.model.components))
     indices = tested_samples(parts["test"], len(data.units))
     tested = (corrupted(job, name, data[index]) for index in indices)
     present, truth, distance = map(

@@ -22,11 +22,6 @@ def derived_seed(*keys: int | str) -> int:
     return int(storage.digest(keys)[:15], 16)
 
 
-def fold_folders(output: str) -> list[str]:
-    """The runs of `split.test: all`."""
-    return [storage.join(output, name) for name in storage.names(output) if name.startswith("fold-")]
-
-
 def stage_names(job: Job) -> list[str]:
     """Each is also the stage's folder within the run."""
     return [PRETRAIN] * (job.pretrain is not None) + [f"finetune/{name}" for name in job.finetune]

@@ -23,7 +23,8 @@ from brainscale.evaluation.targets import read_target
 from brainscale.inference.membership import seen_in_test
 from brainscale.inference.model_config import HEAD_FIELDS, check_modality, check_rates, require_config
 from brainscale.recordings.tables import from_tsv, to_tsv
-from brainscale.runs.run import Run, fold_folders, is_finished, recorded_settings, stage_names, stage_settings
+from brainscale.runs.folders import fold_folders, possible_stages
+from brainscale.runs.run import Run, is_finished, recorded_settings, stage_names, stage_settings
 from brainscale.shards.cohorts import Cohorts
 from brainscale.shards.store import Store, open_store
 
@@ -64,11 +65,7 @@ def recorded_job(output: str) -> dict[str, Any] | None:
 
 def begun_stages(output: str) -> dict[str, dict[str, Any]]:
     """Also the heads that the job no longer names."""
-    heads = [name for name in storage.names(storage.join(output, "finetune")) if "." not in name]
-    found = {
-        stage: recorded_settings(storage.join(output, stage))
-        for stage in ["pretrain", *(f"finetune/{name}" for name in heads)]
-    }
+    found = {stage: recorded_settings(storage.join(output, stage)) for stage in possible_stages(output)}
     return {stage: settings for stage, settings in found.items() if settings}
 
 

@@ -46,7 +46,7 @@ class Folder:
 
     def events_pattern(self, path: str) -> str | None:
         """For a recording whose events are not where BIDS's inheritance finds them."""
-        stem, own = re.sub(r"\.[^./]+(\.gz)?$", "", path), bids.entities(path)
+        stem, own = bids.stem(path), bids.entities(path)
         for ending in ("_events.tsv", "_events.csv", ".csv_bi"):
             if stem + ending in self.files:
                 return "{stem}" + ending
@@ -54,10 +54,9 @@ class Folder:
         raw = bids.Dataset(self.dataset.url(self._raw) if self._raw else self.dataset.root)
         if not nested or not (found := raw.inherited(nested[2], "events", "tsv")):
             return None
-        names = {"sub": "subject", "ses": "session"}
 
         def placeholder(entity: re.Match[str]) -> str:
-            name = names.get(entity[1], entity[1])
+            name = bids.LONG_NAMES.get(entity[1], entity[1])
             return f"{entity[1]}-{{{name}}}" if name in own else entity[0]
 
         return self._raw + re.sub(r"([a-z]+)-[^_/]+", placeholder, found[-1])

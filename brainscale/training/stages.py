@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor, nn
 
@@ -242,7 +241,6 @@ class Worker:
                 ]
             batches.append(self.ranks.concatenate(torch.cat(own))[: len(draw.indices)].double().cpu())
         if self.ranks.rank == 0:
-            table: pd.DataFrame
             if by_unit:
                 present, truth, chances = torch.cat(batches).numpy().swapaxes(0, 1)
                 table = comparisons.unit_table(self.data, target, indices, present > 0, truth, chances)
