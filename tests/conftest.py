@@ -9,12 +9,42 @@ import pytest
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # idle threads would spin on the other process's core
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    # On busy cores, gloo's collectives take 40% less time if a thread that wakes does not preempt its waker.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 import torch
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is first imported
+
+# These go first, so that no process starts one of them when the others have nearly finished.
+SLOWEST = (
+    "clusters/test_ray.py",
+    "clusters/test_slurm.py",
+    "cli/test_faults.py",
+    "cli/test_commands.py",
+    "test_examples.py",
+    "test_wheel.py",
+    "training/test_layouts.py",
+    "training/test_default_model.py",
+    "test_docs.py",
+    "shards/test_shipped_specs.py",
+    "shards/test_upkeep.py",
+    "clusters/test_kuberay.py",
+    "test_storage.py",
+)
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would start with the files that have the most tests
+
+
+def pytest_collection_modifyitems(items):
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        places = {Path(__file__).parent / name: place for place, name in enumerate(SLOWEST)}
+        items.sort(key=lambda item: places.get(item.path, len(places)))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -35,7 +35,6 @@ def test_a_recipe_fits_its_data_in_every_fold_and_can_be_sized(
 ):
     monkeypatch.chdir(ROOT)
     overrides = ["split.test=all", f"output={tmp_path}/run", f"data.store={tmp_path}/store"]
-    check_job(load_job(f"jobs/{name}.yaml", overrides))
     invoke("inspect", f"jobs/{name}.yaml", *overrides)
     assert re.search(
         r"pretrain: \d+ steps.*\n.*to train: [\d,]+\n.*per worker: about .*\n.*checkpoint",

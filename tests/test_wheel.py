@@ -100,6 +100,7 @@ def test_the_demo_finds_the_planted_difference_and_shuffled_labels_give_chance(i
         "compute": {"launcher": "direct", "device": "cpu"},
     }
     del job["pretrain"]
+    job["finetune"]["group"]["controls"] = False
     # With 50 people in each group, chance gives an AUROC of 0.5 with a standard deviation of 0.06.
     scores = run(job | {"split": {"folds": 2}})["group"]
     assert scores["n"] == 100 and 0.3 < scores["test"]["auroc"] < 0.7

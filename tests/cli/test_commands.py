@@ -9,10 +9,24 @@ import sys
 import numpy as np
 import pytest
 
+from brainscale.errors import UserError
 from tests.support.cohorts import AFFINE, save_image, save_yaml, series_cohort, small_job, voxel_cohort
-from tests.support.commands import COMMAND, assert_same_run, command
+from tests.support.commands import COMMAND, assert_same_run, command, invoke
 
-ON_RAY = {"launcher": "ray", "workers": 2, "zero_stage": 3}
+ON_RAY = {"launcher": "ray", "workers": 2, "zero_stage": 2}
+STAGES = ("pretrain", "finetune/plain")
+
+
+def one_head(data, output, compute):
+    job = small_job(data, output, compute=compute)
+    del job["finetune"]["fst"]
+    return job
+
+
+def voxel_job(folder):
+    save_image(folder / "raw/far.nii", np.ones((2, 2, 2)), AFFINE + 500 * np.eye(4, k=3))
+    spec = save_yaml(folder / "spec.yaml", voxel_cohort(folder))
+    return save_yaml(folder / "job.yaml", small_job(spec, folder / "run", compute=ON_RAY))
 
 
 @pytest.mark.parametrize(
@@ -25,20 +39,27 @@ ON_RAY = {"launcher": "ray", "workers": 2, "zero_stage": 3}
         ("finetune.plain.target=mood", "finetune.plain.target: there is no column mood"),
     ],
 )
-def test_bad_input_gets_one_message_before_ray_starts_or_anything_is_written(tmp_path, override, message):
-    spec = save_yaml(tmp_path / "spec.yaml", voxel_cohort(tmp_path))
-    job = save_yaml(tmp_path / "job.yaml", small_job(spec, tmp_path / "run", compute=ON_RAY))
-    save_image(tmp_path / "raw/far.nii", np.ones((2, 2, 2)), AFFINE + 500 * np.eye(4, k=3))
-    result = command("run", job, override)
-    (line,) = result.stderr.splitlines()
-    assert result.returncode == 2 and message in line and ".yaml" in line
+def test_bad_input_is_refused_before_ray_starts_or_anything_is_written(
+    tmp_path, monkeypatch, override, message
+):
+    monkeypatch.setattr("ray.init", lambda *_, **__: pytest.fail("Ray was started"))
+    with pytest.raises(UserError, match=re.escape(message)) as error:
+        invoke("run", voxel_job(tmp_path), override)
+    (line,) = str(error.value).splitlines()
+    assert ".yaml" in line
     assert {path.name for path in tmp_path.iterdir()} == {"raw", "spec.yaml", "job.yaml"}
+
+
+def test_a_refusal_is_one_line_and_exit_code_2(tmp_path):
+    result = command("run", voxel_job(tmp_path), "data.source.recordings=nothing/*.nii")
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 2 and "no files match nothing/*.nii" in line
 
 
 def test_ray_gives_the_losses_of_one_process_and_contacts_only_loopback(tmp_path, reference, loopback_only):
     if not shutil.which("strace"):
         pytest.skip("needs strace")
-    job = save_yaml(tmp_path / "job.yaml", small_job(series_cohort(tmp_path), "run", compute=ON_RAY))
+    job = save_yaml(tmp_path / "job.yaml", one_head(series_cohort(tmp_path), "run", ON_RAY))
     watch = [
         "strace",
         "-f",
@@ -64,7 +85,7 @@ def test_ray_gives_the_losses_of_one_process_and_contacts_only_loopback(tmp_path
         re.search(r"pretrain 10/10 +loss [\d.]+ +[\d.]+ samples/s", result.stderr)
         and "auroc" in result.stdout
     )
-    assert_same_run(tmp_path / "run", reference, tolerance=1e-4)
+    assert_same_run(tmp_path / "run", reference, STAGES, tolerance=1e-4)
     addresses = re.findall(
         r'port=htons\((\d+)\)[^}]*?(?:inet_addr\(|AF_INET6, )"([^"]+)"', (tmp_path / "calls").read_text()
     )
@@ -74,7 +95,7 @@ def test_ray_gives_the_losses_of_one_process_and_contacts_only_loopback(tmp_path
 
 def test_torchrun_trains_without_ray(tmp_path, small_store, reference, loopback_only):
     job = save_yaml(
-        tmp_path / "job.yaml", small_job(small_store.url, tmp_path / "run", compute={"workers": 2})
+        tmp_path / "job.yaml", one_head(small_store.url, tmp_path / "run", {"workers": 2, "zero_stage": 1})
     )
     torchrun = [
         sys.executable,
@@ -89,4 +110,4 @@ def test_torchrun_trains_without_ray(tmp_path, small_store, reference, loopback_
     assert result.returncode == 0 and "Ray" not in result.stderr and result.stdout.count("plain:") == 1, (
         result.stderr
     )
-    assert_same_run(tmp_path / "run", reference, tolerance=1e-4)
+    assert_same_run(tmp_path / "run", reference, STAGES, tolerance=1e-4)

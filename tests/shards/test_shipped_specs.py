@@ -34,11 +34,13 @@ def test_baselines_reach_the_public_data_sets_known_scores(
     store = shard(name, tmp_path)
     assert (len(store), len(store.units)) == shape
     target, scores = read_target("head", Finetune(target=column), store.samples, []), []
+    # The features are made once for all folds. Their reference point, a mean covariance, needs no labels.
+    baselines = Baselines(store, np.flatnonzero(store.samples.fold == store.samples.fold[0]))
     for fold in store.samples.fold.unique():
         test = (store.samples.fold == fold).to_numpy()
         fit = np.flatnonzero(~test)
         groups = store.samples["run" if name == "haxby" else "subject"].to_numpy()
-        best = Baselines(store, fit).predict(target, fit, np.flatnonzero(test), groups)[0]
+        best = baselines.predict(target, fit, np.flatnonzero(test), groups)[0]
         scores.append(score(target, target.values[test], best.outputs)[metric])
     assert np.mean(scores) >= known - 0.01
 

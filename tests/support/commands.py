@@ -1,16 +1,19 @@
 """Running jobs: in this process, on several gloo ranks, or through the real command."""
 
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
 import safetensors.numpy
+import torch.distributed as dist
 
 from brainscale import storage
 from brainscale.cli import app
@@ -22,37 +25,45 @@ from brainscale.pipeline import run_job
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "brainscale"]
-# The calls of `on_ranks`, on one rank.
-_RANK = """
-import json, sys, torch.distributed as dist
-from tests.support.commands import run
-store, rank, size, calls = json.loads(sys.argv[1])
-dist.init_process_group("gloo", store=dist.FileStore(store, size), rank=rank, world_size=size)
-for call in calls:
-    run(*call)
-    dist.barrier()
-"""
+# Ranks are forked from one process, so that torch and DeepSpeed are imported once for all tests.
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["brainscale.cli", "brainscale.pipeline", "brainscale.training.worker"])
 
 
 def run(job, only=None, max_steps=None):
     return run_job(validate(Job, job, "job"), only, max_steps)
 
 
+def _rank(environment, store, rank, size, calls):
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(ROOT)
+    dist.init_process_group("gloo", store=dist.FileStore(store, size), rank=rank, world_size=size)
+    for call in json.loads(calls):
+        run(*call)
+        dist.barrier()
+
+
 def on_ranks(size, calls):
     """Makes each call of `run` on `size` ranks, which start only once."""
+    environment = os.environ | {
+        "WORLD_SIZE": str(size),
+        "LOCAL_WORLD_SIZE": str(size),
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
     with tempfile.TemporaryDirectory() as folder:
-        environment = os.environ | {
-            "WORLD_SIZE": str(size),
-            "LOCAL_WORLD_SIZE": str(size),
-            "GLOO_SOCKET_IFNAME": "lo",
-        }
-        arguments = (json.dumps([f"{folder}/store", rank, size, calls]) for rank in range(size))
         ranks = [
-            subprocess.Popen([sys.executable, "-c", _RANK, each], env=environment, cwd=ROOT)
-            for each in arguments
+            _FORKS.Process(target=_rank, args=(environment, f"{folder}/store", rank, size, json.dumps(calls)))
+            for rank in range(size)
         ]
+        # DeepSpeed picks its device when it is imported.
+        with mock.patch.dict(os.environ, DS_ACCELERATOR="cpu"):
+            for rank in ranks:
+                rank.start()
         try:
-            assert [rank.wait(500) for rank in ranks] == [0] * size
+            for rank in ranks:
+                rank.join(500)
+                assert rank.exitcode == 0
         finally:
             for rank in ranks:
                 rank.kill()

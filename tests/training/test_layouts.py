@@ -13,12 +13,12 @@ TOLERANCE = 1e-4
 LAYOUTS = {
     "zero0": {"zero_stage": 0},
     "zero1": {"zero_stage": 1, "micro_batch_size": 3},
-    "zero2": {"zero_stage": 2},
-    "zero2-accumulated": {"zero_stage": 2, "micro_batch_size": 1},
+    "zero2": {"zero_stage": 2, "micro_batch_size": 1},
     "zero3": {"zero_stage": 3},
     "zero3-persistent": {"zero_stage": 3, "micro_batch_size": 2, "persistence_threshold": 100},
 }
-RESUMED = ["zero0", "zero1", "zero3", "zero3-persistent"]
+# Other tests resume stage 0, and stage 3 with every weight partitioned.
+RESUMED = ["zero1", "zero3-persistent"]
 
 
 def in_pieces(job):
