@@ -3,8 +3,12 @@
 import atexit
 import gc
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial, wraps
+from inspect import unwrap
+from typing import Any
 
 _claimed = False
 
@@ -13,9 +17,21 @@ def claim_process() -> None:
     """For the command and the workers. In a user's process, `lasting` leaves the garbage collector alone."""
     global _claimed
     if not _claimed:
-        # Triton reports a leak at exit unless its objects can be collected.
-        atexit.register(gc.unfreeze)
+        atexit.register(_before_exit)
     _claimed = True
+
+
+def _before_exit() -> None:
+    """Collecting everything takes most of a second, but Triton reports a leak unless that is done."""
+    if "triton" in sys.modules:
+        gc.unfreeze()
+    else:
+        gc.freeze()
+
+
+def has_no_threads() -> bool:
+    """Python cannot count OpenMP's threads, so the libraries that start them must not be loaded yet."""
+    return threading.active_count() == 1 and not {"torch", "sklearn"} & sys.modules.keys()
 
 
 @contextmanager
@@ -32,3 +48,49 @@ def lasting() -> Iterator[None]:
         if len(sys.modules) > modules:
             gc.freeze()
         gc.enable()
+
+
+def _until_compiler_loads(plain: Callable[..., Any], guarded: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(guarded)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        return (guarded if "torch._dynamo" in sys.modules else plain)(*arguments, **keywords)
+
+    return call
+
+
+def _spare_compiler() -> None:
+    """torch and DeepSpeed load torch's compiler, which takes as long as torch, only to say what it must skip.
+
+    Until something else has loaded it, nothing is being compiled, and their plain functions do the same.
+    """
+    import torch
+    from torch.optim import Adam, Optimizer
+
+    library: Any = torch
+    guard = library._disable_dynamo
+
+    def lazy_guard(function: Any = None, recursive: bool = True) -> Any:
+        if function is None:
+            return partial(lazy_guard, recursive=recursive)
+        return _until_compiler_loads(function, guard(function, recursive))
+
+    library._disable_dynamo = lazy_guard
+    for name in ("add_param_group", "zero_grad", "state_dict", "load_state_dict"):
+        setattr(Optimizer, name, lazy_guard(unwrap(getattr(Optimizer, name))))
+    # Its guard also switches gradients off.
+    library.optim.Adam.step = _until_compiler_loads(torch.no_grad()(unwrap(Adam.step)), Adam.step)
+
+
+@contextmanager
+def for_training() -> Iterator[None]:
+    """As `lasting`, around the first import of DeepSpeed. It leaves out what training does not use."""
+    with lasting():
+        if _claimed and not {"deepspeed", "mlflow"} & sys.modules.keys():
+            _spare_compiler()
+            # DeepSpeed's autotuner imports MLflow wherever that is installed.
+            sys.modules["mlflow"] = None  # type: ignore[assignment]
+            try:
+                import deepspeed  # noqa: F401
+            finally:
+                del sys.modules["mlflow"]
+        yield

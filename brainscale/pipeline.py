@@ -22,24 +22,52 @@ from brainscale.shards.store import Store
 from brainscale.shards.tasks import task_of
 from brainscale.shards.writer import finished
 from brainscale.storage import lease
+from brainscale.training.local_launcher import LocalLauncher
 
 log = logging.getLogger(__name__)
 
 
-def run_job(job: Job, only: str | None = None, max_steps: int | None = None) -> dict[str, results.Scores]:
-    """Runs both stages, or `only` pretrain or finetune. Returns the scores of the finished heads."""
+def run_job(
+    job: Job, only: str | None = None, max_steps: int | None = None, may_fork: bool = False
+) -> dict[str, results.Scores]:
+    """Runs both stages, or `only` pretrain or finetune. Returns the scores of the finished heads.
+
+    `may_fork` says that this process has started no thread, not even inside a library.
+    """
     job = job.with_absolute_locations()
     if only and not getattr(job, only):
         raise UserError(f"The job has no {only} section. Add one, or use `brainscale run`.")
-    if job.compute.launcher == "direct":
-        with imports.lasting():
-            from brainscale.training.direct_launcher import DirectLauncher
+    compute = job.compute
+    if compute.launcher == "direct":
+        return _run_directly(job, only, max_steps)
+    if compute.launcher == "auto" and compute.worker_range == (1, 1) and compute.parallel_runs == 1:
+        return _run_in_child(job, only, max_steps, may_fork)
+    return _run_on_ray(job, only, max_steps)
 
-        with closing(DirectLauncher(job.compute)) as launcher:
-            if launcher.ranks.rank == 0:
-                return _lead(job, only, None, lambda work: launcher.launch(work, max_steps))
-            launcher.launch([], max_steps)
-            return {}
+
+def _run_directly(job: Job, only: str | None, max_steps: int | None) -> dict[str, results.Scores]:
+    with imports.lasting():
+        from brainscale.training.direct_launcher import DirectLauncher
+
+    with closing(DirectLauncher(job.compute)) as launcher:
+        if launcher.ranks.rank == 0:
+            return _lead(job, only, None, lambda work: launcher.launch(work, max_steps))
+        launcher.launch([], max_steps)
+        return {}
+
+
+def _run_in_child(job: Job, only: str | None, max_steps: int | None, fork: bool) -> dict[str, results.Scores]:
+    """Ray starts only if there is something to shard."""
+    with closing(LocalLauncher(job.compute, fork)) as launcher, RayRuntime() as runtime:
+
+        def launch(work: Work) -> None:
+            runtime.close()
+            launcher.launch(work, max_steps, job.output)
+
+        return _lead(job, only, runtime, launch)
+
+
+def _run_on_ray(job: Job, only: str | None, max_steps: int | None) -> dict[str, results.Scores]:
     with RayRuntime() as runtime:
 
         def launch(work: Work) -> None:

@@ -26,10 +26,11 @@ def _run(
         from brainscale.config.job import load_job
 
         loaded = load_job(job, overrides or ())
+        may_fork = imports.has_no_threads()
         from brainscale.pipeline import run_job
 
     with explained(job):
-        conclude(loaded.output, run_job(loaded, only, max_steps), only is None)
+        conclude(loaded.output, run_job(loaded, only, max_steps, may_fork), only is None)
 
 
 @app.command()

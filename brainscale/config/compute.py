@@ -22,8 +22,9 @@ Device = Literal["auto", "cpu", "cuda"]
 class Compute(Section):
     """Where and how a job trains. Nothing here changes its result beyond rounding, except `precision`."""
 
-    launcher: Literal["ray", "direct"] = "ray"
-    """`ray` starts a private Ray on this machine's loopback. `direct` uses this process, or torchrun's."""
+    launcher: Literal["auto", "ray", "direct"] = "auto"
+    """`auto` runs one worker as a child process, and several under Ray. `ray` always starts a private Ray on
+    this machine's loopback. `direct` uses this process, or torchrun's, and restarts nothing."""
     workers: Workers = 1
     """A count, or a range such as `[2, 8]`, within which training goes on as nodes come and go. On GPUs, each
     worker has one."""
@@ -32,7 +33,7 @@ class Compute(Section):
     device: Device = "auto"
     """`cpu` communicates by gloo, and `cuda` by NCCL. `auto` takes GPUs if there are any."""
     threads: PositiveInt | None = None
-    """Per worker. Unset under Ray, the cores divided among the workers."""
+    """Per worker. Unset, the cores divided among the workers."""
     zero_stage: int = Field(default=2, ge=0, le=3)
     """What ZeRO partitions among the workers: nothing (0), the optimizer's state (1), the gradients too (2),
     or the parameters too (3)."""

@@ -51,7 +51,7 @@ class DirectLauncher:
     def launch(self, work: Work, max_steps: int | None) -> None:
         """Every rank calls this, and does the work that rank 0 passes."""
         if work := self._announce(work):
-            with imports.lasting():
+            with imports.for_training():
                 from brainscale.training.worker import run_stages
 
             with signals.interrupt_later() as stop_requested, Display() as display:

@@ -16,11 +16,12 @@ import ray
 
 from brainscale import imports, ray_runtime, signals, storage
 from brainscale.config.compute import Compute
-from brainscale.errors import BrainscaleError, UserError
+from brainscale.errors import UserError
 from brainscale.jobs.run import Work
 from brainscale.progress import console
 from brainscale.ray_runtime import capacity
 from brainscale.training.display import Display
+from brainscale.training.supervisor import Supervisor
 from brainscale.training.worker_group import RemoteMonitor, WorkerGroup
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ _placing = threading.Lock()
 def _train(work: Work, max_steps: int | None, directory: str, ranks: "Ranks", monitor: RemoteMonitor) -> None:
     if os.path.isdir(directory):  # a job names its own classes from there, and Ray Train starts elsewhere
         os.chdir(directory)
-    with imports.lasting():
+    with imports.for_training():
         from brainscale.training.worker import run_stages
 
     run_stages(work, max_steps, ranks, monitor)
@@ -93,9 +94,7 @@ class _NodeChanges:
         return bool(self.reason)
 
 
-class _Supervisor:
-    """Keeps one group of workers at its work. The run folder alone says where each start goes on from."""
-
+class _Supervisor(Supervisor):
     def __init__(
         self,
         compute: Compute,
@@ -104,34 +103,11 @@ class _Supervisor:
         stop_requested: Callable[[], bool],
         display: Display | None,
     ) -> None:
-        self._compute = compute
+        super().__init__(compute, stop_requested, display)
         self._needs = needs
         self._make_group = make_group
-        self._stop_requested = stop_requested
-        self._display = display
-        self._reached: dict[str, int] = {}  # each stage's furthest step
-
-    def run(self) -> None:
-        failures = 0
-        while not self._stop_requested():
-            before = dict(self._reached)
-            failure, change = self._attempt()
-            if self._stop_requested():
-                if failure:
-                    log.warning("The workers ended before they could checkpoint. The last checkpoint stands.")
-            elif failure:
-                # Only failures without progress count, so a long run can outlive any number of lost nodes.
-                failures = failures + 1 if self._reached == before else 1
-                if failures > self._compute.restarts:
-                    raise BrainscaleError(f"Training failed {failures} time(s) in a row. {failure}")
-                log.warning(f"A worker failed, and training restarts from its last checkpoint. {failure}")
-            elif change:
-                log.info(change)
-            else:
-                return
 
     def _attempt(self) -> tuple[str | None, str]:
-        """Why the workers failed, if they did, and the change of nodes that they stopped for, if any."""
         fewest, most = self._compute.worker_range
         with ExitStack() as turn:
             turn.enter_context(_placing)
@@ -153,11 +129,6 @@ class _Supervisor:
 
             failure = self._make_group(size).run(receive, lambda: self._stop_requested() or changes.seen())
             return failure, changes.reason
-
-    def _note_step(self, stage: str, steps: int, line: dict[str, Any]) -> None:
-        self._reached[stage] = max(self._reached.get(stage, 0), line["step"])
-        if self._display is not None:
-            self._display.show(stage, steps, line)
 
 
 def _in_background(function: Callable[[], None]) -> Future[None]:
