@@ -2,14 +2,17 @@
 
 import itertools
 import json
+import socket
 import subprocess
+import threading
 from pathlib import Path
 
 import pytest
 
 from brainscale import open_store, storage
 from brainscale.errors import UserError
-from brainscale.storage import s3
+from brainscale.storage import s3, survey
+from brainscale.storage.connections import Server
 from tests.support.cohorts import build, series_cohort, write
 from tests.support.minio import ACCESS_KEY, SECRET_KEY, Minio
 
@@ -59,6 +62,7 @@ def test_a_public_bucket_is_sharded_into_another_servers_over_tls(
         assert store.fingerprint == build(spec).fingerprint and open_store(url)[2].key == store.samples.key[2]
         assert (store.spec["store"], store.spec["source"]["root"]) == (url, root)
         assert SECRET_KEY not in json.dumps(store.manifest)
+        assert s3.client(url)[0].direct.read("own/store/manifest.json", 0, 1) == b"{"
         assert "authorization" in headers and "x-amz-trailer" not in headers
 
 
@@ -124,6 +128,37 @@ def test_renewed_credentials_are_taken_from_their_file(bucket, aws_files):
     assert storage.read(f"{url}/key", 1, 3) == b"23"
 
 
+def test_a_cohorts_requests_need_no_botocore_whatever_the_names(bucket, minio_server):
+    folder, name = f"{bucket}/a b+c", "é [1]~%20&=?#*.npy"
+    fs, through_botocore = storage.filesystem(folder)[0], []
+    fs.s3.meta.events.register("before-send.s3", lambda request, **_: through_botocore.append(request.url))
+    storage.write_immutable(url := f"{folder}/{name}", b"12345")
+    assert (storage.read(url), storage.read(url, 1, 3), storage.read(url, 5, 9)) == (b"12345", b"23", b"")
+    assert storage.file_checksum(url) == storage.checksum(b"12345")
+    for number in range(1000):  # a page holds this many
+        storage.write_immutable(f"{folder}/{number}", b"")
+    assert len(storage.names(folder)) == 1001 and storage.glob(bucket, "a*/é*") == [f"a b+c/{name}"]
+    with survey.surveying():
+        storage.names(folder)
+        listed = storage.stamp(url)
+    assert not through_botocore
+    assert listed == storage.stamp(url) and minio_server.client().ls(folder)[-1].endswith(name)
+
+
+def test_a_response_in_chunks_is_joined_and_a_closed_connection_is_replaced():
+    def serve():
+        for _ in range(2):
+            with listener.accept()[0] as link:
+                link.recv(1000)
+                link.sendall(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
+                link.sendall(b"2\r\nab\r\nA\r\n0123\r\n6789\r\n0\r\n\r\n")
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=serve, daemon=True).start()
+        server = Server(f"http://127.0.0.1:{listener.getsockname()[1]}", None, 60)
+        assert [server.request("GET", "/", {}) for _ in range(2)] == [(200, b"ab0123\r\n6789")] * 2
+
+
 def test_a_pattern_lists_only_the_folders_that_it_can_match(tmp_path, bucket, proxy, minio_server):
     for subject, folder in itertools.product(("100", "101", "200"), ("Results/rest", "Results/task", "T1w")):
         write(tmp_path / f"a [1]/{subject}/{folder}/run.nii", "")
@@ -141,7 +176,7 @@ def test_a_pattern_lists_only_the_folders_that_it_can_match(tmp_path, bucket, pr
         proxy.requests.clear()
         assert storage.glob(f"{bucket}/a [1]", pattern) == storage.glob(f"{tmp_path}/a [1]", pattern)
     lists = [path for _, path, _ in proxy.requests if "list-type" in path]
-    assert len(lists) == 4 and all("delimiter=%2F" in path for path in lists)
+    assert len(lists) == 3 and all("delimiter=%2F" in path for path in lists)
 
 
 def test_a_folder_that_another_machine_has_just_made_is_waited_for(tmp_path, monkeypatch):

@@ -99,7 +99,10 @@ class Resamples:
         names, group = np.unique(groups, return_inverse=True)
         count = int(np.clip(_MOST_WEIGHTS // most_rows, _FEWEST_RESAMPLES, _RESAMPLES))
         chances = np.full(len(names), 1 / len(names))
-        return cls(np.random.default_rng(seed).multinomial(len(names), chances, count), group)
+        rng, counts = np.random.default_rng(seed), np.empty((count, len(names)), np.int16)
+        for row in counts:  # all at once would take four times the memory
+            row[:] = rng.multinomial(len(names), chances)
+        return cls(counts, group)
 
     def scores(self, target: Target, truth: np.ndarray, outputs: np.ndarray) -> Metrics:
         pieces = np.array_split(

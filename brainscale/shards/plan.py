@@ -72,7 +72,7 @@ def plan_samples(
     spare = catalogue[_spare_columns(spec, participant_columns)]
     catalogue = catalogue.drop(columns=spare.columns)
 
-    def plan_one(row: dict[str, Any]) -> tuple[Entry, pd.DataFrame] | str:
+    def plan_one(row: dict[str, Any]) -> tuple[Entry, pd.DataFrame | None] | str:
         try:
             recording = describe(dataset, spec, row, units, known)
             spans, events, left_out = cut(
@@ -150,7 +150,7 @@ def _define_units(dataset: bids.Dataset, spec: Spec, catalogue: pd.DataFrame) ->
 
 def _known_headers(spec: Spec) -> Callable[[str], Header | None]:
     """Looks up what earlier sharding learnt. Some formats have to be read whole for their header."""
-    receipts = Receipts(storage.absolute(spec.store), "header")
+    receipts = Receipts(storage.absolute(spec.store)).of("header")
 
     def known(identity: str) -> Header | None:
         receipt = receipts.get(identity)
@@ -180,7 +180,7 @@ def _clear_of(table: pd.DataFrame, taken: list[str]) -> dict[str, str]:
 
 
 def _sample_table(
-    entries: list[Entry], events: list[pd.DataFrame], labels: pd.DataFrame, spare: list[str]
+    entries: list[Entry], events: list[pd.DataFrame | None], labels: pd.DataFrame, spare: list[str]
 ) -> pd.DataFrame:
     samples = pd.DataFrame(
         {
@@ -196,7 +196,13 @@ def _sample_table(
         names = [spellings.setdefault(name.casefold(), name) for name in table.columns]
         return table if names == list(table.columns) else table.set_axis(names, axis=1)
 
-    described = pd.concat(map(respelt, events), ignore_index=True)
+    described = pd.DataFrame(index=samples.index)
+    if any(table is not None for table in events):
+        tables = (
+            pd.DataFrame(index=range(len(entry.spans))) if table is None else respelt(table)
+            for entry, table in zip(entries, events, strict=True)
+        )
+        described = pd.concat(tables, ignore_index=True)
     described = typed(
         described.rename(columns=_clear_of(described, [*labels.columns, *spare, *SAMPLE_COLUMNS]))
     )

@@ -16,7 +16,7 @@ from brainscale.shards.fingerprints import KINDS
 from brainscale.shards.pins import exclusively, pin, write_pin
 from brainscale.shards.receipts import Files, Receipt, Receipts
 from brainscale.shards.store import FORMAT, FORMAT_VERSION, Store, version_url
-from brainscale.shards.tasks import header_receipt, task_of
+from brainscale.shards.tasks import receipts_of, task_of
 
 Manifest = dict[str, Any]
 
@@ -40,7 +40,7 @@ def publish(
     with exclusively(url) as held:
         if not all(map(Files(url).has, receipts)):
             return None
-        _gather(plan, receipts)
+        Receipts(url).gather(receipts_of(task_of(plan), zip(plan.entries, receipts, strict=True)))
         for name, data in tables.items():
             storage.write(storage.join(url, manifest["tables"][name]["path"]), data)
         # A version that is there already keeps what it says of itself.
@@ -118,16 +118,3 @@ def _manifest(plan: Plan, tables: dict[str, bytes]) -> Manifest:
         "unselected": plan.unselected,
         "spare_columns": plan.tables.spare,
     }
-
-
-def _gather(plan: Plan, receipts: list[Receipt]) -> None:
-    task, pairs = task_of(plan), list(zip(plan.entries, receipts, strict=True))
-    arrays = {
-        task.array_key(entry): {key: receipt[key] for key in ("path", "identity", "array", "fingerprints")}
-        for entry, receipt in pairs
-        if receipt["array"]
-    }
-    headers = {entry.recording.identity: header_receipt(entry) for entry in plan.entries}
-    Receipts(task.url(), "header").gather(headers)
-    Receipts(task.url(), "array").gather(arrays)
-    Receipts(task.url(), "tars").gather({task.tars_key(entry): receipt for entry, receipt in pairs})

@@ -1,31 +1,36 @@
 """What each recording's inputs gave, so that no work is done twice. Losing a receipt only costs work.
 
-A task leaves each receipt in a file of its own. Publishing gathers them into one file for each kind.
+A writer adds its receipts to a journal as they come. Publishing gathers them into one file for each kind.
 """
 
 import json
+import time
+import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, Literal
+from functools import cached_property
+from typing import Any, Literal, Self
 
 from brainscale import storage
-from brainscale.errors import DamagedError
-from brainscale.shards import arrays
+from brainscale.errors import BrainscaleError, DamagedError
+from brainscale.shards.arrays import stored_arrays
 
 _THREADS = 16
+# A journal's newest file is written again at most this often, until it is this large.
+_JOURNAL_SECONDS, _JOURNAL_BYTES = 1, 2**20
+_JOURNAL = "journal-"
 
 # Each has the recording's `path` and `identity`.
 Receipt = dict[str, Any]
 Kind = Literal["header", "array", "tars"]
+# By kind, and then by the digest of their inputs.
+ByKind = dict[Kind, dict[str, Receipt]]
+_KINDS: tuple[Kind, ...] = ("header", "array", "tars")
 
 
-def write_receipt(store_url: str, kind: Kind, key: str, receipt: Receipt) -> None:
-    storage.write_json(_loose_url(store_url, kind, key), receipt)
-
-
-def _loose_url(store_url: str, kind: Kind, key: str) -> str:
-    return storage.join(store_url, f"receipts/{kind}-{key}.json")
+def _encoded(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
 
 
 def _read(url: str) -> Any:
@@ -34,63 +39,115 @@ def _read(url: str) -> Any:
     return None
 
 
+class Journal:
+    """One writer's receipts, in few files. A kill loses those that came within a second of a write."""
+
+    def __init__(self, store_url: str) -> None:
+        self._store_url = store_url
+        self._written_at = -float("inf")
+        self._is_written = True
+        self._begin_file()
+
+    def _begin_file(self) -> None:
+        name = f"{_JOURNAL}{time.time_ns()}-{uuid.uuid4().hex[:8]}.json"
+        self._url = storage.join(self._store_url, "receipts", name)
+        self._receipts: ByKind = {kind: {} for kind in _KINDS}
+
+    def add(self, receipts: ByKind) -> None:
+        for kind, new in receipts.items():
+            self._receipts[kind] |= new
+        self._is_written = False
+        if time.monotonic() - self._written_at > _JOURNAL_SECONDS:
+            self._write()
+
+    def _write(self) -> None:
+        data = _encoded(self._receipts)
+        storage.write(self._url, data)
+        self._written_at, self._is_written = time.monotonic(), True
+        if len(data) > _JOURNAL_BYTES:
+            self._begin_file()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._is_written:
+            with suppress(BrainscaleError):  # which would hide the failure that ended the work
+                self._write()
+
+
 class Receipts:
-    """A store's receipts of one kind, by the digest of their inputs."""
+    """A store's receipts at this moment."""
 
-    def __init__(self, store_url: str, kind: Kind) -> None:
-        self._store_url, self._kind = store_url, kind
-        self._url = storage.join(store_url, f"receipts/{kind}.json")
-        # Listed first, because gathering writes the one file before it deletes the others.
-        names = storage.names(storage.join(store_url, "receipts"))
-        self._loose = {name[len(kind) + 1 : -len(".json")] for name in names if name.startswith(f"{kind}-")}
-        self._gathered: dict[str, Receipt] = _read(self._url) or {}
+    def __init__(self, store_url: str) -> None:
+        self._folder = storage.join(store_url, "receipts")
+        self._names = storage.names(self._folder)
+        self._journals = [name for name in self._names if name.startswith(_JOURNAL)]
 
-    def get(self, key: str) -> Receipt | None:
-        # A loose receipt is the newer one.
-        loose = _read(_loose_url(self._store_url, self._kind, key)) if key in self._loose else None
-        return loose or self._gathered.get(key)
-
-    def get_many(self, keys: list[str]) -> list[Receipt | None]:
-        loose = list(self._loose.intersection(keys))
+    @cached_property
+    def _journalled(self) -> list[ByKind]:
         with ThreadPoolExecutor(_THREADS) as pool:
-            found = self._gathered | dict(zip(loose, pool.map(self.get, loose), strict=True))
-        return [found.get(key) for key in keys]
+            return list(filter(None, pool.map(_read, map(self._url, self._journals))))
 
-    def gather(self, receipts: dict[str, Receipt]) -> None:
+    def _url(self, name: str) -> str:
+        return storage.join(self._folder, name)
+
+    def of(self, kind: Kind) -> dict[str, Receipt]:
+        # Read first, because gathering writes the one file before it deletes the journals.
+        journalled = self._journalled
+        found = _read(self._url(f"{kind}.json")) or {}
+        for receipts in journalled:
+            found |= receipts[kind]
+        return found
+
+    def gather(self, receipts: ByKind) -> None:
         """Adds these, and forgets those of the same recordings' earlier files. Needs the store's lease."""
-        current = {receipt["path"]: receipt["identity"] for receipt in receipts.values()}
-        others = {
-            key: receipt
-            for key, receipt in self._gathered.items()
-            if current.get(receipt["path"]) in (None, receipt["identity"])
+        current = {each["path"]: each["identity"] for each in receipts["header"].values()}
+        for kind in _KINDS:
+            others = {
+                key: receipt
+                for key, receipt in self.of(kind).items()
+                if current.get(receipt["path"]) in (None, receipt["identity"])
+            }
+            storage.write(self._url(f"{kind}.json"), _encoded(others | receipts[kind]))
+        self._remove(self._journals)
+
+    def retain(self, is_wanted: Callable[[Receipt], bool]) -> None:
+        """Keeps only the wanted receipts of arrays and tars, and their headers. Needs the lease too."""
+        kept: ByKind = {
+            kind: {key: receipt for key, receipt in self.of(kind).items() if is_wanted(receipt)}
+            for kind in _KINDS[1:]
         }
-        self._replace(others | receipts, self._loose & receipts.keys())
+        identities = {receipt["identity"] for receipts in kept.values() for receipt in receipts.values()}
+        kept["header"] = {key: receipt for key, receipt in self.of("header").items() if key in identities}
+        for kind, receipts in kept.items():
+            storage.write(self._url(f"{kind}.json"), _encoded(receipts))
+        # Format 1 has a file for each receipt, which nothing reads.
+        of_format_1 = [name for name in self._names if name.startswith(tuple(f"{kind}-" for kind in _KINDS))]
+        self._remove(self._journals + of_format_1)
 
-    def retain(self, is_wanted: Callable[[Receipt], bool]) -> list[Receipt]:
-        """Gathers the receipts that are wanted, and deletes the others. Needs the store's lease too."""
-        keys = list(self._gathered.keys() | self._loose)
-        found = zip(keys, self.get_many(keys), strict=True)
-        kept = {key: receipt for key, receipt in found if receipt and is_wanted(receipt)}
-        self._replace(kept, self._loose)
-        return list(kept.values())
-
-    def _replace(self, receipts: dict[str, Receipt], loose: set[str]) -> None:
-        if receipts != self._gathered:
-            storage.write(self._url, json.dumps(receipts, separators=(",", ":")).encode())
+    def _remove(self, names: list[str]) -> None:
         with ThreadPoolExecutor(_THREADS) as pool:
-            list(pool.map(storage.remove, (_loose_url(self._store_url, self._kind, key) for key in loose)))
+            list(pool.map(storage.remove, map(self._url, names)))
 
 
 class Files:
-    """The tars and arrays that a store has at this moment."""
+    """The tars and arrays that a store has when it is first asked."""
 
     def __init__(self, store_url: str) -> None:
-        self._tars = {f"shards/{name}" for name in storage.names(storage.join(store_url, "shards"))}
-        self._has_array_file = storage.lookup(storage.join(store_url, "recordings.zarr"))
+        self._store_url = store_url
+
+    @cached_property
+    def _tars(self) -> set[str]:
+        return {f"shards/{name}" for name in storage.names(storage.join(self._store_url, "shards"))}
+
+    @cached_property
+    def arrays(self) -> set[str]:
+        return stored_arrays(self._store_url)
 
     def has(self, receipt: Receipt) -> bool:
         """Whether all that a receipt names is there."""
         array = receipt.get("array")
-        if array and not arrays.is_present(array, self._has_array_file):
+        if array and array not in self.arrays:
             return False
         return all(place["shard"] in self._tars for place in receipt.get("samples", ()))

@@ -159,9 +159,10 @@ def _why_none(settings: Windows, recording: Recording, spans: list[Span], listed
 
 def cut(
     settings: Windows, recording: Recording, events: pd.DataFrame | None, notes: Notes | None = None
-) -> tuple[list[Span], pd.DataFrame, int]:
-    """The samples, a row of columns for each, and the number that were left out for lack of room."""
+) -> tuple[list[Span], pd.DataFrame | None, int]:
+    """The samples, a row for each if there are events, and the number that were left out for lack of room."""
     cutter = _Cutter(settings, recording)
+    rows: pd.DataFrame | None
     if settings.at == "events" and events is not None:
         events = events.sort_values("onset", kind="stable")
         found = [
@@ -172,17 +173,14 @@ def cut(
     else:
         spans = cutter.on_grid()
         listed = len(spans)
-        rows = (
-            pd.DataFrame(index=range(listed))
-            if events is None or not spans
-            else _interval_labels(cutter, spans, events)
-        )
+        rows = None if events is None or not spans else _interval_labels(cutter, spans, events)
     chosen = np.flatnonzero(cutter.unspoilt(spans))
     if not len(chosen):
         raise UserError(
             f"{recording.files.url} gives no sample: {_why_none(settings, recording, spans, listed)}"
         )
-    if notes and events is not None and settings.at == "grid" and _all_background(settings, events, rows):
+
+    if notes and settings.at == "grid" and rows is not None and _all_background(settings, events, rows):
         notes.add(
             f"have events, but none covers most of a sample, so all are labelled {settings.background} "
             "(windows.at=events starts a sample at each)",
@@ -191,4 +189,4 @@ def cut(
     left_out = listed - len(chosen)
     if settings.max_per_recording and len(chosen) > settings.max_per_recording:
         chosen = chosen[np.linspace(0, len(chosen) - 1, settings.max_per_recording).round().astype(int)]
-    return [spans[index] for index in chosen], rows.iloc[chosen], left_out
+    return [spans[index] for index in chosen], None if rows is None else rows.iloc[chosen], left_out

@@ -1,13 +1,13 @@
 """The work on one recording: clean it into Zarr, then cut its samples into WebDataset tars.
 
-Arrays and tars are named by content. A receipt, named by the inputs and written last, says what they gave.
+Arrays and tars are named by content. A receipt, named by the inputs, says what they gave.
 """
 
 import io
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -19,15 +19,16 @@ from brainscale.errors import DamagedError, UserError
 from brainscale.recordings import formats
 from brainscale.recordings.formats.common import AXES, Units
 from brainscale.recordings.recording import Recording
-from brainscale.shards.arrays import FILES_PER_ARRAY, array_name, read_array, write_array
+from brainscale.shards.arrays import array_name, read_array, write_array
 from brainscale.shards.entries import Entry, Plan
 from brainscale.shards.fingerprints import of_values
-from brainscale.shards.receipts import Receipt, write_receipt
+from brainscale.shards.receipts import ByKind, Receipt
 from brainscale.shards.sample import END_OF_ARCHIVE, SAMPLE_OVERHEAD, Sample, encode
 
 _TAR_BYTES = 2**28
 # Above this, one graph per recording is the default, because each takes units² operations.
 _MANY_UNITS = 20_000
+_WHOLE_BRAIN_VOXELS = 2**18
 # A task's libraries, and its copies of a recording: as read (twice for float64), cleaned, and for the graph.
 _BASE_BYTES, _BYTES_PER_VALUE = 2**28, 24
 
@@ -84,14 +85,23 @@ class Task:
 
     def expected_files(self, entry: Entry) -> int:
         tars = min(len(entry.spans), math.ceil(self.expected_bytes(entry)[1] / _TAR_BYTES))
-        return tars + FILES_PER_ARRAY * self.spec.zarr
+        return tars + self.spec.zarr
+
+    def _values_read(self, entry: Entry) -> int:
+        # Volumes are averaged into parcels as they are read, but surfaces are held whole.
+        width = len(self.units.lookup.get("sites", self.units.table))
+        return width * max(entry.recording.header.time_points, entry.recording.time_points)
+
+    def values(self, entry: Entry) -> int:
+        """A rough measure of the work: the values that are read, correlated and written."""
+        recording, units = entry.recording, len(self.units.table)
+        if recording.family == "volumes":  # whose grid may be far larger than the units
+            return _WHOLE_BRAIN_VOXELS * recording.header.time_points
+        return self._values_read(entry) + units**2 + self.expected_bytes(entry)[1] // 2
 
     def memory(self, entry: Entry) -> int:
-        recording, lookup = entry.recording, self.units.lookup
-        # Volumes are averaged into parcels as they are read, but surfaces are held whole.
-        width = len(lookup.get("sites", self.units.table))
-        values = width * max(recording.header.time_points, recording.time_points)
-        return _BASE_BYTES + _BYTES_PER_VALUE * values + 2 * min(_TAR_BYTES, self.expected_bytes(entry)[1])
+        tars = 2 * min(_TAR_BYTES, self.expected_bytes(entry)[1])
+        return _BASE_BYTES + _BYTES_PER_VALUE * self._values_read(entry) + tars
 
 
 def task_of(plan: Plan) -> Task:
@@ -110,6 +120,14 @@ class Earlier:
     array: Receipt | None = None
     # The `signal` that it had in the newest version, and the `samples` cut from that as they would be now.
     published: Receipt | None = None
+    # The array that it had in the newest version, if that is still there.
+    published_array: str | None = None
+
+
+def shard_recordings(
+    task: Task, batch: list[tuple[Entry, Earlier]], device: str | None = None
+) -> list[Receipt | str]:
+    return [shard_recording(task, entry, earlier, device) for entry, earlier in batch]
 
 
 def shard_recording(task: Task, entry: Entry, earlier: Earlier, device: str | None = None) -> Receipt | str:
@@ -120,8 +138,9 @@ def shard_recording(task: Task, entry: Entry, earlier: Earlier, device: str | No
         return str(error)
     if receipt["array"] is None and task.spec.zarr:
         receipt = receipt | {"array": receipt["fingerprints"]["signal"]}
-        write_array(task.spec.store, receipt["array"], signal)
-        write_receipt(task.spec.store, "array", task.array_key(entry), receipt)
+        # An array that has a receipt and could not be read is damaged.
+        if earlier.array or receipt["array"] != earlier.published_array:
+            write_array(task.spec.store, receipt["array"], signal)
     if earlier.published and earlier.published["signal"] == receipt["fingerprints"]["signal"]:
         places = earlier.published["samples"]  # its files were only touched, copied or moved
     else:
@@ -132,14 +151,21 @@ def shard_recording(task: Task, entry: Entry, earlier: Earlier, device: str | No
     receipt = receipt | {"missing_units": int((~signal.any(1)).sum()), "samples": places}
     if not task.spec.zarr:
         receipt["array"] = None
-    write_receipt(task.spec.store, "header", entry.recording.identity, header_receipt(entry))
-    write_receipt(task.spec.store, "tars", task.tars_key(entry), receipt)
     return receipt
 
 
-def header_receipt(entry: Entry) -> Receipt:
-    recording = entry.recording
-    return {"path": recording.path, "identity": recording.identity, "header": asdict(recording.header)}
+def receipts_of(task: Task, results: Iterable[tuple[Entry, Receipt]]) -> ByKind:
+    """All that a store keeps of what `shard_recording` returned."""
+    found: ByKind = {"header": {}, "array": {}, "tars": {}}
+    for entry, receipt in results:
+        recording = entry.recording
+        about = {"path": recording.path, "identity": recording.identity}
+        found["header"][recording.identity] = about | {"header": vars(recording.header)}
+        if receipt["array"]:
+            array = {key: receipt[key] for key in ("array", "fingerprints")}
+            found["array"][task.array_key(entry)] = about | array
+        found["tars"][task.tars_key(entry)] = receipt
+    return found
 
 
 def _cleaned(task: Task, entry: Entry, receipt: Receipt | None) -> tuple[np.ndarray, Receipt]:
@@ -160,9 +186,10 @@ def _cleaned(task: Task, entry: Entry, receipt: Receipt | None) -> tuple[np.ndar
 def read_with_fingerprints(task: Task, recording: Recording) -> tuple[np.ndarray, dict[str, str]]:
     """The cleaned signal, and the recording's fingerprints by kind."""
     found: dict[str, str] = {}
-    signal = recording.read(task.spec, task.units, lambda series: found.update(values=of_values(series)))
-    with formats.blamed_on(recording.files.url):
-        data = storage.file_checksum(_data_file(recording))
+    with storage.reading_once():
+        signal = recording.read(task.spec, task.units, lambda series: found.update(values=of_values(series)))
+        with formats.blamed_on(recording.files.url):
+            data = storage.file_checksum(_data_file(recording))
     found["file"] = storage.digest([data, task.spec.source.variable])
     found["signal"] = array_name(signal)
     return signal, found
@@ -218,5 +245,5 @@ def _write_tars(store_url: str, parts: Iterator[bytes]) -> list[dict[str, Any]]:
             return places
         tar.write(END_OF_ARCHIVE)
         shard = f"shards/{storage.checksum(tar.getvalue())}.tar"
-        storage.write(storage.join(store_url, shard), tar.getvalue())
+        storage.write_immutable(storage.join(store_url, shard), tar.getvalue())
         places += [{"shard": shard, **place} for place in inside]

@@ -1,5 +1,6 @@
 """Checking a store, and deleting what only its old versions use."""
 
+from collections import Counter
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
@@ -7,8 +8,9 @@ from dataclasses import dataclass
 
 from brainscale import storage
 from brainscale.errors import DamagedError, UserError
+from brainscale.shards.arrays import array_paths
 from brainscale.shards.pins import exclusively, pinned, unpin
-from brainscale.shards.receipts import Files, Receipt, Receipts
+from brainscale.shards.receipts import Files, Receipts
 from brainscale.shards.store import Store, open_store, read_manifest, version_url
 from brainscale.storage import lease
 
@@ -17,14 +19,22 @@ _REMOVALS_PER_CHECK = 64
 
 
 def contents(store: Store) -> set[str]:
-    """The tables, tars and array folders of one version."""
+    """The tables and tars of one version, and the places where its arrays may lie."""
     store = store.with_labels()
-    arrays = {f"recordings.zarr/{name}" for name in store.recordings["array"].dropna()}
+    arrays = {path for name in store.recordings["array"].dropna() for path in array_paths(name)}
     return {entry["path"] for entry in store.manifest["tables"].values()} | set(store.samples.shard) | arrays
 
 
+def _sizes(url: str) -> Counter[str]:
+    """The bytes of each of a store's files, where an array's folder counts as one."""
+    sizes: Counter[str] = Counter()
+    for path, size in storage.sizes(url).items():
+        sizes["/".join(path.split("/")[:2])] += size
+    return sizes
+
+
 def bytes_of(url: str, parts: Collection[str]) -> int:
-    return sum(size for path, size in storage.sizes(url).items() if "/".join(path.split("/")[:2]) in parts)
+    return sum(size for path, size in _sizes(url).items() if path in parts)
 
 
 def versions(url: str) -> list[str]:
@@ -72,14 +82,16 @@ def prune(url: str, keep: Collection[str] = (), drop: Collection[str] = (), dry_
         old = [fingerprint for fingerprint in reasons if fingerprint not in kept]
         doomed = set().union(*(contents(open_store(url, fingerprint)) for fingerprint in old))
         doomed -= contents(newest).union(*(contents(open_store(url, fingerprint)) for fingerprint in kept))
-        freed = bytes_of(url, doomed)
+        sizes = _sizes(url)
+        doomed &= sizes.keys()
+        freed = sum(sizes[path] for path in doomed)
         if held:
             # Tables go after the versions, so an interrupted prune can still read what is left to delete.
             tables = {path for path in doomed if path.startswith("tables/")}
             for paths in (doomed - tables, {f"versions/{fingerprint}.json" for fingerprint in old}, tables):
                 _remove(url, sorted(paths), held)
             unpin(url, old)
-            _forget_receipts(url)
+            Receipts(url).retain(Files(url).has)
     return Pruned(old, freed, kept)
 
 
@@ -120,22 +132,10 @@ def _versions_named(name: str, url: str, known: list[str]) -> list[str]:
 
 def _remove(url: str, paths: list[str], held: lease.Lease) -> None:
     def remove(path: str) -> None:
-        is_array = path.startswith("recordings.zarr/")
-        (storage.remove_folder if is_array else storage.remove)(storage.join(url, path))
+        is_folder = path.startswith("recordings.zarr/")
+        (storage.remove_folder if is_folder else storage.remove)(storage.join(url, path))
 
     with ThreadPoolExecutor(_THREADS) as pool:
         for start in range(0, len(paths), _REMOVALS_PER_CHECK):
             held.check()
             list(pool.map(remove, paths[start : start + _REMOVALS_PER_CHECK]))
-
-
-def _forget_receipts(url: str) -> None:
-    """Those of deleted files, and those of earlier releases, which name no identity."""
-    files = Files(url)
-
-    def is_of_use(receipt: Receipt) -> bool:
-        return "identity" in receipt and files.has(receipt)
-
-    kept = Receipts(url, "array").retain(is_of_use) + Receipts(url, "tars").retain(is_of_use)
-    identities = {receipt["identity"] for receipt in kept}
-    Receipts(url, "header").retain(lambda receipt: receipt.get("identity") in identities)

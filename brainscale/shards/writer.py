@@ -1,30 +1,25 @@
 """Carries out a plan: shards the recordings that are not done yet, then publishes the version."""
 
 import logging
-from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
 from brainscale import storage
 from brainscale.errors import BrainscaleError, DamagedError, StorageError, UserError
 from brainscale.progress import ProgressBar
 from brainscale.ray_runtime import RayRuntime
 from brainscale.shards import saved_plan
+from brainscale.shards.dispatch import Results, shard_on_ray
 from brainscale.shards.entries import Entry, Plan
 from brainscale.shards.fingerprints import signal_names
 from brainscale.shards.publishing import publish, sample_settings
-from brainscale.shards.receipts import Files, Receipt, Receipts
+from brainscale.shards.receipts import Files, Journal, Receipt, Receipts
 from brainscale.shards.store import Store, open_store, read_manifest
-from brainscale.shards.tasks import Earlier, Task, shard_recording, task_of
+from brainscale.shards.tasks import Earlier, Task, receipts_of, shard_recording, task_of
 
 log = logging.getLogger(__name__)
 
-# A task uses the GPU only for its graph.
-_GPU_SHARE = 0.25
 # A prune can delete files that an old version shares with the one being written.
 _ATTEMPTS = 5
-
-Results = Iterator[tuple[Entry, Receipt | str]]
 
 
 def write_store(plan: Plan, runtime: RayRuntime | None, pinned_by: str | None = None) -> Store:
@@ -94,32 +89,33 @@ def _check_destination(url: str) -> None:
 
 def finished(task: Task, entries: list[Entry]) -> dict[str, Receipt]:
     """The receipts of the recordings whose array and tars are there already, by path."""
-    receipts = Receipts(task.url(), "tars").get_many([task.tars_key(entry) for entry in entries])
-    files = Files(task.url())
+    known, files = Receipts(task.url()).of("tars"), Files(task.url())
+    receipts = (known.get(task.tars_key(entry)) for entry in entries)
     return {receipt["path"]: receipt for receipt in receipts if receipt and files.has(receipt)}
 
 
 def _earlier(task: Task, entries: list[Entry]) -> dict[str, Earlier]:
-    arrays = Receipts(task.url(), "array").get_many([task.array_key(entry) for entry in entries])
-    published = _published(task, entries)
-    return {
-        entry.recording.path: Earlier(array, published.get(entry.recording.path))
-        for entry, array in zip(entries, arrays, strict=True)
-    }
-
-
-def _published(task: Task, entries: list[Entry]) -> dict[str, Receipt]:
-    """The newest version's samples of each recording, where they were cut as they would be now."""
-    try:
+    receipts, files = Receipts(task.url()).of("array"), Files(task.url())
+    samples, arrays = {}, {}
+    with suppress(UserError, DamagedError):
         store = open_store(task.url()).with_labels()
-        signals = signal_names(store)
-    except (UserError, DamagedError):
-        return {}
+        samples = _published(task, entries, store, files)
+        named = zip(store.recordings.path, store.recordings["array"], strict=True)
+        arrays = {path: name for path, name in named if name in files.arrays}
+    found = {}
+    for entry in entries:
+        path = entry.recording.path
+        found[path] = Earlier(receipts.get(task.array_key(entry)), samples.get(path), arrays.get(path))
+    return found
+
+
+def _published(task: Task, entries: list[Entry], store: Store, files: Files) -> dict[str, Receipt]:
+    """The newest version's samples of each recording, where they were cut as they would be now."""
     theirs, ours = sample_settings(store.spec), sample_settings(task.spec.model_dump(mode="json"))
     if any(theirs[section] != ours[section] for section in ("windows", "graph")):
         return {}
     recordings = {path: index for index, path in enumerate(store.recordings.path)}
-    rows, files = store.samples.groupby("recording").indices, Files(store.url)
+    rows, signals = store.samples.groupby("recording").indices, signal_names(store)
     seconds = store.recordings.repetition_time.fillna(0).tolist()
     spans = store.samples[["start", "length"]].to_numpy()
     places = store.samples[["shard", "offset", "size", "checksum"]].to_dict("records")
@@ -141,53 +137,14 @@ def _shard(
     if not entries:
         return
     storage.check_writable(task.url())
-    if task.spec.zarr:
-        storage.write_json(task.url("recordings.zarr/zarr.json"), {"zarr_format": 3, "node_type": "group"})
     if runtime:
         runtime.start()
-        results = _on_ray(task, entries, earlier)
+        results = shard_on_ray(task, entries, earlier)
     else:
         results = ((each, shard_recording(task, each, earlier[each.recording.path])) for each in entries)
-    with ProgressBar("shard", len(entries)) as bar:
-        for done, result in enumerate(results, 1):
-            yield result
+    with ProgressBar("shard", len(entries)) as bar, Journal(task.url()) as journal:
+        for done, (entry, result) in enumerate(results, 1):
+            if not isinstance(result, str):
+                journal.add(receipts_of(task, [(entry, result)]))
+            yield entry, result
             bar.show(done)
-
-
-def _on_ray(task: Task, entries: list[Entry], earlier: dict[str, Earlier]) -> Results:
-    import ray
-
-    from brainscale.ray_runtime import capacity, cluster
-
-    may_use_gpus = attached.gpus if (attached := cluster()) else True
-    needs = {"CPU": 1.0}
-    is_for_gpus = task.is_large and task.spec.graph.search == "exact"
-    if is_for_gpus and may_use_gpus and capacity.room(needs | {"GPU": _GPU_SHARE}):
-        needs["GPU"] = _GPU_SHARE
-    # A worker holds its GPU memory until it ends. Ray sees to that only for GPUs that `remote` itself names.
-    remote: Any = ray.remote(max_calls=1 if "GPU" in needs else 0)(shard_recording)
-    shared, device = ray.put(task), "cuda" if "GPU" in needs else None
-    waiting, running = entries[::-1], dict[Any, Entry]()
-    while waiting or running:
-        # Looked up each time, because a cluster's nodes come and go.
-        if not (nodes := [node for node in capacity.nodes().values() if capacity.room(needs, [node])]):
-            capacity.wait_for_room(needs, 1, 1)
-            continue
-        while waiting and len(running) < 4 * capacity.room(needs, nodes):
-            entry = waiting.pop()
-            # Told the memory, Ray queues large recordings instead of running out.
-            memory = min(task.memory(entry), int(max(node["memory"] for node in nodes)))
-            options = remote.options(
-                memory=memory, num_gpus=needs.get("GPU", 0), scheduling_strategy="SPREAD"
-            )
-            running[options.remote(shared, entry, earlier[entry.recording.path], device)] = entry
-        if not (ready := ray.wait(list(running), timeout=10)[0]):
-            continue
-        entry = running.pop(done := ready[0])
-        try:
-            result = ray.get(done)
-        except (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError):
-            result = f"{entry.recording.files.url} crashed its worker each time. It may need more memory."
-        except ray.exceptions.RayTaskError as error:
-            raise error.cause from error
-        yield entry, result

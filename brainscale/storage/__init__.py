@@ -1,8 +1,8 @@
 """The one fsspec layer. Every location is a path or a URL, and every write is whole or absent."""
 
 import errno
-import glob as patterns
 import io
+import itertools
 import json
 import os
 import posixpath
@@ -13,6 +13,8 @@ import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from glob import escape, has_magic
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -21,13 +23,15 @@ import xxhash
 from fsspec.implementations.local import LocalFileSystem
 
 from brainscale.errors import BrainscaleError, DamagedError, StorageError, UserError
-from brainscale.storage import local, s3, survey
+from brainscale.storage import local, patterns, s3, survey
 
 _BLOCK_BYTES = 2**24
+_LARGEST_DIRECT_WRITE = 2**23
 _THREADS = 16
 _LOCAL = LocalFileSystem()
 # Object stores whose ETag changes with every write.
 _WITH_ETAGS = (*s3.SCHEMES, "gs://", "gcs://", "az://", "abfs://", "abfss://")
+_kept_files: ContextVar[dict[str, bytes] | None] = ContextVar("kept_files", default=None)
 
 
 def absolute(location: str) -> str:
@@ -101,14 +105,27 @@ def _access(url: str, verb: str, surveyed: bool = True) -> Iterator[tuple[fsspec
 
 
 def read(url: str, start: int | None = None, end: int | None = None) -> bytes:
+    kept = _kept_files.get()
+    if kept and url in kept:
+        return kept[url][start:end]
     with _access(url, "read") as (fs, path):
-        if (
-            end
-            and url.startswith(s3.SCHEMES)
-            and (quick := s3.client(url)[0].quick_range(path, start or 0, end))
-        ):
-            return quick
-        return fs.cat_file(path, start=start, end=end)
+        data = s3.client(url)[0].direct.read(path, start, end) if url.startswith(s3.SCHEMES) else None
+        if data is None:
+            data = fs.cat_file(path, start=start, end=end)
+    is_whole = not start and (end is None or len(data) < end)
+    if kept is not None and is_whole and len(data) < _BLOCK_BYTES:
+        kept[url] = data
+    return data
+
+
+@contextmanager
+def reading_once() -> Iterator[None]:
+    """Within it, this thread fetches a small file only once."""
+    token = _kept_files.set({})
+    try:
+        yield
+    finally:
+        _kept_files.reset(token)
 
 
 def read_input(url: str) -> bytes:
@@ -163,6 +180,11 @@ def open_stream(url: str, block_size: int) -> IO[bytes]:
 def file_checksum(url: str) -> str:
     """Holds one block of the file at a time."""
     state = xxhash.xxh3_128()
+    if url.startswith(s3.SCHEMES):  # where a stream would first ask for the size
+        for start in itertools.count(0, _BLOCK_BYTES):
+            state.update(block := read(url, start, start + _BLOCK_BYTES))
+            if len(block) < _BLOCK_BYTES:
+                return state.hexdigest()
     with open_stream(url, _BLOCK_BYTES) as file:
         while block := file.read(_BLOCK_BYTES):
             state.update(block)
@@ -202,6 +224,15 @@ def write(url: str, data: bytes | bytearray, *, exclusive: bool = False) -> str 
                 raise FileExistsError(url) from error
             raise
         return response.get("VersionId") if response and url.startswith(s3.SCHEMES) else None
+
+
+def write_immutable(url: str, data: bytes) -> None:
+    """For a file that is named by its content, so that a late or repeated write does no harm."""
+    if url.startswith(s3.SCHEMES) and len(data) <= _LARGEST_DIRECT_WRITE:
+        with _access(url, "write") as (_, path):
+            if s3.client(url)[0].direct.write(path, data):
+                return
+    write(url, data)
 
 
 @contextmanager
@@ -304,8 +335,8 @@ def _survey_file(url: str) -> None:
 def is_unchanged(answers: survey.Answers) -> bool:
     """Whether storage would give a survey the same answers now."""
     questions: dict[str, Callable[[str], Any]] = {
-        "glob": lambda question: glob(*question.split("\0")),
         "names": names,
+        "glob": lambda question: glob(*question.split("\0")),
         "stamp": _surveyed_stamp,
     }
     with survey.surveying(), ThreadPoolExecutor(_THREADS) as pool:
@@ -324,18 +355,22 @@ def names(folder: str) -> list[str]:
 
 
 def _names(folder: str) -> list[str]:
+    found = []
+    current = survey.current(folder)
     with suppress(FileNotFoundError), _access(folder, "list") as (fs, path):
         if isinstance(fs, LocalFileSystem):
-            return sorted(os.listdir(path)) if not os.path.isfile(path) else []
-        entries = {
-            entry["name"].rstrip("/").rsplit("/", 1)[-1]: entry
-            for entry in fs.ls(path, detail=True)
-            if entry["name"].rstrip("/") != path.rstrip("/")
-        }
-        if current := survey.current(folder):  # only on S3
-            current.listed |= {join(folder, name): _tagged(entry) for name, entry in entries.items()}
-        return sorted(entries)
-    return []
+            found = sorted(os.listdir(path)) if not os.path.isfile(path) else []
+        elif folder.startswith(s3.SCHEMES):
+            entries = s3.client(folder)[0].listing(path)
+            found = sorted(entries)
+            if current:
+                current.listed.update({join(folder, name): _tagged(each) for name, each in entries.items()})
+        else:
+            inside = {name.rstrip("/") for name in fs.ls(path, detail=False)} - {path.rstrip("/")}
+            found = sorted({name.rsplit("/", 1)[-1] for name in inside})
+    if current:
+        current.folders[folder.rstrip("/")] = found
+    return found
 
 
 def sizes(folder: str) -> dict[str, int]:
@@ -347,16 +382,6 @@ def sizes(folder: str) -> dict[str, int]:
         }
 
 
-def lookup(folder: str) -> Callable[[str], bool]:
-    """Says whether a file is under a folder, by its path from there. On an object store, from one listing."""
-    fs, path = filesystem(folder)
-    if isinstance(fs, LocalFileSystem):
-        return lambda name: os.access(f"{path}/{name}", os.F_OK)
-    with suppress(FileNotFoundError):
-        return sizes(folder).__contains__
-    return lambda name: False
-
-
 def glob(root: str, pattern: str) -> list[str]:
     """The sorted matches, relative to `root`."""
     return list(survey.asked("glob", f"{root}\0{pattern}", lambda: _glob(root, pattern)))
@@ -364,16 +389,35 @@ def glob(root: str, pattern: str) -> list[str]:
 
 def _glob(root: str, pattern: str) -> list[str]:
     with suppress(FileNotFoundError), _access(root, "list") as (fs, path):
-        fs.info(path)  # glob would take a refusal for an empty folder
-        if isinstance(fs, LocalFileSystem):
-            return local.glob(path, pattern)
-        prefix = path.rstrip("/") + "/"
         if root.startswith(s3.SCHEMES):
-            found = fs.matches(path, posixpath.normpath(pattern))
-        else:
-            found = fs.glob(patterns.escape(prefix) + pattern)
-        return sorted(match.removeprefix(prefix) for match in found)
+            return _glob_in_bucket(root.rstrip("/"), posixpath.normpath(pattern))
+        fs.info(path)  # glob would take a refusal for an empty folder
+        if not isinstance(fs, LocalFileSystem):
+            prefix = path.rstrip("/") + "/"
+            return sorted(match.removeprefix(prefix) for match in fs.glob(escape(prefix) + pattern))
+        inner, last = posixpath.split(pattern)
+        current = survey.current(root)
+        if not current or has_magic(inner) or last == "**" or not has_magic(last):
+            return local.glob(path, pattern)
+        # A plan may match a pattern for each recording, all in one large folder.
+        folder = join(root, inner).rstrip("/")
+        inside = current.folders.get(folder) or _names(f"{folder}/")
+        return [posixpath.join(inner, name) for name in patterns.matching(inside, last)]
     return []
+
+
+def _glob_in_bucket(root: str, pattern: str) -> list[str]:
+    client, path = s3.client(root)
+    current = survey.current(root)
+
+    def names_in(folder: str, start: str) -> list[str]:
+        known = current and current.folders.get(root + folder.removeprefix(path))
+        return known or sorted(client.listing(folder, start))
+
+    def deep(folder: str, rest: str) -> list[str]:
+        return client.fs.glob(f"{escape(folder)}/{rest}")
+
+    return sorted(match.removeprefix(f"{path}/") for match in patterns.walk(path, pattern, names_in, deep))
 
 
 def remove(url: str) -> None:

@@ -1,18 +1,16 @@
-"""An S3 client for each set of options in a URL, and a quick way to read the ranges that training wants."""
+"""An S3 client for each set of options in a URL."""
 
 import os
 import re
-import time
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, lru_cache
-from http import HTTPStatus
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING, Any
 from urllib.request import getproxies
 
-import urllib3
-
 from brainscale.errors import UserError
+
+if TYPE_CHECKING:
+    from brainscale.storage.s3_filesystem import Listing
 
 SCHEMES = ("s3://", "s3a://")
 _OPTION = r"(?:anonymous|requester-pays|aws|http|profile=[\w.-]+|endpoint=[\w.-]+(?::\d{1,5})?)"
@@ -26,8 +24,6 @@ _ACCOUNT = (
     *("AWS_ENDPOINT_URL", "AWS_PROFILE", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"),
     *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
 )
-# A signature is reused for this long, and a failure closes the quick way for as long.
-_PERIOD_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -85,6 +81,7 @@ def _profile(name: str) -> dict[str, Any]:
 
 class Client:
     def __init__(self, options: Options) -> None:
+        from brainscale.storage.s3_direct import DirectRequests
         from brainscale.storage.s3_filesystem import S3FileSystem
 
         profile = _profile(options.profile) if options.profile else {}
@@ -119,31 +116,16 @@ class Client:
             use_listings_cache=False,
             **({"profile": options.profile} if options.profile else {}),
         )
-        timeout = urllib3.Timeout(connect=self.fs.connect_timeout, read=self.fs.read_timeout)
-        self._http = urllib3.PoolManager(
-            maxsize=_CONNECTIONS, timeout=timeout, retries=False, ca_certs=certificates
-        )
         # Behind a proxy, everything goes through botocore, which knows the rules for one.
-        self._direct = not getproxies().keys() & {"http", "https"} and not options.requester_pays
-        self._signed = lru_cache(2**14)(lambda path, period: self.fs.sign(path, 10 * _PERIOD_SECONDS))
-        self._failed_in: float | None = None
+        is_direct = not getproxies().keys() & {"http", "https"} and not options.requester_pays
+        self.direct = DirectRequests(self.fs, certificates, is_direct)
 
-    def quick_range(self, path: str, start: int, end: int) -> bytes | None:
-        """One plain request to a signed URL, at a third of botocore's CPU time.
-
-        Returns None on any failure, which `fs` then retries or explains.
-        """
-        period = time.time() // _PERIOD_SECONDS
-        if not self._direct or period == self._failed_in:
-            return None
-        with suppress(urllib3.exceptions.HTTPError):
-            response = self._http.request(
-                "GET", self._signed(path, period), headers={"Range": f"bytes={start}-{end - 1}"}
-            )
-            if response.status == HTTPStatus.PARTIAL_CONTENT:
-                return response.data
-        self._failed_in = period
-        return None
+    def listing(self, folder: str, start: str = "") -> "Listing":
+        found = self.direct.listing(folder, start)
+        if found is None:
+            found = self.fs.listing(folder, start)
+        found.pop("", None)  # the object by which some tools mark a folder
+        return found
 
 
 @cache

@@ -1,9 +1,6 @@
-"""s3fs for long runs on large buckets: it renews credentials, and matches patterns folder by folder."""
+"""s3fs for long runs on large buckets: it renews credentials, and lists by the start of a name."""
 
 import asyncio
-import re
-from fnmatch import fnmatchcase
-from glob import escape, has_magic
 from typing import Any
 
 import s3fs
@@ -12,7 +9,9 @@ from fsspec.asyn import sync
 _EXPIRED = {"ExpiredToken", "TokenRefreshRequired", "InvalidToken", "InvalidTokenId"}
 _CONFLICT_WAITS = (0.1, 0.2, 0.5, 1, 2, 4)
 _UPLOADS = 10
-_LISTINGS = 32
+
+# By name, a file's `size` and `ETag`, and nothing for a folder.
+Listing = dict[str, dict[str, Any]]
 
 
 def _code(error: OSError) -> str:
@@ -63,33 +62,22 @@ class S3FileSystem(s3fs.S3FileSystem):
         bucket, key, _ = self.split_path(path)
         sync(self.loop, self._call_s3, "delete_object", Bucket=bucket, Key=key, VersionId=version)
 
-    def matches(self, folder: str, pattern: str) -> list[str]:
-        """As `glob`, which would list all that lies under the first wildcard."""
-        return sync(self.loop, self._matches, folder, pattern.split("/"), asyncio.Semaphore(_LISTINGS))
+    def current_keys(self) -> tuple[str, str, str | None]:
+        """The access key, the secret key and the session's token."""
+        credentials = sync(self.loop, self.session.get_credentials)
+        keys = sync(self.loop, credentials.get_frozen_credentials)
+        return keys.access_key, keys.secret_key, keys.token
 
-    async def _matches(self, folder: str, parts: list[str], turns: asyncio.Semaphore) -> list[str]:
-        while len(parts) > 1 and not has_magic(parts[0]):
-            folder, parts = f"{folder}/{parts[0]}", parts[1:]
-        async with turns:
-            if parts[0] == "**":
-                return await self._glob("/".join([escape(folder), *parts]))
-            files, folders = await self._starting_with(folder, re.split(r"[*?\[]", parts[0])[0])
-        if len(parts) == 1:
-            return [f"{folder}/{name}" for name in files + folders if fnmatchcase(name, parts[0])]
-        inside = (f"{folder}/{name}" for name in folders if fnmatchcase(name, parts[0]))
-        found = await asyncio.gather(*(self._matches(each, parts[1:], turns) for each in inside))
-        return [path for paths in found for path in paths]
-
-    async def _starting_with(self, folder: str, start: str) -> tuple[list[str], list[str]]:
-        """The names of a folder's files, and of its folders."""
+    def listing(self, folder: str, start: str) -> Listing:
+        """What lies in a folder and has a name that starts so."""
         bucket, _, key = f"{folder}/".partition("/")
-        request = {"Bucket": bucket, "Prefix": key + start, "Delimiter": "/"}
-        files: list[str] = []
-        folders: list[str] = []
+        request = {"Bucket": bucket, "Prefix": key + start, "Delimiter": "/", **self.req_kw}
+        found: Listing = {}
         while True:
-            page = await self._call_s3("list_objects_v2", **request)
-            files += [each["Key"][len(key) :] for each in page.get("Contents", []) if each["Key"] != key]
-            folders += [each["Prefix"][len(key) : -1] for each in page.get("CommonPrefixes", [])]
+            page = sync(self.loop, self._call_s3, "list_objects_v2", **request)
+            for each in page.get("Contents", []):
+                found[each["Key"][len(key) :]] = {"size": each["Size"], "ETag": each.get("ETag")}
+            found |= {each["Prefix"][len(key) : -1]: {} for each in page.get("CommonPrefixes", [])}
             if not page.get("IsTruncated"):
-                return files, folders
+                return found
             request["ContinuationToken"] = page["NextContinuationToken"]

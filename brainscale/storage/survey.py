@@ -19,6 +19,8 @@ class Survey:
     answers: Answers = field(default_factory=dict)
     # The stamps that an object store's listings gave, which save a request for each file.
     listed: dict[str, str | None] = field(default_factory=dict)
+    # The folders' sorted names, which save a listing for each pattern.
+    folders: dict[str, list[str]] = field(default_factory=dict)
     # False once something has happened that cannot be asked again, such as a failure.
     is_whole: bool = True
 

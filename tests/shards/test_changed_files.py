@@ -13,7 +13,9 @@ import pytest
 from brainscale import open_store
 from brainscale.shards import tasks, upkeep
 from brainscale.shards.changes import changes
+from tests.formats.make import SPEC
 from tests.support.cohorts import AFFINE, bold, build, merged, save_image, series_cohort, write
+from tests.support.coupled import coupled_cohort
 
 
 def swap(first, second):
@@ -100,3 +102,19 @@ def test_a_released_store_takes_a_new_version_and_keeps_its_own(tmp_path):
     result = upkeep.prune(str(url))
     assert not result.deleted and "earlier release" in result.kept[released.fingerprint]
     assert not upkeep.damage(open_store(url, released.fingerprint)) and not upkeep.damage(grown)
+
+
+def test_a_released_store_is_added_to_without_a_second_copy_of_its_arrays(tmp_path, monkeypatch):
+    url = shutil.copytree(Path(__file__).parents[1] / "formats/version-1/store", tmp_path / "store")
+    monkeypatch.chdir(tmp_path)
+    released = open_store(url)
+    coupled_cohort(Path("simulated"), subjects=4, volumes=16, shape=(4, 4, 3))
+    assert build(SPEC).fingerprint == released.fingerprint and not (url / "recordings").exists()
+    image = nib.load(next(Path("simulated/sub-01/func").glob("*.nii.gz")))
+    save_image("simulated/sub-05/func/sub-05_task-rest_bold.nii.gz", image.get_fdata()[..., 1:], image.affine)
+    grown = build(SPEC)
+    assert len(grown) == 5 and len(list(url.glob("recordings/*"))) == 1 and not upkeep.damage(grown)
+
+    newest = build(SPEC, clean={"detrend": False})
+    upkeep.prune(str(url), drop=[released.fingerprint])
+    assert not list(url.glob("recordings.zarr/*/")) and not upkeep.damage(newest)

@@ -55,9 +55,10 @@ def test_prune_deletes_what_only_unused_versions_have(tmp_path, spec, prune):
     left = {
         "/".join(path.split("/")[:2])
         for path in storage.sizes(newest.url)
-        if not path.endswith((".json", ".zip"))
+        if not path.endswith((".json", "plan.zip"))
     }
-    assert left == upkeep.contents(newest) and upkeep.versions(newest.url) == [newest.fingerprint]
+    needed = {path for path in upkeep.contents(newest) if not path.startswith("recordings.zarr/")}
+    assert left == needed and upkeep.versions(newest.url) == [newest.fingerprint]
     with pytest.raises(UserError, match="was just pruned"):
         pin(unused, str(tmp_path / "late"))
     with pytest.raises(UserError, match="newest version"):

@@ -11,7 +11,7 @@ from brainscale import open_store
 from brainscale.errors import DamagedError, UserError
 from brainscale.features.graphs import nearest_neighbours
 from brainscale.recordings.recording import Recording
-from brainscale.shards import tasks
+from brainscale.shards import tasks, writer
 from tests.support.cohorts import build, series_cohort, write
 
 WINDOWS = {"length": 6, "stride": 4, "per_sample": 2}
@@ -37,18 +37,36 @@ def files(store, folder):
 @pytest.mark.parametrize("tar_bytes", [2**28, 1])
 def test_stock_zarr_and_webdataset_read_the_same_values(spec, monkeypatch, tar_bytes):
     monkeypatch.setattr(tasks, "_TAR_BYTES", tar_bytes)
+    monkeypatch.setattr("brainscale.shards.arrays._CHUNK_VALUES", 120)  # so the last chunk is partly empty
     store = build(spec, windows=WINDOWS)
-    group = zarr.open_group(f"{store.url}/recordings.zarr", mode="r")
-    assert sorted(group.array_keys()) == sorted(store.recordings["array"])
+    arrays = [
+        zarr.open_array(zarr.storage.ZipStore(f"{store.url}/recordings/{name}.zip"), mode="r")
+        for name in store.recordings["array"]
+    ]
     urls = [f"{store.url}/{shard}" for shard in store.samples.shard.unique()]
     stock = list(webdataset.WebDataset(urls, shardshuffle=False).decode())
     assert [sample["__key__"] for sample in stock] == store.samples.key.tolist() and len(stock) == 8
     for index, (sample, row) in enumerate(zip(stock, store.samples.itertuples(), strict=True)):
-        second = group[store.recordings["array"][row.recording]][:, row.start + 4 : row.start + 10]
+        second = arrays[row.recording][:, row.start + 4 : row.start + 10]
         np.testing.assert_array_equal(sample["signal.npy"][1], second)
         np.testing.assert_array_equal(sample["neighbours.npy"][1], nearest_neighbours(second, 3))
         np.testing.assert_array_equal(sample["signal.npy"], store[index].signal)
         assert sample["json"].keys() == {"recording", "start", "missing_units"}
+
+
+def test_a_recording_costs_two_inodes_even_before_it_is_published(tmp_path, monkeypatch):
+    def inodes(subjects):
+        url = build(series_cohort(tmp_path / str(subjects), subjects), windows=WINDOWS).url
+        return len(list(Path(url).rglob("*")))
+
+    publish, before_publishing = writer.publish, []
+
+    def counted(plan, *rest):
+        before_publishing.append(len(list(Path(plan.spec.store).rglob("*"))))
+        return publish(plan, *rest)
+
+    monkeypatch.setattr(writer, "publish", counted)
+    assert inodes(9) - inodes(2) == before_publishing[0] - before_publishing[1] == 2 * 7
 
 
 def test_a_graph_over_the_recording_serves_all_its_windows(spec):
@@ -117,9 +135,10 @@ def test_a_damaged_sample_names_its_shard_and_key_and_can_be_rebuilt(spec, probl
 @pytest.mark.parametrize("problem", DAMAGE)
 def test_a_damaged_array_never_reads_as_zeros(spec, problem):
     store = build(spec)
-    DAMAGE[problem](Path(store.url, "recordings.zarr", store.recordings["array"][0], "c.0.0"))
+    DAMAGE[problem](Path(store.url, "recordings", store.recordings["array"][0] + ".zip"))
     with pytest.raises(DamagedError):
         store.recording(0)
+    np.testing.assert_array_equal(build(spec, windows=WINDOWS).recording(0), store[0].signal[0])
 
 
 def test_a_later_format_is_neither_read_nor_overwritten(spec):

@@ -15,6 +15,7 @@ from brainscale.cli import app
 from brainscale.errors import DamagedError, UserError
 from brainscale.recordings.formats import series
 from brainscale.shards import upkeep
+from brainscale.shards.receipts import Receipts
 from tests.support.cohorts import build, merged, save_yaml, series_cohort, small_job, write
 from tests.support.commands import Background, command, run
 
@@ -70,13 +71,13 @@ def test_a_dry_run_writes_nothing_and_foresees_the_size(tmp_path, spec, cli):
     megabytes, files = re.search(r"expected size: about ([\d.]+) MB in (\d+) files", text).groups()
     sizes = storage.sizes(build(spec).url)
     assert float(megabytes) * 1e6 == pytest.approx(sum(sizes.values()), rel=0.1)
-    assert int(files) == len([name for name in sizes if re.match(r"shards/|recordings.zarr/.*/", name)])
+    assert int(files) == len([name for name in sizes if re.match(r"shards/|recordings/", name)])
 
 
 def test_a_leaner_store_caps_windows_and_leaves_out_the_arrays(tmp_path, spec):
     lean = build(spec, zarr=False, windows={"length": 4, "max_per_recording": 3})
     assert lean.samples.start[:3].tolist() == [0, 8, 16] and lean[0].signal.dtype == np.float16
-    assert not (tmp_path / "store/recordings.zarr").exists() and not upkeep.damage(lean)
+    assert not (tmp_path / "store/recordings").exists() and not upkeep.damage(lean)
     with pytest.raises(UserError, match="zarr: false"):
         lean.recording(0)
     np.testing.assert_array_equal(lean[1].signal[0], build(spec).recording(0)[:, 8:12])
@@ -115,36 +116,42 @@ def test_sharding_on_ray_resumes_after_a_kill_to_the_fingerprint_of_one_process(
     spec = merged(series_cohort(tmp_path, subjects=80), windows={"length": 4, "stride": 1})
     file = save_yaml(tmp_path / "spec.yaml", spec)
     with Background("shard", file) as running:
-        running.wait_for(lambda: len(list(tmp_path.glob("store/receipts/tars-*"))) > 3, pause=0.01)
+        running.wait_for(lambda: list(tmp_path.glob("store/receipts/journal-*")), pause=0.01)
         running.process.kill()
         running.finish()
-    done = len(list(tmp_path.glob("store/receipts/tars-*")))
-    assert done < 80 and not (tmp_path / "store/manifest.json").exists()
+    done = len(Receipts(spec["store"]).of("tars"))
+    assert 0 < done < 80 and not (tmp_path / "store/manifest.json").exists()
     assert f"({80 - done} sharded now)" in command("shard", file).stderr
     assert open_store(spec["store"]).fingerprint == build(spec, store=str(tmp_path / "alone")).fingerprint
 
 
-ON_A_GPU = """
+ON_RAY = """
 import os, sys, yaml
 from brainscale.ray_runtime import RayRuntime
-from brainscale.shards import tasks, writer
+from brainscale.shards import dispatch, tasks
 from tests.support.cohorts import plan
 
-tasks._MANY_UNITS = 0
-writer.shard_recording = lambda task, entry, earlier, device: f"{device}:{os.getpid()}"
+def stand_in(task, batch, device):
+    if any(entry.recording.path == "sub-01.npy" for entry, _ in batch):
+        os._exit(1)
+    return [f"{device}:{os.getpid()}:{len(batch)}"] * len(batch)
+
+dispatch.shard_recordings = stand_in
 planned = plan(yaml.safe_load(open(sys.argv[1])))
+task, earlier = tasks.task_of(planned), dict.fromkeys(planned.recordings.path)
 with RayRuntime() as runtime:
-    earlier = dict.fromkeys(planned.recordings.path)
-    results = writer._shard(tasks.task_of(planned), planned.entries, earlier, runtime)
-    print(*(result for _, result in results))
+    runtime.start()
+    print(*(result.split()[-1] for _, result in dispatch.shard_on_ray(task, planned.entries, earlier)))
+    tasks._MANY_UNITS = 0
+    print(*(result for _, result in dispatch.shard_on_ray(task, planned.entries[-2:], earlier)))
 """
 
 
-def test_a_worker_that_had_a_gpu_ends_with_its_task(tmp_path):
-    """Only that frees its memory for training. Ray is told of a GPU, which the stand-in task leaves alone."""
-    file = save_yaml(tmp_path / "spec.yaml", series_cohort(tmp_path, subjects=2))
-    environment = os.environ | {"RAY_OVERRIDE_RESOURCES": '{"CPU": 1, "GPU": 1}'}
-    first, second = subprocess.check_output(
-        [sys.executable, "-c", ON_A_GPU, file], env=environment, text=True
-    ).split()
+def test_a_crash_fails_one_recording_of_its_batch_and_a_worker_that_had_a_gpu_ends_with_its_task(tmp_path):
+    """Only its end frees its memory for training. Ray is told of a GPU, which the stand-in leaves alone."""
+    file = save_yaml(tmp_path / "spec.yaml", series_cohort(tmp_path, subjects=12))
+    environment = os.environ | {"RAY_OVERRIDE_RESOURCES": '{"CPU": 1, "GPU": 1}', "RAY_TASK_MAX_RETRIES": "0"}
+    output = subprocess.check_output([sys.executable, "-c", ON_RAY, file], env=environment, text=True)
+    small, (first, second) = map(str.split, output.splitlines())
+    assert len(small) == 12 and small.count("memory.") == 1 and small[0].endswith(":2")
     assert first.startswith("cuda:") and second.startswith("cuda:") and first != second

@@ -1,0 +1,217 @@
+"""The whole job on a simulated biobank in MinIO: each stage's time, and the largest process's memory.
+
+Usage: python -m benchmarks.biobank [RECORDINGS ...] [--released FOLDER] [KEY=VALUE ...]
+
+It needs `minio` on the PATH, and 0.2 MB of temporary disk for each recording. The sizes are 4,000 and 40,000
+by default. FOLDER is a checkout of another release, of which only sharding and planning are measured.
+KEY=VALUE overrides a key of the job.
+"""
+
+import argparse
+import io
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import psutil
+import yaml
+
+from brainscale import storage
+from brainscale.jobs.metrics import read_metrics, read_resumes
+from brainscale.recordings.tables import to_tsv
+from tests.support.minio import Minio
+
+PARCELS, NETWORKS, TIME_POINTS = 200, 8, 64
+STEPS, KILLED_AFTER = 60, 20
+# In patients, two networks correlate by about this much more.
+EFFECT = 0.2
+POLL_SECONDS = 0.5
+PLAN = """
+import sys, time
+from brainscale.config.spec import load_spec
+from brainscale.shards.plan import plan_store
+spec, start = load_spec(sys.argv[1]), time.process_time()
+plan_store(spec)
+print(time.process_time() - start)
+"""
+
+
+def simulate(root, count):
+    """Each parcel is its network's time course plus as much noise. Every other person is a patient."""
+    network = np.arange(PARCELS) % NETWORKS
+
+    def write(number):
+        rng, file = np.random.default_rng(number), io.BytesIO()
+        courses = rng.standard_normal((TIME_POINTS, NETWORKS), np.float32)
+        courses[:, 1] += EFFECT * (number % 2) * courses[:, 0]
+        np.save(file, courses[:, network] + rng.standard_normal((TIME_POINTS, PARCELS), np.float32))
+        storage.write_immutable(f"{root}/sub-{number:06d}.npy", file.getvalue())
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(write, range(count)))
+    rng = np.random.default_rng(0)
+    people = {
+        "participant_id": [f"sub-{number:06d}" for number in range(count)],
+        "group": np.resize(["control", "patient"], count),
+    }
+    storage.write(f"{root}/participants.tsv", to_tsv(pd.DataFrame(people)))
+    places = rng.uniform(-50, 50, (NETWORKS, 3))[network] + rng.normal(0, 8, (PARCELS, 3))
+    units = pd.DataFrame(places.round(1), columns=["x", "y", "z"]).assign(
+        name=[f"parcel-{number}" for number in range(PARCELS)], system=[f"network-{n}" for n in network]
+    )
+    storage.write(f"{root}/units.tsv", to_tsv(units))
+
+
+def peak_bytes(process):
+    lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+    return sum(1024 * int(line.split()[1]) for line in lines if line.startswith("VmHWM"))
+
+
+def cpu_seconds(process):
+    return sum(process.cpu_times()[:2])
+
+
+@dataclass
+class Cost:
+    wall: float = 0.0
+    cpu: float = 0.0  # of the command and all that it started
+    server_cpu: float = 0.0
+    peak: int = 0  # bytes, of the largest of the command's processes
+
+
+@dataclass
+class Meter:
+    """Runs commands, and books what their processes use to stages."""
+
+    server: psutil.Process
+    folder: str | None = None
+    costs: dict[str, Cost] = field(default_factory=dict)
+
+    def run(self, stage, *arguments, kill_when=None, then=None):
+        """`then` is a condition, and the stage that begins once it holds. Returns the standard output."""
+        environment = os.environ | ({"PYTHONPATH": self.folder} if self.folder else {})
+        command = psutil.Popen(
+            [sys.executable, *arguments], cwd=self.folder, env=environment, stdout=subprocess.PIPE, text=True
+        )
+        clock, used = time.perf_counter(), {self.server: cpu_seconds(self.server)}
+        while True:
+            time.sleep(POLL_SECONDS)
+            # Until it is waited for, an ended command still shows its CPU time.
+            has_ended = command.status() == psutil.STATUS_ZOMBIE
+            cost, now = self.costs.setdefault(stage, Cost()), time.perf_counter()
+            cost.wall, clock = cost.wall + now - clock, now
+            self._book(cost, [command, *command.children(recursive=True)], used)
+            if has_ended:
+                break
+            if then and then[0]():
+                stage, then = then[1], None
+            if kill_when and kill_when():
+                command.kill()
+        output = command.communicate()[0]
+        assert command.returncode == (-9 if kill_when else 0), f"{stage} ended with {command.returncode}"
+        return output
+
+    def _book(self, cost, processes, used):
+        for process in processes:
+            with suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
+                before, used[process] = used.get(process, 0), cpu_seconds(process)
+                cost.cpu += used[process] - before
+                cost.peak = max(cost.peak, peak_bytes(process))
+        before, used[self.server] = used[self.server], cpu_seconds(self.server)
+        cost.server_cpu += used[self.server] - before
+
+    def brainscale(self, stage, *arguments, **options):
+        output = self.run(stage, "-m", "brainscale", *arguments, **options)
+        print(output, *(f"{name}: {cost}" for name, cost in self.costs.items()), sep="\n", file=sys.stderr)
+
+
+def write_files(folder, bucket):
+    spec = {
+        "store": f"{bucket}/store",
+        "source": {"root": f"{bucket}/raw", "recordings": "sub-*.npy", "repetition_time": 2},
+        "units": {"table": "units.tsv"},
+    }
+    job = {
+        "data": str(folder / "spec.yaml"),
+        "output": f"{bucket}/run",
+        "pretrain": {"steps": STEPS, "checkpoint_every": KILLED_AFTER},
+        "finetune": {"group": {"target": "group", "epochs": 1}},
+    }
+    for name, values in (("spec.yaml", spec), ("job.yaml", job)):
+        (folder / name).write_text(yaml.safe_dump(values))
+    return str(folder / "spec.yaml"), str(folder / "job.yaml")
+
+
+def train(meter, job, overrides, run):
+    def is_there(path):
+        return lambda: storage.exists(f"{run}/{path}")
+
+    checkpoint = is_there(f"pretrain/checkpoints/step-{KILLED_AFTER:08d}/manifest.json")
+    meter.brainscale("pretrain, until the kill", "pretrain", job, *overrides, kill_when=checkpoint)
+    meter.brainscale("resume", "pretrain", job, *overrides)
+    assert read_resumes(f"{run}/pretrain") and len(read_metrics(f"{run}/pretrain")) == STEPS
+    exported = is_there("finetune/group/model/config.json")
+    meter.brainscale("fine-tune", "finetune", job, *overrides, then=(exported, "baselines"))
+    meter.brainscale("report", "report", run)
+
+    for stage in ("pretrain", "finetune/group"):
+        lines = pd.DataFrame(read_metrics(f"{run}/{stage}"))
+        print(
+            f"{stage}: {len(lines)} steps, with a median of {lines.seconds.median():.3f} s and "
+            f"{lines.samples_per_second.median():.0f} samples/s."
+        )
+    scores = storage.read_json(f"{run}/finetune/group/scores.json")
+    print(
+        f"AUROC on {scores['n']:,} people: {scores['test']['auroc']:.3f}, and "
+        f"{scores['baseline']['test']['auroc']:.3f} by {scores['baseline']['name']}."
+    )
+
+
+def measure(count, overrides, released):
+    with tempfile.TemporaryDirectory() as name, Minio(Path(name)) as server:
+        os.environ.update(server.environment())
+        bucket, meter = server.new_bucket(), Meter(psutil.Process(server.process.pid), released)
+        simulate(f"{bucket}/raw", count)
+        spec, job = write_files(Path(name), bucket)
+        print(f"\n{count:,} recordings")
+        meter.brainscale("shard", "shard", spec)
+        sizes = storage.sizes(f"{bucket}/store")
+        print(f"The store has {len(sizes):,} files and {sum(sizes.values()):,} bytes.")
+        seconds = float(meter.run("plan, unchanged", "-c", PLAN, spec))
+        print(f"Planning it again takes {seconds:.2f} CPU s, without the imports.")
+        if not released:
+            train(meter, job, overrides, f"{bucket}/run")
+        print(f"MinIO peaks at {peak_bytes(meter.server) / 2**30:.2f} GiB.\n")
+    print("| stage | wall, s | CPU, s | MinIO's CPU, s | largest process, GiB |\n|---|---|---|---|---|")
+    for stage, cost in meter.costs.items():
+        cells = f"{cost.wall:.0f} | {cost.cpu:.1f} | {cost.server_cpu:.1f} | {cost.peak / 2**30:.2f}"
+        print(f"| {stage} | {cells} |")
+    return meter.costs
+
+
+def main():
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("--released")
+    arguments = parser.parse_intermixed_args()
+    sys.stdout.reconfigure(line_buffering=True)
+    os.environ["MINIO_SCANNER_SPEED"] = "slowest"  # or its own rounds would be booked to the stages
+    counts = [int(word) for word in arguments.words if word.isdecimal()] or [4000, 40_000]
+    overrides = [word for word in arguments.words if not word.isdecimal()]
+    first, *others = (measure(count, overrides, arguments.released) for count in counts)
+    for count, costs in zip(counts[1:], others, strict=True):
+        print(f"\nWith {count / counts[0]:g} times the recordings, the CPU time grows by these factors:")
+        for stage, cost in costs.items():
+            print(f"  {stage}: {cost.cpu / first[stage].cpu:.1f}")
+
+
+if __name__ == "__main__":
+    main()
