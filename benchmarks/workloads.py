@@ -1,5 +1,7 @@
 """Simulated batches and whole training steps, for the benchmarks that need no store."""
 
+import math
+
 import numpy as np
 import pandas as pd
 import torch
@@ -14,7 +16,10 @@ from brainscale.training.optimizer import parameter_groups
 
 
 def unit_set(units):
-    table = pd.DataFrame(np.random.default_rng(0).uniform(-70, 70, (units, 3)), columns=["x", "y", "z"])
+    """Voxels that fill a cube, in the order in which an image stores them."""
+    side = math.ceil(units ** (1 / 3))
+    grid = np.stack(np.unravel_index(np.arange(units), (side,) * 3), 1)
+    table = pd.DataFrame(140 * grid / side - 70, columns=["x", "y", "z"])
     numbers = np.arange(units)
     return UnitSet(table.assign(name=numbers.astype(str), system=(numbers * 7 // units).astype(str)))
 

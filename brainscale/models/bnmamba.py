@@ -1,35 +1,35 @@
 """BNMamba, the brain network encoder (BrainMamba, section 4.1)."""
 
-import warnings
-
 import torch
 from torch import Tensor, nn
-from torch_geometric.utils import spmm
 
 from brainscale.config.model import BrainMambaConfig
 from brainscale.models.anatomy import Anatomy
+from brainscale.models.edges import Edges
 from brainscale.models.inputs import Batch
 from brainscale.models.sequences import NormedMamba, scan_in_order
 
 
 class Graphs:
-    """The graphs of all samples and windows as one sparse matrix, without the edges of missing units."""
+    """The graphs of all samples and windows as one graph, without the edges of missing units."""
 
     def __init__(self, batch: Batch) -> None:
         _, windows, units, _ = batch.neighbours.shape
         self.present = batch.present.repeat_interleave(windows, 0)
-        # Places beyond the number of units are empty, and cuSPARSE refuses more entries than cells.
-        neighbours = batch.neighbours[..., :units].flatten(0, 1).long().sort(-1).values
-        self.sources = neighbours.clamp(min=0)
+        # Places beyond the number of units are empty.
+        neighbours = batch.neighbours[..., :units].flatten(0, 1)
+        own = torch.arange(units, device=neighbours.device)[:, None]
+        # An empty place is a loop of weight zero, so no size depends on the values and no unit is a hub.
+        self.sources = torch.where(neighbours >= 0, neighbours, own)
         self.edges = (neighbours >= 0) & self.present[..., None] & self._at_sources(self.present)
         self.degree = self.edges.sum(-1)
         starts = units * torch.arange(len(neighbours), device=neighbours.device)[:, None, None]
-        # Every row has k entries, of weight zero where there is no edge, so no size depends on the values.
-        rows = torch.arange(self.degree.numel() + 1, device=starts.device) * neighbours.shape[-1]
-        columns, weights = (self.sources + starts).flatten(), self.edges.flatten().to(batch.signal.dtype)
-        size = (self.degree.numel(),) * 2
-        with warnings.catch_warnings(action="ignore"):  # torch calls its sparse rows a beta feature
-            self.adjacency = torch.sparse_csr_tensor(rows, columns, weights, size, check_invariants=False)
+        self._joined = Edges((self.sources + starts).flatten(0, 1))
+        self._weights = self.edges.flatten(0, 1).to(batch.signal.dtype)
+
+    def summed(self, tokens: Tensor) -> Tensor:
+        """Graphs × units × width: the sum of each unit's neighbours."""
+        return self._joined.sum(tokens.flatten(0, 1), self._weights).view_as(tokens)
 
     def _at_sources(self, values: Tensor) -> Tensor:
         return values.gather(1, self.sources.flatten(1)).view_as(self.sources)
@@ -73,9 +73,7 @@ class MessagePassing(nn.Module):
 
     def forward(self, tokens: Tensor, graphs: Graphs) -> Tensor:
         degree = graphs.degree[..., None]
-        with torch.autocast(tokens.device.type, enabled=False):
-            around = spmm(graphs.adjacency, tokens.flatten(0, 1).to(graphs.adjacency.dtype)).view_as(tokens)
-        summed = torch.cat([degree * tokens, around], -1)
+        summed = torch.cat([degree * tokens, graphs.summed(tokens)], -1)
         return tokens + self.local(summed / degree.clamp(min=1) if self.average else summed)
 
 

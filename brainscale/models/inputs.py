@@ -109,11 +109,15 @@ class Batch:
 
     def cropped(self, time: int) -> Self:
         """A random stretch of this many time points of each sample. A shorter sample is padded."""
-        signal = torch.nn.functional.pad(self.signal, (0, max(0, time - self.signal.shape[-1])))
+        missing = time - self.signal.shape[-1]
+        if missing >= 0:
+            return (
+                replace(self, signal=torch.nn.functional.pad(self.signal, (0, missing))) if missing else self
+            )
         lengths = self.lengths.clamp(max=time)
         starts = (self.uniform("crop").double() * (self.lengths - lengths + 1)).long()
         rows = torch.arange(len(starts), device=starts.device)
-        return replace(self, signal=signal.unfold(-1, time, 1)[rows, :, :, starts], lengths=lengths)
+        return replace(self, signal=self.signal.unfold(-1, time, 1)[rows, :, :, starts], lengths=lengths)
 
     @property
     def in_time(self) -> Tensor:

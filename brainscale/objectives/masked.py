@@ -11,6 +11,7 @@ from brainscale import plugins
 from brainscale.errors import UserError
 from brainscale.features.components import spatial_clusters
 from brainscale.models.architecture import InputSpec
+from brainscale.models.blocks import summed_over_units
 from brainscale.models.encoder import Encoder
 from brainscale.models.gaussian import GaussianPredictor
 from brainscale.models.inputs import Average, Batch, sent
@@ -30,6 +31,14 @@ _WITH_GAPS, _WITH_WHOLE_UNITS = 0.2, 0.15
 # Added to a sample's mean square, so that a quiet sample does not dominate the loss.
 _QUIET = 0.1
 _DECODER_BYTES, _PREDICTED_VALUES = 60, 2**22
+
+
+def _squared_error(predicted: Tensor, signal: Tensor, scored: Tensor) -> Tensor:
+    return (predicted - signal).where(scored, 0).square().sum((1, 2))
+
+
+def _squares_and_count(signal: Tensor, scored: Tensor) -> tuple[Tensor, Tensor]:
+    return signal.where(scored, 0).square().sum((1, 2)), scored.sum((1, 2), dtype=signal.dtype)
 
 
 class Masked(Objective):
@@ -87,8 +96,7 @@ class Masked(Objective):
             batch = replace(
                 batch, signal=batch.signal[torch.arange(size, device=chosen.device), chosen, None]
             )
-        batch = batch.cropped(time)
-        return replace(batch, signal=batch.masked_signal())
+        return batch.cropped(time)
 
     def _cluster_of_unit(self, number: int, device: torch.device) -> Tensor:
         if (number, device) not in self._clusters:
@@ -102,31 +110,30 @@ class Masked(Objective):
         moments = torch.arange(time, device=batch.signal.device)
         block = moments // max(_SHORTEST_BLOCK, -(-time // _BLOCKS))
         draws = batch.uniform("blocks", min(units, _MOST_CLUSTERS), _BLOCKS)
-        draws = draws[:, self._cluster_of_unit(number, moments.device)]
+        cluster = self._cluster_of_unit(number, moments.device)
         if not self.training:
-            return (draws < self.options.hidden)[..., block]
+            return (draws < self.options.hidden)[..., block].index_select(1, cluster)
         plan = batch.uniform("plan", 2 + _STRETCHES)[:, None]
         kind, amount, stretches = plan.split([1, 1, _STRETCHES], 2)
         draws = torch.where(kind > 1 - _WITH_WHOLE_UNITS, draws[..., :1], draws)
         share = self.options.hidden * (0.2 + 1.2 * amount.sqrt())
         gaps = (stretches < 0.4)[..., moments * _STRETCHES // time]
-        return torch.where(kind < _WITH_GAPS, gaps, (draws < share)[..., block])
+        return torch.where(kind < _WITH_GAPS, gaps, (draws < share)[..., block]).index_select(1, cluster)
 
     def losses(self, batch: Batch) -> Terms:
         number = self.encoder.number_of(batch.units)
         batch = self._crop(batch, self.crops[number])
         hidden = self._hidden(batch, number)
         exists = batch.present[..., None] & batch.in_time[:, None]
-        scored = (hidden & exists).to(batch.signal.dtype)
+        given = batch.signal[:, 0], hidden & exists
         scale = self.encoder.scales[number]
-        truth = batch.signal[:, 0] / scale
 
-        def squares(values: Tensor) -> Tensor:
-            return (values.square() * scored).sum((1, 2))
+        def squared_error(predicted: Tensor) -> Tensor:
+            return summed_over_units(_squared_error, (predicted, *given)) / scale.square()
 
-        error = squares(self.predict(batch, hidden[:, None])[:, 0] / scale - truth)
-        total = squares(truth)
-        count = scored.sum((1, 2)).clamp(min=1)
+        error = squared_error(self.predict(batch, hidden[:, None]).squeeze(1))
+        squares, count = summed_over_units(_squares_and_count, given)
+        total, count = squares / scale.square(), count.clamp(min=1)
         terms = {"loss": error / (total + _QUIET * count)}
         if self.training:
             return terms
@@ -135,8 +142,9 @@ class Masked(Objective):
         if predictor.patterns.numel():  # a loaded model has none
             linear = self._linear_errors.get(batch.seeds or ())
             if linear is None:
+                truth = batch.masked_signal()[:, 0] / scale
                 predictions = predictor(truth, (exists & ~hidden).to(truth.dtype))
-                linear = torch.stack([squares(each - truth) / count for each in predictions])
+                linear = torch.stack([squared_error(each * scale) / count for each in predictions])
             if batch.seeds:
                 self._linear_errors[batch.seeds] = linear
             terms |= {"across_units": linear[0], "across_time": linear[1]}

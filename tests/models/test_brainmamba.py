@@ -169,11 +169,9 @@ def test_blocks_of_units_with_recomputation_change_no_output_or_gradient(monkeyp
     assert fewer < 0.7 * kept
 
 
-def test_the_sparse_graph_has_no_more_entries_than_cells():
+def test_empty_places_for_neighbours_add_nothing():
     given = batch([sample(0)])
     padded = replace(given, neighbours=torch.nn.functional.pad(given.neighbours, (0, 27), value=-1))
-    adjacency = Graphs(padded).adjacency
-    assert len(adjacency.values()) <= adjacency.shape.numel()
-    assert torch.equal(
-        adjacency @ torch.eye(UNITS).double(), Graphs(given).adjacency @ torch.eye(UNITS).double()
-    )
+    identity = torch.eye(UNITS).double()[None]
+    assert torch.equal(Graphs(padded).summed(identity), Graphs(given).summed(identity))
+    assert torch.equal(Graphs(padded).summed(identity).sum(2), torch.full((1, UNITS), 3))

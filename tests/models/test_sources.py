@@ -16,7 +16,7 @@ from brainscale.models.gaussian import GaussianPredictor
 from brainscale.models.inputs import Batch, average_over
 from brainscale.models.sources import geometry
 from brainscale.models.sources.decoder import predict
-from brainscale.models.sources.encoder import estimate_sources
+from brainscale.models.sources.ridge import estimate_sources
 from brainscale.models.sources.series import resample
 from tests.support.models import UNITS, batch, randomised, sample, unit_set
 

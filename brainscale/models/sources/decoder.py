@@ -2,15 +2,17 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from brainscale.models.blocks import Affine, for_each_unit
 from brainscale.models.inputs import Batch, sent
 from brainscale.models.sources.encoder import Analysis, SourceEncoder, UnitView
 from brainscale.models.sources.places import KEY_WIDTH, UnitWeights
-from brainscale.models.sources.series import Series, resample, weighted_rows
+from brainscale.models.sources.series import Series, resample
 from brainscale.models.sources.views import lr_factor
 
 # The time points that the decoder works on at once, for fMRI and for EEG and MEG.
@@ -33,18 +35,77 @@ def _mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(nn.Linear(inputs, hidden), nn.GELU(), last)
 
 
-def _filtered(values: Tensor, kernels: Tensor) -> Tensor:
-    """Rows × units × time, through each row's symmetric kernel of the lags 0 to `_REACH`.
+def _layers(mlp: nn.Sequential) -> tuple[Affine, Affine]:
+    return Affine.of(mlp[0]), Affine.of(mlp[2])
+
+
+def _bands(kernels: Tensor, time: int) -> Tensor:
+    """The banded matrices of symmetric kernels of the lags 0 to `_REACH`, which lie on the last axis."""
+    margin = _REACH if time > _TILE else 0
+    tile = min(time, _TILE)
+    read = torch.arange(-margin, tile + margin, device=kernels.device)
+    lags = (read[:, None] - read[margin : margin + tile]).abs()
+    # A product and not an index, whose gradient a GPU would have to sort.
+    chooses = lags.flatten() == torch.arange(_REACH + 1, device=lags.device)[:, None]
+    return (kernels @ chooses.to(kernels.dtype)).unflatten(-1, lags.shape)
+
+
+def _filtered(values: Tensor, band: Tensor) -> Tensor:
+    """Rows × units × time, through each row's kernel.
 
     As products with a banded matrix, a tile of time at once, it is several times faster than a convolution.
     """
     time = values.shape[-1]
-    tile = min(time, _TILE)
-    read = torch.arange(-_REACH, tile + _REACH, device=values.device)
-    lags = (read[:, None] - read[_REACH:-_REACH]).abs().clamp(max=_REACH + 1)
-    band = F.pad(kernels, (0, 1)).index_select(1, lags.flatten()).unflatten(1, lags.shape)
-    tiles = F.pad(values, (_REACH, _REACH + -time % tile)).unfold(-1, tile + 2 * _REACH, tile)
+    if time <= _TILE:
+        return values @ band
+    tiles = F.pad(values, (_REACH, _REACH + -time % _TILE)).unfold(-1, _TILE + 2 * _REACH, _TILE)
     return (tiles.flatten(1, 2) @ band).view(*values.shape[:2], -1)[..., :time]
+
+
+def _edge_weights(own: Tensor, theirs: Tensor, distances: Tensor, mlp: tuple[Affine, Affine]) -> Tensor:
+    """Units × neighbours, from the keys at the two ends of each edge, and its length."""
+    own_first, own_second = own[:, None].chunk(2, -1)
+    first, second = theirs.unflatten(1, (-1, 2 * KEY_WIDTH)).chunk(2, -1)
+    edges = torch.cat([(own_first * second).addcmul(own_second, first), distances[..., None]], -1)
+    return mlp[1](F.gelu(mlp[0](edges))).squeeze(-1)
+
+
+class _Shared(NamedTuple):
+    """What the predictions of all units read."""
+
+    of_unit: tuple[Affine, Affine]
+    sources: Tensor  # rows × sources × time
+    corrected: Tensor  # the same, with the series view's correction
+    weighted: Tensor  # the same, each by how much it says that two moments are alike
+    probes: Tensor
+    bands: tuple[Tensor, ...]  # of the direct kernel, the first hop and the second
+    inside: Tensor  # rows × 1 × time: 1 before the padding
+    scale: Tensor
+
+
+def _predict_units(
+    values: Tensor,
+    visible: Tensor,
+    counts: Tensor,
+    loadings: Tensor,
+    encodings: Tensor,
+    passed: Tensor,
+    shared: _Shared,
+) -> Tensor:
+    adjustments = shared.of_unit[1](F.gelu(shared.of_unit[0](encodings)))
+    gains, own_loadings = adjustments.split([3, adjustments.shape[-1] - 3], -1)
+    overall, alike, nearby = (1 + gains).split(1, -1)
+    # `baddbmm` adds a product with one pass over the values fewer.
+    predicted = passed.baddbmm(loadings.expand(len(values), -1, -1), shared.corrected)
+    predicted = predicted.baddbmm(own_loadings, 0.3 * shared.probes.mT)
+
+    error = values - predicted * visible
+    slopes = error @ shared.weighted.mT * (0.1 * alike / (counts + _PRIOR_POINTS))
+    direct, first_hop, second_hop = shared.bands
+    through_hidden = _filtered(error, first_hop) * (shared.inside - visible)
+    from_moments = _filtered(error, direct) + _filtered(through_hidden, second_hop)
+    predicted = predicted.baddbmm(slopes, shared.sources).addcmul(nearby, from_moments)
+    return predicted * (overall.to(values.dtype) * shared.scale)
 
 
 class Decoder(nn.Module):
@@ -53,6 +114,8 @@ class Decoder(nn.Module):
     The series view corrects the sources. Each unit's encoding corrects its loadings. The visible errors pass
     to the units nearby. And a unit's own visible errors pass to other moments that are near or alike.
     """
+
+    zero3 = "fused"
 
     def __init__(self, encoder: SourceEncoder) -> None:
         super().__init__()
@@ -72,50 +135,51 @@ class Decoder(nn.Module):
         self.likeness = nn.Parameter(torch.zeros(config.sources, 1))
 
     def _from_neighbours(self, error: Tensor, weights: UnitWeights) -> Tensor:
-        neighbours = weights.geometry.neighbours
-        own_first, own_second = weights.keys[:, None].chunk(2, -1)
-        first, second = F.embedding(neighbours, weights.keys).chunk(2, -1)
-        edges = torch.cat(
-            [own_first * second + own_second * first, weights.geometry.distances[..., None]], -1
-        )
-        by_unit = error.transpose(0, 1).flatten(1)
-        passed = weighted_rows(by_unit, neighbours, self.of_edge(edges)[..., 0])
+        neighbours, distances = weights.geometry.neighbours, weights.geometry.distances
+        ends = weights.keys, neighbours.gather(weights.keys).flatten(1), distances
+        edges = for_each_unit(_edge_weights, ends, _layers(self.of_edge))
+        passed = neighbours.sum(error.transpose(0, 1).flatten(1), edges)
         return passed.unflatten(1, (len(error), -1)).transpose(0, 1)
 
-    def _from_nearby_moments(self, error: Tensor, series: Series) -> Tensor:
-        """The kernels are functions of the lag in the model's time steps, so they hold at any rate."""
-        device, time = error.device, error.shape[-1]
+    def _kernels(self, series: Series) -> Tensor:
+        """Rows × 3 × lags. As functions of the lag in the model's time steps, they hold at any rate."""
+        device = series.values.device
         step = sent(torch.from_numpy(1 / series.ratio), device).to(series.values.dtype)[:, None]
         lags = torch.arange(_REACH + 1, device=device) * step
-        kernels = self.of_lag(torch.stack([lags, 2 * step.log().expand_as(lags)], -1))
-        direct, first_hop, second_hop = kernels.unbind(2)
-        hidden = (1 - series.visible) * (torch.arange(time, device=device) < series.lengths[:, None, None])
-        return _filtered(error, direct) + _filtered(_filtered(error, first_hop) * hidden, second_hop)
+        return self.of_lag(torch.stack([lags, 2 * step.log().expand_as(lags)], -1)).mT
+
+    def _corrected(self, series: Series, analysis: Analysis) -> Tensor:
+        if not (self.unpatch and analysis.series):
+            return analysis.sources
+        steps = self.unpatch(analysis.series.tokens).unflatten(2, (self.patch, -1)).flatten(1, 2)
+        lengths = analysis.series.counts * self.patch
+        return analysis.sources + resample(steps, lengths, 1 / series.ratio, analysis.sources.shape[-1]).mT
 
     def forward(self, series: Series, analysis: Analysis, units: UnitView) -> Tensor:
-        """Rows × units × time, in the scale of `series`."""
-        weights, sources, visible = analysis.weights, analysis.sources, series.visible
-        adjustments = self.of_unit(units.encodings)
-        overall, alike, nearby = (1 + adjustments[..., :3]).split(1, -1)
-
-        predicted = units.explained + 0.3 * adjustments[..., 3:] @ units.probes.mT
-        predicted = predicted + self._from_neighbours(series.values - units.explained * visible, weights)
-        if self.unpatch and analysis.series:
-            steps = self.unpatch(analysis.series.tokens).unflatten(2, (self.patch, -1)).flatten(1, 2)
-            lengths = analysis.series.counts * self.patch
-            correction = resample(steps, lengths, 1 / series.ratio, sources.shape[-1])
-            predicted = predicted + weights.loadings @ correction.mT
-
-        error = series.values - predicted * visible
-        slopes = error @ (sources * (3 * self.likeness).exp()).mT / (visible.sum(2, True) + _PRIOR_POINTS)
-        predicted = predicted + 0.1 * alike * (slopes @ sources)
-        return overall * (predicted + nearby * self._from_nearby_moments(error, series))
+        """Rows × units × time, in the signal's own scale."""
+        time = series.values.shape[-1]
+        inside = torch.arange(time, device=series.values.device) < series.lengths[:, None, None]
+        shared = _Shared(
+            of_unit=_layers(self.of_unit),
+            sources=analysis.sources,
+            corrected=self._corrected(series, analysis),
+            weighted=analysis.sources * (3 * self.likeness).exp(),
+            probes=units.probes,
+            bands=_bands(self._kernels(series), time).unbind(1),
+            inside=inside.to(series.visible.dtype),
+            scale=series.scale,
+        )
+        passed = self._from_neighbours(units.error, analysis.weights)
+        signal = series.values, series.visible, units.counts
+        return for_each_unit(
+            _predict_units, (*signal, analysis.weights.loadings, units.encodings, passed), shared
+        )
 
 
 def _predicted(encoder: SourceEncoder, decoder: Decoder, series: Series) -> Tensor:
     # Each window stands alone, because windows may overlap.
     analysis = encoder.analyse(series, windows=1, refine=True)
-    return decoder(series, analysis, encoder.unit_view(series, analysis)) * series.scale
+    return decoder(series, analysis, encoder.unit_view(series, analysis))
 
 
 def _spans(series: Series, starts: Tensor, span: int) -> Series:

@@ -11,40 +11,20 @@ from torch import Tensor, nn
 from brainscale.config.model import BrainMambaConfig
 from brainscale.features.unit_sets import UnitSet
 from brainscale.models.architecture import InputSpec
+from brainscale.models.blocks import Affine, for_each_unit
 from brainscale.models.encoder import Encoder, Encoding, Transfer
 from brainscale.models.inputs import Average, Batch
 from brainscale.models.memory import TOKEN_BYTES, SampleMemory
 from brainscale.models.sources.places import Places, UnitWeights
-from brainscale.models.sources.series import Series, step_ratio
+from brainscale.models.sources.ridge import estimate_sources, unexplained
+from brainscale.models.sources.series import Series, row_products, step_ratio
 from brainscale.models.sources.views import GraphEncoder, GraphView, SeriesEncoder, SeriesView
 
-# Gradient steps with momentum, which are stable for any mask and fastest with half of the units hidden.
-_ITERATIONS, _STEP, _MOMENTUM = 4, 1.6, 0.35
 # A signal is divided by a power of this. So standardised signals all stay as they are.
 _SCALE_BASE = 8
 _SCALE_SAMPLES = 32
 # Bytes for each value of the signal, for each unit and channel, and for each cell of the sources' covariance.
 _VALUE_BYTES, _UNIT_BYTES, _CELL_BYTES = 24, 40, 40
-
-
-def estimate_sources(series: Series, weights: UnitWeights, refine: bool) -> Tensor:
-    """Rows × sources × time: the sources that best explain the visible values, by ridge regression.
-
-    One set of filters solves it for all rows when every unit is visible. Otherwise that is a first guess,
-    and `refine` corrects it by the error on the visible values. Both take time linear in the units.
-    """
-    with torch.autocast(series.values.device.type, enabled=False):
-        weighted = weights.loadings * weights.precision
-        identity = torch.eye(weighted.shape[1], device=weighted.device)
-        covariance = torch.linalg.inv_ex(weighted.T @ weights.loadings + identity).inverse
-        filters = covariance @ weighted.T
-        sources = filters @ series.values
-        velocity: Tensor | float = 0.0
-        for _ in range(_ITERATIONS if refine else 0):
-            error = series.values - (weights.loadings @ sources) * series.visible
-            velocity = _STEP * (filters @ error - covariance @ sources) + _MOMENTUM * velocity
-            sources = sources + velocity
-        return sources
 
 
 class Analysis(NamedTuple):
@@ -56,12 +36,46 @@ class Analysis(NamedTuple):
 
 class UnitView(NamedTuple):
     encodings: Tensor  # rows × units × `unit_width`
-    explained: Tensor  # rows × units × time: what the sources account for
+    error: Tensor  # rows × units × time: what the sources leave of the visible values
+    counts: Tensor  # rows × units × 1: of the visible values
     probes: Tensor  # rows × time × the graph's width: the mixtures of sources that each unit was set against
+
+
+def _statistics(values: Tensor, visible: Tensor) -> Tensor:
+    """Of each unit's visible values: their count, their mean, and the log of their spread."""
+    count = visible.sum(2, keepdim=True)
+    power = torch.linalg.vecdot(values, values)[..., None] / (count + 1)
+    return torch.cat([count, values.sum(2, keepdim=True) / (count + 1), 0.5 * (power + 0.05).log()], 2)
+
+
+def _describe_units(
+    values: Tensor,
+    visible: Tensor,
+    statistics: Tensor,
+    loadings: Tensor,
+    code: Tensor,
+    lengths: Tensor,
+    sources: Tensor,
+    probes: Tensor,
+    embed: Affine,
+    context: Tensor | None,
+    nodes: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    error = unexplained(values, visible, loadings, sources)
+    count, mean, spread = statistics.split(1, 2)
+    described = [mean, error.sum(2, keepdim=True) / (count + 1), spread, count / lengths[:, None, None] - 1]
+    own = error @ probes * (3 / (count + 4)) + embed(torch.cat(described, 2)) + 0.3 * code
+    if context is not None:
+        own = own + 0.1 * context[:, None]
+    if nodes is not None:
+        own = torch.cat([own, row_products(loadings, nodes)], 2)
+    return own, error
 
 
 class UnitEncoder(nn.Module):
     """Describes each unit by how it departs from what the sources explain, and by its place in the graph."""
+
+    zero3 = "fused"
 
     def __init__(self, config: BrainMambaConfig, has_series: bool) -> None:
         super().__init__()
@@ -70,23 +84,20 @@ class UnitEncoder(nn.Module):
         self.context = nn.Linear(config.width, config.graph_width, bias=False) if has_series else None
 
     def forward(self, series: Series, analysis: Analysis) -> UnitView:
-        weights, values = analysis.weights, series.values
-        explained = weights.loadings @ analysis.sources
-        error = values - explained * series.visible
-        count = series.visible.sum(2, keepdim=True)
-        statistics = [
-            values.sum(2, keepdim=True) / (count + 1),
-            error.sum(2, keepdim=True) / (count + 1),
-            0.5 * (values.square().sum(2, keepdim=True) / (count + 1) + 0.05).log(),
-            count / series.lengths[:, None, None] - 1,
-        ]
         probes = self.probe(analysis.sources.mT)
-        own = 3 * (error @ probes) / (count + 4) + self.embed(torch.cat(statistics, 2)) + 0.3 * weights.code
-        if self.context and analysis.series:
-            own = own + 0.1 * self.context(analysis.series.summary)[:, None]
-        if analysis.graph:
-            own = torch.cat([own, weights.loadings @ analysis.graph.nodes], 2)
-        return UnitView(own, explained, probes)
+        signal = series.values, series.visible
+        statistics = for_each_unit(_statistics, signal)
+        encodings, error = for_each_unit(
+            _describe_units,
+            (*signal, statistics, analysis.weights.loadings, analysis.weights.code),
+            series.lengths,
+            analysis.sources,
+            probes,
+            Affine.of(self.embed),
+            self.context(analysis.series.summary) if self.context and analysis.series else None,
+            analysis.graph.nodes if analysis.graph else None,
+        )
+        return UnitView(encodings, error, statistics[..., :1].detach(), probes)
 
 
 class SourceEncoder(Encoder):
@@ -130,7 +141,7 @@ class SourceEncoder(Encoder):
         number = self.number_of(units)
         scale, typical = self.scales[number], self.specs[number].shape.repetition_time
         seconds = np.full(size, np.nan) if batch.repetition_time is None else batch.repetition_time
-        values = torch.where(visible, batch.signal, 0).flatten(0, 1) / scale
+        values = torch.where(visible, batch.signal, 0).div_(scale).flatten(0, 1)
         return Series(
             values,
             visible.flatten(0, 1).to(values.dtype),

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from brainscale.features.components import SAME_PLACE_MM, spatial_clusters
 from brainscale.features.unit_sets import UnitSet
+from brainscale.models.edges import Edges
+from brainscale.models.inputs import sent
 
 # A set of more units than this has offsets only at the centres of that many clusters.
 _MOST_UNITS, _CLUSTERS = 20_000, 4096
@@ -23,7 +25,7 @@ _FAR_MM = 1000.0
 
 class Geometry(NamedTuple):
     positions: Tensor  # units × 3, in mm
-    neighbours: Tensor  # units × k: the nearest others
+    neighbours: Edges  # from the nearest others
     distances: Tensor  # to them, as multiples of the typical distance to the nearest
     anchors: Tensor  # units × j: the rows of the offsets that make up each unit's own
     shares: Tensor  # the weights of those rows
@@ -82,7 +84,7 @@ def _interpolation(units: UnitSet, known: Sequence[UnitSet]) -> tuple[np.ndarray
     return rows, shares
 
 
-def geometry_of(units: UnitSet, known: Sequence[UnitSet]) -> Geometry:
+def geometry_of(units: UnitSet, known: Sequence[UnitSet], device: torch.device) -> Geometry:
     """`known` are the anchors of the sets that the model was built for, in the order of its offsets."""
     positions = placed(units)
     distances, neighbours = _nearest(positions, positions, _NEIGHBOURS + 1)
@@ -90,9 +92,9 @@ def geometry_of(units: UnitSet, known: Sequence[UnitSet]) -> Geometry:
     # The nearest is the unit itself. It stays only where there is no other.
     first = min(1, len(units) - 1)
     return Geometry(
-        torch.from_numpy(positions).float(),
-        torch.from_numpy(neighbours[:, first:].copy()),
-        torch.from_numpy(distances[:, first:] / _spacing(positions)).clamp(max=10).float(),
-        torch.from_numpy(rows),
-        torch.from_numpy(shares).float(),
+        sent(torch.from_numpy(positions).float(), device),
+        Edges(sent(torch.from_numpy(neighbours[:, first:].copy()), device)),
+        sent(torch.from_numpy(distances[:, first:] / _spacing(positions)).clamp(max=10).float(), device),
+        sent(torch.from_numpy(rows), device),
+        sent(torch.from_numpy(shares).float(), device),
     )

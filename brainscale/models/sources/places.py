@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from brainscale.features.unit_sets import UnitSet
-from brainscale.models.inputs import sent
+from brainscale.models.blocks import Affine, for_each_unit
+from brainscale.models.edges import weighted_rows
 from brainscale.models.sources.geometry import Geometry, anchors_of, geometry_of
-from brainscale.models.sources.series import weighted_rows
 
 _WAVES, _LONGEST_MM, _SHORTEST_MM = 64, 400, 40
 # The shortest waves start at this share of the longest's amplitude, so that the first filters are smooth.
@@ -33,6 +33,7 @@ class UnitWeights(NamedTuple):
 class Places(nn.Module):
     """An MLP of Fourier features of a unit's position, plus a learnt offset at each known unit."""
 
+    zero3 = "fused"
     frequencies: Tensor
     amplitudes: Tensor
 
@@ -61,21 +62,32 @@ class Places(nn.Module):
     def geometry(self, units: UnitSet) -> Geometry:
         device = self.frequencies.device
         if (units, device) not in self._geometries:
-            found = geometry_of(units, self.known)
-            self._geometries[units, device] = Geometry(*(sent(part, device) for part in found))
+            self._geometries[units, device] = geometry_of(units, self.known, device)
         return self._geometries[units, device]
 
     def offsets_at(self, units: UnitSet) -> Tensor:
         geometry = self.geometry(units)
         return weighted_rows(self.offsets, geometry.anchors, geometry.shares)
 
+    def _weights_at(
+        self, positions: Tensor, anchors: Tensor, shares: Tensor, offsets: Tensor, *layers: Affine
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        linear, hidden, bend = layers
+        angles = positions.to(self.frequencies.dtype) @ self.frequencies
+        waves = torch.cat([angles.sin(), angles.cos()], 1) * self.amplitudes
+        smooth = linear(waves) + bend(nn.functional.gelu(hidden(waves)))
+        weights = smooth.add(weighted_rows(offsets, anchors, shares), alpha=_OFFSET_GAIN)
+        loadings, noise, code, keys = weights.split(self.sizes, 1)
+        # At first the sources explain about as much as they leave. The bound keeps the solution well posed.
+        precision = 3 * (4 * torch.tanh(0.3 / 4 * noise)).exp()
+        return loadings * (0.5 / math.sqrt(self.sizes[0])), precision, code, keys
+
     def forward(self, units: UnitSet) -> UnitWeights:
         geometry = self.geometry(units)
+        places = geometry.positions, geometry.anchors, geometry.shares
+        layers = map(Affine.of, (self.linear, self.hidden, self.bend))
         with torch.autocast(self.frequencies.device.type, enabled=False):
-            angles = geometry.positions.to(self.frequencies.dtype) @ self.frequencies
-            waves = torch.cat([angles.sin(), angles.cos()], 1) * self.amplitudes
-            smooth = self.linear(waves) + self.bend(nn.functional.gelu(self.hidden(waves)))
-        loadings, noise, code, keys = (smooth + _OFFSET_GAIN * self.offsets_at(units)).split(self.sizes, 1)
-        # At first the sources explain about as much as they leave. The bound keeps the solution well posed.
-        precision = 3 * (4 * torch.tanh(0.3 * noise / 4)).exp() * min(1, _INDEPENDENT_UNITS / len(units))
-        return UnitWeights(loadings * 0.5 / math.sqrt(self.sizes[0]), precision, code, keys, geometry)
+            loadings, precision, code, keys = for_each_unit(self._weights_at, places, self.offsets, *layers)
+        return UnitWeights(
+            loadings, precision * min(1, _INDEPENDENT_UNITS / len(units)), code, keys, geometry
+        )

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from brainscale.features.unit_sets import UnitSet
+from brainscale.models.edges import weighted_rows
 from brainscale.models.inputs import sent
 
 # Rates that differ by less than this share count as equal.
@@ -35,11 +36,9 @@ def step_ratio(time_step: float | None, seconds: np.ndarray, typical: float | No
     return np.where(np.abs(ratio - 1) < _SAME_RATE, 1.0, ratio)
 
 
-def weighted_rows(table: Tensor, index: Tensor, weights: Tensor) -> Tensor:
-    """Row i is the sum of `weights[i, j] * table[index[i, j]]` over j. The terms are never held in memory."""
-    with torch.autocast(table.device.type, enabled=False):
-        table = table.to(torch.promote_types(table.dtype, torch.float32))
-        return F.embedding_bag(index, table, per_sample_weights=weights.to(table.dtype), mode="sum")
+def row_products(matrix: Tensor, rows: Tensor) -> Tensor:
+    """`matrix @ rows`. Left to broadcast, torch would copy the rows or the result to put time first."""
+    return torch.bmm(matrix.expand(len(rows), -1, -1), rows)
 
 
 def resampled_lengths(lengths: Tensor, ratio: np.ndarray) -> Tensor:
