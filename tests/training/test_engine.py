@@ -1,0 +1,56 @@
+"""The engine on models that work in blocks."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+from brainscale.config.compute import Compute
+from brainscale.config.job import Stage
+from brainscale.training.direct_launcher import DirectLauncher
+from brainscale.training.loader import Layout
+from tests.models.test_blocks import use_blocks
+from tests.models.test_sources import model, timed
+from tests.support.models import sample
+
+
+def engine_of(net, **options):
+    compute = Compute(device="cpu", threads=1, persistence_threshold=0, **options)
+    ranks = DirectLauncher(compute).ranks
+    from brainscale.training.engine import Engine  # after the ranks, which tell DeepSpeed its device
+
+    return closing(Engine(net, Stage(batch_size=2), compute, Layout(2, 1), ranks))
+
+
+@pytest.mark.parametrize("kind", ["pretrained", "unit-anomaly"])
+def test_zero3_gives_blocks_of_units_their_weights_in_both_passes(kind, monkeypatch):
+    given = timed([sample(0, 20, missing=[3]), sample(1, 17)], [2.0, 0.8], (0, 1))
+    given = replace(given, signal=given.signal.float())
+
+    def norms(stage):
+        net, found = model(kind).float().train(), []
+        with engine_of(net, zero_stage=stage) as engine:
+            for _ in range(3):  # ZeRO-3 prefetches from the second on
+                values = engine.run(net.losses, given)["loss"] if kind == "pretrained" else engine(given)
+                engine.backward(values.square().mean())
+                found.append(engine.gradient_norm())
+        return found
+
+    whole = norms(0)
+    use_blocks(monkeypatch, 6)
+    assert norms(3) == pytest.approx(whole, rel=1e-3)
+
+
+class _Often(nn.Linear):
+    def forward(self, blocks):
+        return torch.cat([nn.Linear.forward(self, block) for block in blocks])
+
+
+def test_under_bf16_the_gradients_of_a_weights_many_uses_are_summed_in_float32():
+    with engine_of(_Often(1, 1, bias=False), zero_stage=0, precision="bf16") as engine:
+        outputs = engine(torch.ones(920, 1, 1))
+        engine.backward(outputs.float().sum())
+        assert outputs.dtype == torch.bfloat16
+        assert engine.gradient_norm() == 920  # in bf16, the sum would stop at 256
