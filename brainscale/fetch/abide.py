@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 from scipy import ndimage
 
+from brainscale import storage
 from brainscale.fetch.download import Server
-from brainscale.fetch.tables import write_participants, write_table
+from brainscale.fetch.tables import with_folds, write_table
 
 _PHENOTYPES = "Phenotypic_V1_0b_preprocessed1.csv"
 _SERIES = "Outputs/cpac/filt_noglobal/rois_cc200/{}_rois_cc200.1D"
@@ -33,8 +34,11 @@ def lay_out(server: Server, folder: Path, subjects: int | None) -> None:
         people = people.iloc[np.linspace(0, len(people) - 1, subjects).round().astype(int)]
     ids = people.SUB_ID.map("sub-{:07d}".format)
     (folder / "timeseries").mkdir()
+    contents = []
     for name, path in zip(ids, server.files([_SERIES.format(each) for each in people.FILE_ID]), strict=True):
-        np.save(folder / "timeseries" / f"{name}.npy", np.loadtxt(path, np.float32))
+        series = np.loadtxt(path, np.float32)
+        np.save(folder / "timeseries" / f"{name}.npy", series)
+        contents.append(storage.checksum(series.tobytes()))
     seconds = {site: value for value, sites in _REPETITION_TIMES.items() for site in sites}
     columns = {
         "participant_id": ids,
@@ -44,7 +48,10 @@ def lay_out(server: Server, folder: Path, subjects: int | None) -> None:
         "site": people.SITE_ID,
         "repetition_time": people.SITE_ID.map(seconds),
     }
-    write_participants(folder, pd.DataFrame(columns), _FOLDS, balanced=["diagnosis", "site"])
+    table = with_folds(pd.DataFrame(columns), _FOLDS, balanced=["diagnosis", "site"])
+    # A run refuses folds that part two copies of one recording.
+    table["fold"] = table.fold.groupby(pd.Series(contents, ids.index)).transform("first")
+    write_table(folder / "participants.tsv", table)
     write_table(folder / "units.tsv", _parcel_centres(server.file(_ATLAS)))
 
 

@@ -18,7 +18,11 @@ log = logging.getLogger(__name__)
 # Written last, into a folder that then takes the data set's name.
 TERMS_FILE = "SOURCE.txt"
 _PHYSIONET = (
-    "Goldberger et al. (2000). PhysioBank, PhysioToolkit, and PhysioNet. Circulation 101(23), e215-e220."
+    "Goldberger et al. (2000). PhysioBank, PhysioToolkit, and PhysioNet: components of a new research "
+    "resource for complex physiologic signals. Circulation 101(23), e215-e220. "
+    "doi:10.1161/01.CIR.101.23.e215",
+    "Pollard et al. (2026). PhysioNet as a global platform for biomedical research. Nature Health 1, "
+    "792-795. doi:10.1038/s44360-026-00096-z",
 )
 
 
@@ -43,11 +47,14 @@ DATASETS = {
         "https://s3.amazonaws.com/fcp-indi/data/Projects/ABIDE_Initiative/",
         "CC BY-NC-SA 3.0, for non-commercial research",
         (
-            "Di Martino et al. (2014). The autism brain imaging data exchange. Molecular Psychiatry "
-            "19, 659-667.",
-            "Craddock et al. (2013). The Neuro Bureau Preprocessing Initiative. Neuroinformatics 2013.",
+            "Di Martino et al. (2014). The autism brain imaging data exchange: towards a large-scale "
+            "evaluation of the intrinsic brain architecture in autism. Molecular Psychiatry 19(6), 659-667. "
+            "doi:10.1038/mp.2013.78",
+            "Craddock et al. (2013). The Neuro Bureau Preprocessing Initiative: open sharing of preprocessed "
+            "neuroimaging data and derivatives. Neuroinformatics 2013, Stockholm. "
+            "doi:10.3389/conf.fninf.2013.09.00041",
             "Craddock et al. (2012). A whole brain fMRI atlas generated via spatially constrained spectral "
-            "clustering. Human Brain Mapping 33(8), 1914-1928.",
+            "clustering. Human Brain Mapping 33(8), 1914-1928. doi:10.1002/hbm.21333",
         ),
         abide.lay_out,
     ),
@@ -56,8 +63,8 @@ DATASETS = {
         "ODC-By 1.0",
         (
             "Zyma et al. (2019). Electroencephalograms during mental arithmetic task performance. "
-            "Data 4(1), 14.",
-            _PHYSIONET,
+            "Data 4(1), 14. doi:10.3390/data4010014",
+            *_PHYSIONET,
         ),
         physionet.lay_out_arithmetic,
     ),
@@ -66,8 +73,8 @@ DATASETS = {
         "ODC-By 1.0",
         (
             "Schalk et al. (2004). BCI2000: a general-purpose brain-computer interface (BCI) system. IEEE "
-            "Transactions on Biomedical Engineering 51(6), 1034-1043.",
-            _PHYSIONET,
+            "Transactions on Biomedical Engineering 51(6), 1034-1043. doi:10.1109/TBME.2004.827072",
+            *_PHYSIONET,
         ),
         physionet.lay_out_motor,
     ),
@@ -76,7 +83,7 @@ DATASETS = {
         "CC BY-SA 3.0",
         (
             "Haxby et al. (2001). Distributed and overlapping representations of faces and objects in "
-            "ventral temporal cortex. Science 293(5539), 2425-2430.",
+            "ventral temporal cortex. Science 293(5539), 2425-2430. doi:10.1126/science.1063736",
         ),
         haxby.lay_out,
     ),

@@ -10,7 +10,7 @@ import pandas as pd
 
 from brainscale import storage
 from brainscale.fetch.download import Server
-from brainscale.fetch.tables import write_participants
+from brainscale.fetch.tables import with_folds, write_table
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,8 @@ def lay_out_motor(server: Server, folder: Path, subjects: int | None) -> None:
             continue
         _place(path, folder / name)
         kept.add(path.parent.name)
-    write_participants(folder, pd.DataFrame({"participant_id": sorted(kept)}), _MOTOR_FOLDS)
+    people = pd.DataFrame({"participant_id": sorted(kept)})
+    write_table(folder / "participants.tsv", with_folds(people, _MOTOR_FOLDS))
 
 
 def lay_out_arithmetic(server: Server, folder: Path, subjects: int | None) -> None:
@@ -52,7 +53,7 @@ def lay_out_arithmetic(server: Server, folder: Path, subjects: int | None) -> No
     for path, target in zip(server.files(list(targets)), targets.values(), strict=True):
         _place(path, target)
     people = pd.DataFrame({"participant_id": ids, "age": published.Age, "sex": published.Gender})
-    write_participants(folder, people, _ARITHMETIC_FOLDS)
+    write_table(folder / "participants.tsv", with_folds(people, _ARITHMETIC_FOLDS))
     description = {"Name": "EEG during mental arithmetic", "BIDSVersion": "1.9.0"}
     storage.write_json(str(folder / "dataset_description.json"), description)
 

@@ -14,7 +14,7 @@ def write_table(path: Path, table: pd.DataFrame) -> None:
     storage.write(str(path), to_tsv(table))
 
 
-def write_participants(folder: Path, people: pd.DataFrame, folds: int, balanced: Sequence[str] = ()) -> None:
+def with_folds(people: pd.DataFrame, folds: int, balanced: Sequence[str] = ()) -> pd.DataFrame:
     """People go to the folds in turn, so each fold gets its share of each value of the `balanced` columns."""
     people = people.sort_values([*balanced, "participant_id"]).assign(fold=np.arange(len(people)) % folds)
-    write_table(folder / "participants.tsv", people.sort_values("participant_id"))
+    return people.sort_values("participant_id")

@@ -1,6 +1,7 @@
 """`brainscale fetch` against a loopback server that has each data set's published layout."""
 
 import hashlib
+import shutil
 import socket
 import tarfile
 import threading
@@ -120,6 +121,13 @@ def test_abide_gets_its_labels_series_and_parcel_centres(server, tmp_path, capsy
     assert np.array_equal(np.load(server.data / "abide/timeseries/sub-0050003.npy"), bold(0, 40, (60,)))
     printed = capsys.readouterr().out
     assert "CC BY-NC-SA" in printed and "Di Martino" in printed and "run jobs/abide.yaml" in printed
+
+    series = sorted(server.folder.rglob("Pitt_*.1D"))
+    series[1].write_bytes(series[0].read_bytes())
+    shutil.rmtree(server.data / "abide")
+    server.fetch("abide")
+    folds = pd.read_csv(server.data / "abide/participants.tsv", sep="\t", index_col=0).fold
+    assert folds["sub-0050003"] == folds["sub-0050005"] != folds["sub-0050007"]
 
 
 def test_haxby_is_cut_into_runs_with_their_blocks(server, tmp_path):
