@@ -87,6 +87,8 @@ def read_yaml(url: str) -> dict[str, Any]:
     values = _parse(storage.read_input(url), url)
     if not isinstance(values, dict):
         raise UserError(f"{url} holds no `key: value` lines. Name a dataset spec or a job.")
+    if "provenance" in values:  # a run's own job.yaml, which may be a stranger's
+        unescaped(values, url)
     return values
 
 
@@ -128,7 +130,7 @@ def unescaped(value: Any, origin: str) -> Any:
         if backslashes % 2 == 0:
             raise UserError(
                 f"{origin} holds an interpolation, which brainscale never writes there: {match.string!r}. "
-                "Write the value out."
+                "Write the value out, or make a job of your own from a copy without `provenance`."
             )
         return "\\" * (backslashes // 2) + "${"
 

@@ -20,6 +20,9 @@ def save(folder, values):
 def test_an_interpolation_is_refused(tmp_path, text):
     with pytest.raises(UserError, match="holds an interpolation"):
         written_job(save(tmp_path, {"output": "run", "provenance": {"stores": [text]}}))
+    save(tmp_path, {"data": "store", "output": text, "pretrain": {}, "provenance": {}})
+    with pytest.raises(UserError, match="holds an interpolation"):
+        load_job(str(tmp_path / "job.yaml"))
 
 
 @pytest.mark.parametrize("text", [LIVE, f"\\{LIVE}", f"a\\\\{LIVE}\\", "${${", "a\\b$"])
