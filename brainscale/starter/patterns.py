@@ -166,8 +166,30 @@ def _plain_layout(family: str, paths: list[str], people: People) -> Layout | Non
     if pattern is None:
         doubt = "no pattern picks the person out of all these names"
         return Layout(pattern_of(fields, {}), family, paths, subjects, doubt)
+    if choice.doubt is None and _is_lone_number(fields, subjects) and _may_be_scans(fields, subjects, people):
+        doubt = f"{subjects[0]} could be the number of a scan, and no table lists it as a person"
+        return Layout(pattern, family, paths, subjects, doubt)
     other = _pattern(fields, choice.rival, people)[0] if choice.rival else None
     return Layout(pattern, family, paths, subjects, choice.doubt, other)
+
+
+def _is_lone_number(fields: list[Field], subjects: tuple[str, ...]) -> bool:
+    """True for names such as `83421.npy`: each starts with its own number, and has no date or visit."""
+    names = map(posixpath.basename, joined(fields))
+    return (
+        len(set(subjects)) == len(subjects)
+        and all(
+            each.isdecimal() and name.startswith(each) for name, each in zip(names, subjects, strict=True)
+        )
+        and not any(field.varies and field.meaning in words.REPEATS for field in fields)
+    )
+
+
+def _may_be_scans(fields: list[Field], subjects: tuple[str, ...], people: People) -> bool:
+    """Where neither the paths nor a table give labels, there is no score that a wrong guess could raise."""
+    has_labels = any(field.varies and field.values != subjects for field in fields)
+    has_table = bool(people.keys or people.matches(subjects))
+    return (has_labels or has_table) and not people.are_people(subjects)
 
 
 def _pattern(fields: list[Field], subject: Field, people: People) -> tuple[str | None, tuple[str, ...]]:

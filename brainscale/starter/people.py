@@ -14,6 +14,9 @@ from brainscale.starter.words import ATLAS, FAMILY, PERSON, found_in, is_named
 # In the name of such a table.
 TABLE_WORDS = "participant|phenotyp|subject|demograph|metadata|restricted|clinical|famil|covariate|cohort"
 _ID = r".*(id|code|name|number|no|scan|file)"
+_SCAN = (
+    r"(scan|image|img|series|session|visit|exam|record(ing)?|accession|file)_?(u?id|no|nr|num(ber)?|name)?"
+)
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,13 @@ class People:
         """How many of the ids the tables list."""
         wanted = set(map(subject_key, set(ids)))
         return len(set().union(*(each.lists(wanted) for each in self._listings)))
+
+    def are_people(self, ids: Iterable[str]) -> bool:
+        """Whether a table lists the ids, other than as scans whose people it does not name."""
+        return any(
+            not is_named(each.id_column, _SCAN) or any(is_named(name, PERSON) for name in each.table.columns)
+            for each in self.listings(ids)
+        )
 
     def listings(self, ids: Iterable[str]) -> Iterator[Listing]:
         """Each table that lists some of the ids, with its id column. The fullest come first."""

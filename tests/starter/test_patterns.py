@@ -139,8 +139,24 @@ def test_a_table_that_calls_scans_subjects_does_not_mislead(listed):
     assert is_right(layouts(sorted(files), people)[0], files)
 
 
+@pytest.mark.parametrize("form", ["{dx}/{scan}.npy", "{scan}_{dx}_bold.nii.gz"])
 @pytest.mark.parametrize(
-    "form", ["{dx}/{id}.npy", "{id}_{day:%Y%m%d}.npy", "{dx}{n:02d}.edf", "{dx}_{n}.edf"]
+    ("column", "listed", "is_doubted"),
+    [
+        (None, None, True),
+        ("Subject", "{id}", True),
+        ("Image ID", "{scan}", True),
+        ("Subject", "{scan}", False),
+        ("ID", "{scan}", False),
+    ],
+)
+def test_a_lone_number_is_a_person_only_if_a_table_says_so(form, column, listed, is_doubted):
+    tables = {"a.csv": pd.DataFrame({column: list(cohort(listed)), "age": "30"})} if column else {}
+    assert bool(layouts(sorted(cohort(form)), People(tables))[0].doubt) == is_doubted
+
+
+@pytest.mark.parametrize(
+    "form", ["{dx}/{id}/bold.nii", "{id}_{day:%Y%m%d}.npy", "{dx}{n:02d}.edf", "{dx}_{n}.edf"]
 )
 def test_one_visit_each_is_no_cause_for_doubt(form):
     files = cohort(form, visits=1)
