@@ -6,7 +6,7 @@ import yaml
 
 from brainscale import storage
 from brainscale.config.loading import escaped
-from brainscale.recordings.simulate import AFFECTED, simulate_cohort
+from brainscale.recordings.simulate import AFFECTED, SIMULATED, simulate_cohort
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ def prepare_demo(folder: str) -> str:
     files = {
         spec: {
             "store": storage.join(folder, "store"),
-            "source": {"root": cohort, "recordings": "sub-*/func/*_bold.nii.gz", "dataset": "simulated"},
+            "source": {"root": cohort, "recordings": "sub-*/func/*_bold.nii.gz", "dataset": SIMULATED},
             "units": {"mask": "derivatives/mask.nii.gz", "systems": "derivatives/networks.nii.gz"},
             "graph": {"neighbours": 10},
         },

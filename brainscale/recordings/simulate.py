@@ -26,6 +26,8 @@ _CENTRES = {
     "subcortical": (12, -8, 0),
     "cerebellar": (22, -60, -35),
 }
+# The name of the data set, by which a report knows that it is simulated.
+SIMULATED = "simulated"
 AFFECTED = ("visual", "frontal")
 # For controls and for patients: the affected networks' time scale in volumes, and their correlation.
 _TIME_SCALE, _CORRELATION = (1.5, 0.5), (0.0, 0.22)

@@ -11,7 +11,7 @@ from brainscale.models.inputs import Batch
 from brainscale.models.sources.decoder import span_of
 from brainscale.models.sources.geometry import placed
 from brainscale.objectives.masked import Masked
-from brainscale.report.pictures import plain
+from brainscale.report.drawing import plain
 
 # Units are hidden in clusters, as in training, since a voxel's neighbours would give it away.
 _CLUSTERS = 400

@@ -18,7 +18,7 @@ from brainscale.jobs.labels import labelled_data
 from brainscale.jobs.metrics import Line, read_metrics, read_resumes
 from brainscale.jobs.record import recorded_split, written_job
 from brainscale.jobs.staleness import read_staleness
-from brainscale.recordings.formats.common import Units
+from brainscale.recordings.simulate import SIMULATED
 from brainscale.recordings.tables import from_tsv
 from brainscale.report import maps, pictures, plots, text
 from brainscale.report.quality import write_quality_page
@@ -39,32 +39,33 @@ def _optional(url: str) -> bytes | None:
     return storage.read(url) if storage.exists(url) else None
 
 
-def _data_section(data: Cohorts, url: str, run: str) -> dict[str, Any]:
+def _data_section(data: Cohorts, url: str, run: str, group: str) -> dict[str, Any]:
     recordings, manifests = data.recordings, [store.manifest for store in data.stores]
     reasons = [item for each in manifests for key in ("failures", "unselected") for item in each[key].items()]
     lengths = " to ".join(map(str, data.samples.length.agg(["min", "max"]).unique()))
     datasets = dict.fromkeys(filter(None, (store.spec["source"]["dataset"] for store in data.stores)))
     facts = {
         "Data set": ", ".join(datasets) or "not named",
-        "Recordings": f"{len(recordings):,} of {recordings.subject.nunique():,} subject(s)",
+        "Recordings": f"{len(recordings):,}, from {text.counted(recordings.subject.nunique(), 'subject')}",
         "Samples": f"{len(data):,}, of {lengths} time points",
         "Units": f"{len(data.units):,}, in the systems {counts(data.units.system)}",
     }
+    if incomplete := int((recordings.missing_units > 0).sum()):
+        facts["Recordings that lack some units"] = f"{incomplete:,}"
     if split := _optional(storage.join(run, "split.tsv")):
-        facts["Groups" if run == url else "Groups, in the first fold"] = counts(
-            from_tsv(split).set_axis(COLUMNS, axis=1).split
-        )
+        groups = counts(from_tsv(split).set_axis(COLUMNS, axis=1).split)
+        facts[f"Split by {group}" if run == url else f"First fold's split by {group}"] = groups
     left_out = {
         "Recordings that failed or were not selected": len(reasons),
         "Samples with no onset, no room or a bad stretch": sum(each["left_out"] for each in manifests),
-        "Recordings with missing units": int((recordings.missing_units > 0).sum()),
     }
     return {
+        "is_simulated": SIMULATED in datasets,
         "facts": facts,
         "labels": label_counts(data.samples),
         "left_out": left_out,
         "reasons": reasons[:_MOST_REASONS],
-        "picture": inline(pictures.png(pictures.systems(Units(data.units, space=manifests[0]["space"])))),
+        "picture": inline(pictures.png(pictures.systems(pictures.units_of(data.stores[0])))),
     }
 
 
@@ -188,6 +189,7 @@ def _stage(url: str, folders: list[str], stage: str, data: Cohorts | None) -> di
     found = {
         "name": stage.removeprefix("finetune/"),
         "state": state,
+        "runs": len(curves),
         "resumes": sorted({step for _, resumes in curves for step in resumes}),
         "curves": curves and inline(pictures.png(plots.training(curves))),
     }
@@ -231,8 +233,9 @@ def write_report(url: str, out: str | None = None) -> str:
         values = {
             "name": url.rsplit("/")[-1],
             "stale": read_staleness(url) if data else [],
-            "data": data and _data_section(data, url, folders[0]),
+            "data": data and _data_section(data, url, folders[0], split.group if split else ""),
             "problem": problem,
+            "map_samples": _MAP_SAMPLES,
             "stages": [_stage(url, folders, name, data) for name in names],
             "hidden_signal": _hidden_signal(folders[0], data, split),
             "provenance": provenance,

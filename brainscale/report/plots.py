@@ -8,7 +8,7 @@ from sklearn.metrics import precision_recall_curve, roc_curve
 
 from brainscale.evaluation.predictions import outputs_of
 from brainscale.jobs.metrics import Line
-from brainscale.report.pictures import plain
+from brainscale.report.drawing import plain
 
 _COLOURS = {"model": "#1f5fa8", "baseline": "#8a8a8a", "covariates": "#d08a2e"}
 _MOST_POINTS, _MOST_NUMBERS = 1000, 12
@@ -71,6 +71,11 @@ def training(folds: list[tuple[list[Line], list[int]]]) -> Figure:
         for step in resumes:
             for axes in (loss, speed):
                 axes.axvline(step + 0.5, color="#b3362b", linestyle=":", linewidth=1.2, label="resumed")
+    # One spike would flatten the curves.
+    top = np.quantile([line["loss"] for lines, _ in folds for line in lines], 0.99)
+    top = max([top, *(line.get("validation_loss", top) for lines, _ in folds for line in lines)])
+    if loss.get_ylim()[1] > 2 * top > 0:
+        loss.set_ylim(min(0, loss.dataLim.ymin), 1.2 * top)
     _legend(loss)
     loss.set(xlabel="step", ylabel="loss")
     speed.set(xlabel="step", ylabel="samples per second", ylim=(0, None))
@@ -137,11 +142,14 @@ def predictions(tables: dict[str, pd.DataFrame], classes: list[str] | None, posi
 
 
 def histograms(measures: pd.DataFrame, flagged: pd.DataFrame) -> Figure:
-    """A panel for each column, with a mark at each flagged value."""
+    """A panel for each column that varies, with a mark at each flagged value."""
+    varies = measures.nunique() > 1
+    measures = measures.loc[:, varies] if varies.any() else measures
     figure, panels = _panels(len(measures.columns), 9.6 / max(len(measures.columns), 3), 2.4)
     for axes, (name, values) in zip(panels, measures.items(), strict=True):
         axes.hist(values.dropna().round(6), 30, color=_COLOURS["model"])
-        axes.plot(values[flagged[name]], np.zeros(flagged[name].sum()), "^", color="#b3362b", clip_on=False)
+        marked = values[flagged[name]]
+        axes.plot(marked, np.zeros(len(marked)), "^", color="#b3362b", clip_on=False, in_layout=False)
         axes.set_xlabel(plain(name), fontsize=9)
     panels[0].set_ylabel("recordings")
     return figure

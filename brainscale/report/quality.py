@@ -1,5 +1,6 @@
 """A store's quality page: which units its recordings cover, and which recordings are unlike the rest."""
 
+import logging
 import re
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -9,13 +10,18 @@ import pandas as pd
 import scipy  # loads a submodule when it is first used
 
 from brainscale import storage
+from brainscale.config.spec import Source
+from brainscale.errors import BrainscaleError
 from brainscale.features.components import components_of, summing_matrix
-from brainscale.recordings.formats.common import Units
+from brainscale.recordings import bids, confounds
 from brainscale.report import pictures, plots
 from brainscale.report.rendering import inline, write_page
+from brainscale.report.text import counted
 from brainscale.shards.fingerprints import fingerprints, first_copies
 from brainscale.shards.store import Store, open_store
 from brainscale.storage import outputs
+
+log = logging.getLogger(__name__)
 
 _COMPONENTS = 64
 # Of each recording, evenly spaced samples are read until they hold this many time points.
@@ -47,6 +53,23 @@ def _measure(
     return measures, upper, np.flatnonzero(~sample.present)
 
 
+def _motion(store: Store) -> pd.DataFrame:
+    """The store's own columns of motion, or else the mean framewise displacement in its confounds tables."""
+    numbers = store.recordings.select_dtypes("number").astype(float)
+    motion = numbers[[name for name in numbers if _MOTION.search(name)]]
+    if motion.columns.size or not store.spec["clean"]["confounds"]:
+        return motion
+    source = Source.model_validate(store.spec["source"])
+    dataset = bids.Dataset(source.root)
+    try:
+        tables = [confounds.find(dataset, source, row) for row in store.recordings.to_dict("records")]
+        with ThreadPoolExecutor(_READ_THREADS) as pool:
+            return motion.assign(mean_fd=list(pool.map(confounds.mean_displacement, tables)))
+    except BrainscaleError as error:  # a store is often read far from its recordings
+        log.info(f"The page leaves out framewise displacement. {error}")
+        return motion
+
+
 def measures_of(store: Store) -> tuple[pd.DataFrame, np.ndarray]:
     """The measures of each recording that has samples, and the share of them that lack each unit."""
     pooling = summing_matrix(components_of(store.units, _COMPONENTS))
@@ -69,8 +92,7 @@ def measures_of(store: Store) -> tuple[pd.DataFrame, np.ndarray]:
     rate = store.recordings.repetition_time.fillna(0).round(4).loc[table.index]
     dvars = table.filter(like="DVARS")
     table[dvars.columns] = dvars / dvars.groupby(rate).transform("median")
-    numbers = store.recordings.select_dtypes("number").astype(float)
-    return table.join(numbers[[name for name in numbers if _MOTION.search(name)]]), lacking / len(table)
+    return table.join(_motion(store)), lacking / len(table)
 
 
 def outlying(measures: pd.DataFrame) -> pd.DataFrame:
@@ -88,10 +110,11 @@ def write_quality_page(url: str, out: str) -> str:
     store = open_store(url)
     measures, lacking = measures_of(store)
     flagged = outlying(measures)
-    paths, units = store.recordings.path, Units(store.units, store.modality, space=store.manifest["space"])
+    paths, units = store.recordings.path, pictures.units_of(store)
     listed = (
         flagged.sum(axis=1).sort_values(ascending=False, kind="stable").index[: flagged.any(axis=1).sum()]
     )
+    subjects = counted(store.recordings.subject.nunique(), "subject")
     originals = first_copies(fingerprints([store]))
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # of letters that the font lacks
         coverage = lacking.any() and pictures.unit_map(
@@ -100,7 +123,7 @@ def write_quality_page(url: str, out: str) -> str:
         values = {
             "name": store.url.rsplit("/")[-1],
             "summary": {
-                "Recordings": f"{len(paths):,} of {store.recordings.subject.nunique():,} subject(s)",
+                "Recordings": f"{len(paths):,}, from {subjects}",
                 "Units": f"{len(lacking):,}, of which {int((lacking == 0).sum()):,} are in every recording",
                 "Outlying recordings": len(listed),
                 "Store version": store.fingerprint,

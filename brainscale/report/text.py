@@ -28,15 +28,32 @@ _WIDTH = 100
 _FEWEST_GROUPS = 6
 
 
-def number(value: float | None, sign: str = "") -> str:
-    """Three decimals, or three digits of a number so small that decimals would hide it."""
+def number(value: float | None, sign: str = "", score: float | None = None) -> str:
+    """Three decimals, or three digits of a number so small that decimals would hide it.
+
+    A difference is written in the same way as the `score` that it is taken from.
+    """
     if value is None:
         return "n/a"
-    return f"{value:{sign}.2e}" if 0 < abs(value) < 1e-4 or abs(value) >= 1e9 else f"{value:{sign}.3f}"
+    size = abs(value if score is None else max(value, score, key=abs))
+    return f"{value:{sign}.2e}" if 0 < size < 1e-4 or size >= 1e9 else f"{value:{sign}.3f}"
 
 
-def interval(ends: list[float] | None, sign: str = "") -> str:
-    return " to ".join(number(end, sign) for end in ends) if ends else "n/a"
+def interval(ends: list[float] | None, sign: str = "", score: float | None = None) -> str:
+    return " to ".join(number(end, sign, score) for end in ends) if ends else "n/a"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def skill_finding(skill: float, linear: float | None) -> str:
+    """Skills have no interval, so a lead of less than one point is not called one."""
+    found = f"On held-out samples, the model explains {skill:.1%} of the variance of hidden values."
+    if linear is None:
+        return found
+    verdict = "about as well" if abs(skill - linear) < 0.01 else "better" if skill > linear else "worse"
+    return f"{found} A linear predictor explains {linear:.1%}, so the model does {verdict}."
 
 
 def aligned(rows: Sequence[Sequence[str]], names: int = 1) -> list[str]:
@@ -90,12 +107,12 @@ def _finding(scores: Scores, other: Scores, against: str, verdicts: tuple[str, s
     label, change = METRICS.get(metric, metric), difference(scores, other, metric)
     if change is None:
         return f"The {label} is undefined, so the head cannot be compared with {against}."
-    ends = other["difference"][metric]
-    facts = f"{label} {number(scores['test'][metric])} against {number(other['test'][metric])} for {against}"
-    facts += f", a difference of {number(change, '+')}"
+    own, ends = scores["test"][metric], other["difference"][metric]
+    facts = f"{label} {number(own)} against {number(other['test'][metric])} for {against}"
+    facts += f", a difference of {number(change, '+', own)}"
     if ends is None:
         return f"{verdicts[2]}: {facts}. There are too few test groups for an interval."
-    facts += f" (95% interval {interval(ends, '+')})"
+    facts += f" (95% interval {interval(ends, '+', own)})"
     if ends[0] <= 0 <= ends[1]:
         return f"{verdicts[2]}: {facts}. The interval spans zero."
     if scores["groups"] < _FEWEST_GROUPS:
@@ -124,7 +141,7 @@ def findings(scores: Scores) -> list[str]:
         else:
             found.append(_finding(scores, control, against, verdicts))
     if "controls" in scores and "seeds" not in scores:
-        found.append("With one seed, the intervals leave out the noise of training. Give `seed` a list.")
+        found.append("The intervals leave out the noise of training, because the job lists only one seed.")
     if "left_out" in scores:
         found.append(
             f"{scores['left_out']} test row(s) are not scored, because their group shares a recording with "

@@ -11,9 +11,9 @@ from brainscale.storage import outputs
 def time_figure(table: pd.DataFrame) -> Figure:
     figure = Figure((6.4, 2.8), layout="constrained")
     axes = figure.subplots()
-    axes.stairs(table.attribution, [*table.start, table.end.iloc[-1]], fill=True)
+    axes.stairs(table.attribution, [*table.start, table.end.iloc[-1]], fill=True, color="#1f5fa8")
     axes.axhline(0, color="0.3", linewidth=0.8)
-    axes.set(xlabel="seconds from the start of the window", ylabel="evidence lost without it")
+    axes.set(xlabel="seconds from the start of the window", ylabel="evidence lost")
     axes.spines[["top", "right"]].set_visible(False)
     return figure
 

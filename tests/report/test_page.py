@@ -72,7 +72,7 @@ def test_a_resumed_run_shows_everything_and_users_text_stays_text(tmp_path, brow
     )
     assert page["title"] == "run: brainscale report" and not page["fetched"] and not page["wide"]
     shown = "{:.3f} {:.3f} to {:.3f}".format(scores["test"]["auroc"], *scores["interval"]["auroc"])
-    assert page["rows"][2] == [
+    assert page["rows"][2][:5] == [
         "plain",
         "finished",
         "AUROC",

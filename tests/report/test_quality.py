@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from brainscale.report.quality import measures_of, outlying
-from tests.support.cohorts import build, series_cohort
+from tests.support.cohorts import build, series_cohort, voxel_cohort
 from tests.support.commands import invoke
+from tests.support.formats import confounds, save_confounds
 
 
 def test_the_quality_page_finds_a_spike_missing_units_and_a_copy(tmp_path, monkeypatch):
@@ -28,3 +29,14 @@ def test_the_quality_page_finds_a_spike_missing_units_and_a_copy(tmp_path, monke
     invoke("report", store.url)
     page = (tmp_path / "store-quality.html").read_text()
     assert "<td>sub-07.npy</td>" in page and "<th>sub-23.npy</th><td>sub-00.npy</td>" in page
+
+
+def test_motion_comes_from_the_confounds_while_they_can_be_read(tmp_path):
+    spec = voxel_cohort(tmp_path)
+    for number in (1, 2):
+        path = tmp_path / f"raw/sub-0{number}/func/sub-0{number}_task-a_desc-confounds_timeseries.tsv"
+        save_confounds(path, confounds()[:40].assign(framewise_displacement=number / 10))
+    store = build(spec, clean={"confounds": ["trans_x"]})
+    assert measures_of(store)[0].mean_fd.tolist() == pytest.approx([0.1, 0.2])
+    shutil.rmtree(tmp_path / "raw")
+    assert "mean_fd" not in measures_of(store)[0]

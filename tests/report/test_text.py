@@ -1,6 +1,6 @@
 import pytest
 
-from brainscale.report.text import findings, score_lines
+from brainscale.report.text import findings, number, score_lines, skill_finding
 
 
 def test_large_scores_stay_apart_and_a_mean_says_what_it_is_over():
@@ -15,6 +15,15 @@ def test_large_scores_stay_apart_and_a_mean_says_what_it_is_over():
     rows = {line.split()[0]: " ".join(line.split()[1:]) for line in score_lines("iq", scores)}
     assert rows["mse"] == "123235.033 111198.540 to 222222.200 999999.000 2 of 2 folds"
     assert rows["r"] == "0.500 n/a n/a 1 of 2 folds"
+
+
+def test_a_difference_is_written_as_its_score_is():
+    assert (number(-7e-5, "+", 0.79), number(-7e-6, "+", 2e-5)) == ("-0.000", "-7.00e-06")
+
+
+@pytest.mark.parametrize(("skill", "verdict"), [(0.638, "about as well"), (0.7, "better"), (0.5, "worse")])
+def test_a_slight_lead_in_skill_is_not_called_one(skill, verdict):
+    assert skill_finding(skill, 0.637).endswith(f"63.7%, so the model does {verdict}.")
 
 
 @pytest.mark.parametrize(
