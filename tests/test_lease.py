@@ -50,6 +50,17 @@ def test_a_holder_notices_another_job_under_its_own_number(output):
             first.check()
 
 
+def test_a_loan_ends_with_the_next_for_its_place_and_with_the_lease(output):
+    with hold(output, 4) as lease:
+        replaced, other, newest = (lease.lent(place) for place in ("group-0", "group-1", "group-0"))
+        for sound in (lease, other, newest):
+            sound.check()
+        with pytest.raises(BrainscaleError, match="Other workers have taken"):
+            replaced.check()
+    with hold(output, 4), pytest.raises(BrainscaleError, match="taken over"):
+        newest.check()
+
+
 def test_the_holder_can_be_asked_for(output):
     assert holder(output) is None
     with hold(output, 4):

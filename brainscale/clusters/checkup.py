@@ -15,6 +15,8 @@ from brainscale.training.worker_group import WorkerGroup
 
 log = logging.getLogger(__name__)
 
+_START_SECONDS = 300  # well within the job's time limit
+
 
 def check_cluster(compute: Compute, urls: list[str], expected_nodes: int | None) -> None:
     """Prints each finding as it comes, so that a hang shows how far each rank has got."""
@@ -42,7 +44,7 @@ def check_cluster(compute: Compute, urls: list[str], expected_nodes: int | None)
 
     stores = {url: storage.exists(storage.join(url, "manifest.json")) for url in urls}
     task = partial(examine, stores, len(nodes))
-    group = WorkerGroup(task, size, needs, cluster.folder, one_per_node="GPU" not in needs)
+    group = WorkerGroup(task, size, needs, _START_SECONDS, cluster.folder, one_per_node="GPU" not in needs)
     failure = group.run(receive, bool)
     problems = [f"{subject} failed on {', '.join(sorted(where))}." for subject, where in failed.items()]
     if len(nodes) < (expected_nodes or 0):

@@ -28,7 +28,7 @@ SETTINGS = NO_REPORTS | {
     "RAY_AUTH_MODE": "token",  # other users of this machine can reach loopback too
     "RAY_worker_niceness": "0",  # at Ray's 15, workers starve beside any other work
     "RAY_raylet_start_wait_time_s": "180",  # Ray's 30 are too few on a busy node or a slow file system
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "300",

@@ -58,6 +58,7 @@ def start_node(*flags: str, **options: Any) -> Iterator[Node]:
     # A head that finds no provider in its home asks the clouds' metadata addresses for one.
     (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     options["temp_dir"] = folder / RAY_FOLDER
+    options["include_log_monitor"] = False  # each rank keeps its own log
     flags += tuple(f"--{name.replace('_', '-')}={value}" for name, value in (_PORTS | options).items())
     try:
         with (folder / "node.log").open("w") as log, signals.blocked():
@@ -77,7 +78,8 @@ def start_node(*flags: str, **options: Any) -> Iterator[Node]:
 
 @contextmanager
 def start_head(**options: Any) -> Iterator[HeadNode]:
-    with start_node("--head", port=0, include_dashboard=False, **options) as node:
+    """Its nodes are given, so it has no autoscaler."""
+    with start_node("--head", "--no-monitor", port=0, include_dashboard=False, **options) as node:
         import ray  # noqa: F401 (slow, so it is done while the head starts)
 
         written = node.folder / RAY_FOLDER / "ray_current_cluster"

@@ -14,7 +14,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
@@ -37,6 +37,8 @@ class Lease:
     number: int
     # Numbers start again where the folder has been deleted.
     id: str | None = None
+    # Where the lease is lent: the file that names its borrower, and this borrower's id.
+    loan: tuple[str, str] | None = None
 
     @property
     def url(self) -> str:
@@ -53,6 +55,20 @@ class Lease:
             raise BrainscaleError(
                 f"Another job has taken over {self.folder}, so this one commits nothing more."
             )
+        if self.loan and storage.read_json(self.loan[0]) != self.loan[1]:
+            raise BrainscaleError(
+                f"Other workers have taken the place of these in {self.folder}, so these commit nothing more."
+            )
+
+    def lent(self, place: str) -> "Lease":
+        """A copy for workers, which holds until the next loan for the same place.
+
+        Workers that are cut off from the command cannot be ended, and may still reach the storage.
+        """
+        self.check()
+        url, borrower = storage.join(self.folder, f"{place}.json"), uuid.uuid4().hex
+        storage.write_json(url, borrower)
+        return replace(self, loan=(url, borrower))
 
 
 def _newest(folder: str) -> Lease:

@@ -133,10 +133,10 @@ class _Supervisor(Supervisor):
         self._ready = [first]
         self._make_task = make_task
 
-    def _attempt(self) -> tuple[str | None, str]:
+    def _attempt(self) -> tuple[str | None, bool]:
         child = self._ready.pop() if self._ready else _Child(self._compute, fork=False)
         with closing(child):
-            return child.train(self._make_task(), self._note_step, self._stop_requested), ""
+            return child.train(self._make_task(), self._note_step, self._stop_requested), False
 
 
 class LocalLauncher:

@@ -1,19 +1,23 @@
 """The Ray actor between the workers and the command. It is alone here, so that its process starts quickly."""
 
 import asyncio
-from typing import Any
+from contextlib import suppress
 
 
 class Mailbox:
+    """Messages stay pickled. To read them, this process would have to import what the workers do."""
+
     def __init__(self) -> None:
-        self._messages: list[tuple[str, Any]] = []
+        self._messages: list[bytes] = []
         self._stop = asyncio.Event()
         self._announced = asyncio.Event()
+        self._arrived: set[int] = set()
+        self._complete = asyncio.Event()
 
-    async def post(self, kind: str, content: Any) -> None:
-        self._messages.append((kind, content))
+    async def post(self, message: bytes) -> None:
+        self._messages.append(message)
 
-    async def collect(self, stop: bool) -> list[tuple[str, Any]]:
+    async def collect(self, stop: bool) -> list[bytes]:
         if stop:
             self._stop.set()
         messages, self._messages = self._messages, []
@@ -22,6 +26,15 @@ class Mailbox:
     async def stop_requested(self) -> None:
         """Returns once the command asks the workers to stop."""
         await self._stop.wait()
+
+    async def arrive(self, rank: int, size: int, seconds: float) -> list[int]:
+        """Waits for the other ranks, and returns those that have not arrived in time."""
+        self._arrived.add(rank)
+        if len(self._arrived) == size:
+            self._complete.set()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._complete.wait(), seconds)
+        return sorted(set(range(size)) - self._arrived)
 
     async def announce(self, address: tuple[str, int]) -> None:
         self._address = address

@@ -13,6 +13,7 @@ import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import distributed_c10d
 
 from brainscale.config.compute import Compute
 from brainscale.errors import BrainscaleError, DamagedError, StorageError, UserError
@@ -117,6 +118,8 @@ def join_ranks(gpu: int | None, threads: int, **rendezvous: Any) -> Ranks:
         dist.init_process_group("gloo" if gpu is None else "nccl", **rendezvous)
         if gpu is None:  # NCCL would wait for ranks that may be stuck in a collective
             atexit.register(dist.destroy_process_group)
-    # The watchdog ends a wait long before these would.
-    control, background = (dist.new_group(backend="gloo", timeout=LONGEST_WAIT) for _ in range(2))
+    # Connecting keeps torch's time-out. After that, the watchdog ends a wait long before these would.
+    control, background = (dist.new_group(backend="gloo") for _ in range(2))
+    for group in (control, background):
+        distributed_c10d._set_pg_timeout(LONGEST_WAIT, group)
     return Ranks(dist.get_rank(), dist.get_world_size(), device, control, background)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -80,18 +81,25 @@ class _NodeChanges:
         self.reason = ""
 
     def seen(self) -> bool:
+        if not self.reason:
+            self.reason = self._look()
+            if self.reason:
+                log.info(self.reason)
+        return bool(self.reason)
+
+    def _look(self) -> str:
         now = time.monotonic()
-        if not self.reason and now - self._checked > _SECONDS_BETWEEN_DRAIN_CHECKS:
+        if now - self._checked > _SECONDS_BETWEEN_DRAIN_CHECKS:
             self._checked = now
             if self.in_use & capacity.draining():
-                self.reason = "A node is shutting down, and training goes on without it"
-        if not self.reason and self._could_grow and now - self._counted > _SECONDS_BETWEEN_COUNTS:
+                return "A node is shutting down, and training goes on without it"
+        if self._could_grow and now - self._counted > _SECONDS_BETWEEN_COUNTS:
             self._counted = now
             before = self._room
             self._room = capacity.room(self._needs)
             if self._room > before:
-                self.reason = "More nodes have joined, and training goes on with them"
-        return bool(self.reason)
+                return "More nodes have joined, and training goes on with them"
+        return ""
 
 
 class _Supervisor(Supervisor):
@@ -107,13 +115,13 @@ class _Supervisor(Supervisor):
         self._needs = needs
         self._make_group = make_group
 
-    def _attempt(self) -> tuple[str | None, str]:
+    def _attempt(self) -> tuple[str | None, bool]:
         fewest, most = self._compute.worker_range
         with ExitStack() as turn:
             turn.enter_context(_placing)
             size = capacity.wait_for_room(self._needs, fewest, most, self._stop_requested)
             if not size:
-                return None, ""
+                return None, False
             kind = "GPU" if "GPU" in self._needs else "CPU"
             log.info(f"Starting {size} {kind} worker(s) at ZeRO stage {self._compute.zero_stage}")
             changes = _NodeChanges(self._needs, size < most)
@@ -128,7 +136,7 @@ class _Supervisor(Supervisor):
                     log.log(*content)
 
             failure = self._make_group(size).run(receive, lambda: self._stop_requested() or changes.seen())
-            return failure, changes.reason
+            return failure, bool(changes.reason)
 
 
 def _in_background(function: Callable[[], None]) -> Future[None]:
@@ -155,9 +163,13 @@ def launch(compute: Compute, work: Work, max_steps: int | None, folder: Path, ou
 
     def make_group(number: int, size: int) -> WorkerGroup:
         name = time.strftime("%Y%m%d-%H%M%S") + (f"-group-{number}" if groups > 1 else "")
-        task = partial(_train, work[number::groups], max_steps, os.getcwd())
+        lease = work[0][0].lease.lent(f"group-{number}")
+        share = [(replace(run, lease=lease), stages) for run, stages in work[number::groups]]
+        task = partial(_train, share, max_steps, os.getcwd())
         logs = storage.join(output, "logs", name)
-        return WorkerGroup(task, size, needs, folder, logs, compute.threads, groups)
+        return WorkerGroup(
+            task, size, needs, compute.collective_seconds, folder, logs, compute.threads, groups
+        )
 
     outcomes: list[Future[None]] = []
     with signals.interrupt_later() as signalled, ExitStack() as displays:

@@ -25,7 +25,7 @@ class Supervisor(ABC):
         failures = 0
         while not self._stop_requested():
             before = dict(self._reached)
-            failure, change = self._attempt()
+            failure, nodes_changed = self._attempt()
             if self._stop_requested():
                 if failure:
                     log.warning("The workers ended before they could checkpoint. The last checkpoint stands.")
@@ -35,14 +35,12 @@ class Supervisor(ABC):
                 if failures > self._compute.restarts:
                     raise BrainscaleError(f"Training failed {failures} time(s) in a row. {failure}")
                 log.warning(f"A worker failed, and training restarts from its last checkpoint. {failure}")
-            elif change:
-                log.info(change)
-            else:
+            elif not nodes_changed:
                 return
 
     @abstractmethod
-    def _attempt(self) -> tuple[str | None, str]:
-        """Why the workers failed, if they did, and the change of nodes that they stopped for, if any."""
+    def _attempt(self) -> tuple[str | None, bool]:
+        """Why the workers failed, if they did, and whether they were stopped for a change of nodes."""
 
     def _note_step(self, stage: str, steps: int, line: Line) -> None:
         self._reached[stage] = max(self._reached.get(stage, 0), line["step"])

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import pickle
 import threading
 import time
 import uuid
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 import ray.train
+from ray import cloudpickle
 from ray.train.backend import Backend, BackendConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
@@ -28,7 +30,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.25
 _FETCH_SECONDS = 30
 
 
@@ -43,6 +45,17 @@ class _OwnRendezvousConfig(BackendConfig):
     @property
     def backend_cls(self) -> type[Backend]:
         return _OwnRendezvous
+
+
+class _Trainer(DataParallelTrainer):
+    def _create_default_callbacks(self) -> list[Any]:
+        """Without the one that starts a process for Ray Data, which no rank reads from."""
+        callbacks = super()._create_default_callbacks()
+        return [each for each in callbacks if type(each).__name__ != "DatasetsCallback"]
+
+
+def _post(mailbox: Any, kind: str, content: Any) -> Any:
+    return mailbox.post.remote(pickle.dumps((kind, content)))
 
 
 class RemoteMonitor(logging.Handler):
@@ -61,7 +74,7 @@ class RemoteMonitor(logging.Handler):
         self.post("log", (record.levelno, record.getMessage()))
 
     def post(self, kind: str, content: Any) -> None:
-        self._mailbox.post.remote(kind, content)
+        _post(self._mailbox, kind, content)
 
     def report(self, *step: Any) -> None:
         if self._rank == 0:
@@ -86,6 +99,7 @@ class WorkerGroup:
     task: Callable[["Ranks", RemoteMonitor], None]  # what each rank does, once all have met
     size: int
     needs: capacity.Resources  # of each rank
+    patience: float  # the seconds that a rank waits for the others to start
     folder: Path  # temporary, and on the command's node
     logs: str | None = None  # how the URL of each rank's log starts
     threads: int | None = None
@@ -116,7 +130,8 @@ class WorkerGroup:
         while running:
             thread.join(_POLL_SECONDS)
             running = thread.is_alive()
-            for kind, content in ray.get(mailbox.collect.remote(stop_requested())):
+            for message in ray.get(mailbox.collect.remote(stop_requested())):
+                kind, content = pickle.loads(message)
                 if kind == "started":
                     members[content.rank] = content
                 elif kind == "raised":
@@ -131,10 +146,11 @@ def _fit(group: WorkerGroup, mailbox: Any) -> None:
     gpus = "GPU" in group.needs
     # GPUs of one node talk fastest. CPU workers use more cores than they reserve.
     placement = "PACK" if gpus else "SPREAD"
-    DataParallelTrainer(
+    _Trainer(
         _be_rank,
         train_loop_config={
-            "group": group,
+            # Pickled, or Ray Train's controller would import torch to pass it on.
+            "group": cloudpickle.dumps(group),
             "name": name,
             "mailbox": mailbox,
             "meeting_file": None if ray_runtime.cluster() else str(group.folder / f"{name}.rendezvous"),
@@ -153,7 +169,8 @@ def _fit(group: WorkerGroup, mailbox: Any) -> None:
 
 def _be_rank(config: dict[str, Any]) -> None:
     imports.claim_process()
-    group: WorkerGroup = config["group"]
+    with imports.lasting():
+        group: WorkerGroup = pickle.loads(config["group"])
     mailbox = config["mailbox"]
     rank = ray.train.get_context().get_world_rank()
     runtime = ray.get_runtime_context()
@@ -162,7 +179,7 @@ def _be_rank(config: dict[str, Any]) -> None:
     own_log = RankLog(str(path), group.logs and f"{group.logs}-rank-{rank}.log")
     member = Member(rank, runtime.get_node_id(), ray.util.get_node_ip_address(), own_log)
     with own_log.capturing():
-        mailbox.post.remote("started", member)
+        _post(mailbox, "started", member)
         # Not `print`, which Ray Train would repeat in a log line.
         os.write(1, f"Rank {rank} of {group.size} is process {os.getpid()} on {member.address}\n".encode())
         try:
@@ -171,15 +188,27 @@ def _be_rank(config: dict[str, Any]) -> None:
 
             monitor = RemoteMonitor(mailbox, rank, own_log)
             gpu = _own_gpu() if "GPU" in group.needs else None
+            _await_others(mailbox, rank, group)
             store = _rendezvous(config, rank, group.size)
             threads = group.threads or _own_cores(group, member.node)
             group.task(join_ranks(gpu, threads, store=store, rank=rank, world_size=group.size), monitor)
         except Exception as error:
             # Posted before the other ranks lose their connection, so that the cause is what is reported.
             known = error if isinstance(error, BrainscaleError) else None
-            ray.get(mailbox.post.remote("raised", {rank: known}))
+            ray.get(_post(mailbox, "raised", {rank: known}))
             raise
-    ray.get(mailbox.post.remote("done", None))  # so that earlier messages have arrived
+    ray.get(_post(mailbox, "done", None))  # so that earlier messages have arrived
+
+
+def _await_others(mailbox: Any, rank: int, group: WorkerGroup) -> None:
+    """One may hang in its imports or its GPU's driver, before the watchdog runs. torch would not name it."""
+    missing = ray.get(mailbox.arrive.remote(rank, group.size, group.patience))
+    if missing:
+        names = " and ".join(f"rank {each}" for each in missing)
+        raise TimeoutError(
+            f"Rank {rank} has waited {group.patience:.0f} s for the others to start, and {names} did not "
+            "arrive. If it is only slow, raise compute.collective_seconds."
+        )
 
 
 def _rendezvous(config: dict[str, Any], rank: int, size: int) -> Any:
