@@ -85,8 +85,10 @@ def _files_elsewhere(job: Values) -> Iterator[tuple[str, str]]:
                         continue
                     if each.startswith(("/", "file://")):
                         yield f"data.{section}.{key}", each.removeprefix("file://")
-                    elif each.startswith("../") and is_path(root):
-                        yield f"data.{section}.{key}", os.path.normpath(os.path.join(root, each))
+                    elif is_path(root) and is_path(each):
+                        path = os.path.normpath(os.path.join(root, each))
+                        if not _inside(path, [root]):  # by way of .. or of a link
+                            yield f"data.{section}.{key}", path
 
 
 def mount_points(job: Values) -> set[str]:
@@ -95,7 +97,7 @@ def mount_points(job: Values) -> set[str]:
     for _, pattern in _files_elsewhere(job):
         literal = re.split(r"[*?\[{]", pattern)[0]
         # A link is of no use without its target.
-        for path in (literal, os.path.realpath(literal) if os.path.islink(literal) else literal):
+        for path in (literal, os.path.realpath(literal) + "/" * literal.endswith("/")):
             folder = os.path.dirname(path)
             paths.add(path if folder == "/" else folder)
     return paths - {"/"}

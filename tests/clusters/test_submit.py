@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 
@@ -192,6 +193,17 @@ def test_the_shell_passes_names_on_as_text(job, tmp_path):
         assert f"--mount=type=bind,source={folder},destination={folder}" in arguments
     assert environment["NOTE"] == keys["env"]["NOTE"] and environment["TMPDIR"] == keys["scratch"]
     assert Request.model_validate_json(environment[VARIABLE]).output == f"/lab/{AWKWARD}"
+
+
+def test_a_container_sees_the_files_that_links_and_paths_lead_to_outside_the_root(job, tmp_path):
+    root = tmp_path / "raw"
+    root.mkdir()
+    (root / "atlas.nii").symlink_to(write(tmp_path / "atlases/aal.nii", ""))
+    (root / "linked").symlink_to(Path(write(tmp_path / "tables/people.tsv", "")).parent)
+    keys = {"root": root, "participants": "linked/people.tsv", "mask": "'./../masks/{subject}.nii'"}
+    values = job("data.units.atlas=atlas.nii", *(f"data.source.{key}={value}" for key, value in keys.items()))
+    expected = {str(tmp_path / name) for name in ("raw", "atlases", "tables", "masks")}
+    assert locations.mount_points(values.as_written()) >= expected
 
 
 @pytest.mark.parametrize(
