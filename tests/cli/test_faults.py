@@ -7,49 +7,56 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from brainscale import storage
+from brainscale import signals, storage
+from brainscale.errors import UserError
+from brainscale.training.display import Display
 from tests.support.cohorts import merged, save_yaml, small_job
-from tests.support.commands import Background, assert_same_run, command, newest_checkpoint, run
-
-LONG = {"steps": 80, "checkpoint_every": 4}
-
-
-@pytest.fixture(scope="module")
-def uninterrupted(small_store, tmp_path_factory):
-    output = tmp_path_factory.mktemp("uninterrupted")
-    run(small_job(small_store.url, output, pretrain=LONG), "pretrain")
-    return output
+from tests.support.commands import Background, assert_same_run, history, newest_checkpoint, run
+from tests.support.hosts import frozen
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
-def test_a_signal_checkpoints_at_the_next_step(small_store, uninterrupted, tmp_path, number):
-    job = small_job(small_store.url, tmp_path / "run", pretrain=LONG | {"checkpoint_every": 1000})
-    with Background("run", save_yaml(tmp_path / "job.yaml", job)) as running:
-        running.wait_for((tmp_path / "run/pretrain/metrics.jsonl").exists)
-        running.process.send_signal(number)
-        assert running.finish() == 128 + number and "Traceback" not in running.output
-    assert 0 < newest_checkpoint(tmp_path / "run") < 80 and not (tmp_path / "run/finetune").exists()
+def test_each_signal_checkpoints_at_the_next_step(small_store, reference, tmp_path, monkeypatch):
+    job = small_job(small_store.url, tmp_path, pretrain={"checkpoint_every": 1000}, compute={"zero_stage": 0})
+    after_step = {2: signal.SIGTERM, 5: signal.SIGUSR1, 7: signal.SIGINT}
+
+    def show(display, stage, steps, line):
+        if line["step"] in after_step:
+            signal.raise_signal(after_step[line["step"]])
+
+    monkeypatch.setattr(Display, "show", show)
+    for step, number in after_step.items():
+        with pytest.raises(signals.Interrupted) as stop:
+            run(job)
+        assert stop.value.exit_code == 128 + number
+        assert newest_checkpoint(tmp_path) == step + 1 and not (tmp_path / "finetune").exists()
     run(job, "pretrain")
-    assert_same_run(tmp_path / "run", uninterrupted, ["pretrain"])
+    assert_same_run(tmp_path, reference, ["pretrain"])
 
 
-def test_a_run_on_ray_and_s3_outlives_a_worker_a_rival_a_signal_to_all_and_its_own_death(
-    small_store, uninterrupted, bucket, tmp_path
+def test_a_run_on_ray_and_s3_outlives_its_own_death_a_rival_a_worker_and_a_signal_to_all(
+    small_store, bucket, tmp_path
 ):
     output = f"{bucket}/run"
-    job = small_job(small_store.url, output, pretrain=LONG)
+    job = small_job(small_store.url, output, pretrain={"steps": 100000})
     on_ray = save_yaml(
         tmp_path / "job.yaml", merged(job, compute={"launcher": "ray", "workers": 2, "zero_stage": 3})
     )
+    with Background("pretrain", on_ray, "compute.workers=1") as running:
+        running.wait_for(running.workers, pause=0.2)
+        running.process.kill()
+        running.finish()
+
     with Background("pretrain", on_ray) as running:
-        running.wait_for(lambda: newest_checkpoint(output) >= 4)
+        running.wait_for(lambda: newest_checkpoint(output), pause=0.2)
         aborting = running.workers()[-1]
+        with frozen(aborting), pytest.raises(UserError, match="A live job"):
+            run(job, "pretrain")
+        first_loan = storage.read(f"{output}/lease/group-0.json")
         with open(f"/proc/{aborting.pid}/fd/2", "a") as its_errors:
             its_errors.write("NCCL watchdog: a CUDA error\n")
         aborting.send_signal(signal.SIGABRT)
-        rival = command("pretrain", on_ray)
-        assert rival.returncode == 2 and "A live job" in rival.stderr
         running.wait_for(lambda: "resumes from step" in running.output)
+        assert storage.read(f"{output}/lease/group-0.json") != first_loan
         # As a scheduler does.
         for process in (*running.descendants(), running.process):
             with suppress(psutil.NoSuchProcess):
@@ -60,12 +67,10 @@ def test_a_run_on_ray_and_s3_outlives_a_worker_a_rival_a_signal_to_all_and_its_o
     assert f"Rank {told[1]} of 2 is process {aborting.pid} " in storage.read(told[2]).decode()
     assert sum("-rank-" in name for name in storage.names(f"{output}/logs")) == 4
     stopped = newest_checkpoint(output)
-    assert f"checkpointed at step {stopped} of 80" in running.output
+    assert f"checkpointed at step {stopped} of 100000" in running.output
 
-    with Background("pretrain", on_ray, "compute.workers=1") as running:
-        running.wait_for(lambda: newest_checkpoint(output) > stopped)
-        running.process.kill()
-        running.finish()
-    assert newest_checkpoint(output) < 80
-    run(job, "pretrain")
-    assert_same_run(output, uninterrupted, ["pretrain"], tolerance=1e-4)
+    unbroken = tmp_path / "unbroken"
+    for place in (output, unbroken):
+        run(job | {"output": str(place)}, "pretrain", max_steps=stopped + 2)
+    for ours, theirs in zip(history(output, "pretrain"), history(unbroken, "pretrain"), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-4)

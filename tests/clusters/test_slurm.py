@@ -1,5 +1,6 @@
-"""Debian's Slurm, with two nodes."""
+"""Debian's Slurm, with two nodes. The commands run in this process, and the jobs on Slurm's host."""
 
+import os
 import re
 import shlex
 import shutil
@@ -10,12 +11,14 @@ from pathlib import Path
 import pytest
 
 from brainscale import storage
+from brainscale.clusters.submission import find
+from brainscale.errors import UserError
 from brainscale.ray_runtime import LOOPBACK
-from tests.support.cohorts import save_yaml, small_job
-from tests.support.commands import assert_same_run, command, newest_checkpoint
-from tests.support.hosts import require, until
+from tests.support.cohorts import merged, save_yaml, small_job
+from tests.support.commands import history, invoke, newest_checkpoint, run
+from tests.support.hosts import frozen, neutral_environment, require, until
 from tests.support.minio import ACCESS_KEY, SECRET_KEY
-from tests.support.schedulers import LOGIN, Slurm
+from tests.support.schedulers import LOGIN, WORKER, Slurm
 
 AWKWARD = """it's a "run" #1 $HOME $(id) `id` 5%j"""
 
@@ -37,28 +40,34 @@ def scratch():
 
 
 @pytest.fixture
-def submit(slurm, small_store, schedule, scratch, tmp_path):
-    def submit(name, *overrides, check=True, variables=None, **changes):
+def brainscale(slurm, monkeypatch, capsys):
+    """Runs a command with the variables of Slurm's host, and returns what it printed."""
+    for name in os.environ.keys() - neutral_environment().keys():
+        monkeypatch.delenv(name)
+    for name in ("SLURM_CONF", "XDG_STATE_HOME", "PYTHONPATH"):
+        monkeypatch.setenv(name, slurm.environment[name])
+    monkeypatch.setenv("PATH", str(slurm.programs()), prepend=os.pathsep)
+
+    def call(*arguments):
+        capsys.readouterr()
+        invoke(*arguments)
+        return capsys.readouterr().out
+
+    return call
+
+
+@pytest.fixture
+def submit(brainscale, small_store, schedule, scratch, tmp_path):
+    def submit(name, *overrides, values=None, **changes):
+        """Returns the job's number and output, or with --dry-run its script."""
         output = tmp_path / name
         job = small_job(small_store.url, output, pretrain=schedule)
-        profile = {
-            "scheduler": "slurm",
-            "nodes": 2,
-            "cpus": 1,
-            "memory": "6G",
-            "time": "1h",
-            "interface": "lan",
-        }
-        profile |= {"scratch": str(scratch), "shared": [str(tmp_path.parent)], **changes}
-        files = (
-            save_yaml(tmp_path / "job.yaml", job),
-            "--cluster",
-            save_yaml(tmp_path / "slurm.yaml", profile),
-        )
-        result = slurm.brainscale(
-            "submit", *files, "--stage", "pretrain", *overrides, check=check, env=variables
-        )
-        return (result.stdout.split()[-1], output) if check else result
+        job = save_yaml(tmp_path / "job.yaml", merged(job, **(values or {})))
+        profile = {"scheduler": "slurm", "nodes": 2, "cpus": 1, "memory": "6G", "time": "1h"}
+        profile |= {"interface": "lan", "scratch": str(scratch), "shared": [str(tmp_path.parent)], **changes}
+        profile = save_yaml(tmp_path / "slurm.yaml", profile)
+        printed = brainscale("submit", job, "--cluster", profile, "--stage", "pretrain", *overrides)
+        return printed if "--dry-run" in overrides else (printed.split()[-1], output)
 
     return submit
 
@@ -69,110 +78,120 @@ def log_of(output):
 
 def wait_for(condition, output):
     def met():
-        assert "brainscale: " not in (log := log_of(output)), log
+        assert not re.search("brainscale: |Traceback", log := log_of(output)), log
         return condition()
 
-    until(met, explain=lambda: log_of(output))
+    until(met, 600, explain=lambda: log_of(output))
 
 
-def test_a_job_checkpoints_when_preempted_requeues_and_finishes_beside_one_that_is_stopped(
-    slurm, submit, local_run, scratch, tmp_path
-):
-    setup = [f'echo "${{SLURM_RESTART_COUNT:-0}}" >> {shlex.quote(str(tmp_path / "starts"))}']
-    number, output = submit(
-        AWKWARD, "pretrain.checkpoint_every=1000", setup=setup, directives=[f"--comment={AWKWARD}"]
-    )
-    other, other_output = submit(
-        "other", "pretrain.steps=100000", nodes=1, scratch=str(scratch / "b"), partition="urgent"
-    )
+def exit_code(output):
+    """As `logs --follow` finds it, with the log that it shows."""
+    shown = []
+    return find(str(output)).follow(shown.append).exit_code, "".join(shown)
 
-    wait_for((output / "pretrain/metrics.jsonl").exists, output)
+
+def assert_slurm_keeps_none_of(values, slurm, number):
+    kept = b"".join(path.read_bytes() for path in slurm.folder.glob(f"state/hash.*/job.{number}/*"))
+    assert b"PYTHONPATH=" in kept and b"#SBATCH" in kept
+    assert not [value for value in values if value.encode() in kept]
+
+
+def assert_ray_is_private(slurm, scratch):
+    """`scratch` holds the folders of a job of two nodes, and under b/ that of a job of one."""
     sockets = slurm.run("ss", "--no-header", "--listening", "--tcp", "--numeric").stdout
-    # Slurm's notice becomes the SIGUSR1 that it also sends shortly before the time limit.
-    slurm.run("sbatch", "--partition=urgent", "--nodes=2", "--mem=9G", "--output=/dev/null", "--wrap=true")
     assert LOGIN in sockets and not re.search(r":(6379|8265|10001|10002|52365)\s", sockets)
-
-    wait_for(lambda: newest_checkpoint(other_output), other_output)
-    (address,) = (path.read_text() for path in scratch.glob("b/bs-*/r/ray_current_cluster"))
     assert {path.stat().st_mode & 0o777 for path in scratch.rglob("bs-*")} == {0o700}
+    (address,) = (path.read_text() for path in scratch.glob("b/bs-*/r/ray_current_cluster"))
     join = [sys.executable, "-c", f"import ray; ray.init({address!r})"]
     refused = slurm.run(*join, env={"RAY_AUTH_TOKEN": "0" * 64} | LOOPBACK, check=False)
     assert address.startswith("127.0.0.1:") and "AuthenticationError" in refused.stderr
-    status = slurm.brainscale("status", other_output).stdout
-    assert re.search(
-        r"(?s)RUNNING\njob: running.*pretrain: step \d+, loss .* samples/s, last checkpoint \d", status
-    )
-    stopped = slurm.brainscale("stop", other_output).stdout
-    assert f"Slurm job {other}: CANCELLED" in stopped and "job: stopped" in stopped
-    assert f"checkpointed at step {newest_checkpoint(other_output)} of 100000" in log_of(other_output)
-
-    log = slurm.brainscale("logs", "--follow", output).stdout
-    step = re.search(r"(?s)Starting 2 CPU.*checkpointed at step (\d+) of 60.*into the queue", log)[1]
-    assert f"resumes from step {step}" in log and "Traceback" not in log and "A worker failed" not in log
-    assert (tmp_path / "starts").read_text().split() == ["0", "1"]
-    assert "JobState=COMPLETED" in (shown := slurm.shown(number)) and f"Comment={AWKWARD} " in shown
-    assert_same_run(output, local_run, ["pretrain"], tolerance=1e-4)
-    until(lambda: "raylet" not in slurm.run("ps", "-e").stdout, 60)
-    assert not list(scratch.rglob("bs-*")) and not list(slurm.folder.glob("user/brainscale/*.env"))
-    # This machine has no way to that Slurm.
-    elsewhere = command(
-        "status", output, env={"PATH": "", "PYTHONPATH": slurm.environment["PYTHONPATH"]}
-    ).stdout
-    assert "unknown here" in elsewhere and "job: finished" in elsewhere and "step 60" in elsewhere
 
 
-def test_scancel_ends_in_a_checkpoint_and_slurm_keeps_no_secret(
-    slurm, submit, bucket, minio_server, tmp_path
+def test_a_job_checkpoints_when_preempted_requeues_and_checkpoints_when_cancelled(
+    slurm, brainscale, submit, small_store, schedule, bucket, minio_server, scratch, tmp_path, monkeypatch
 ):
-    output = f"{bucket}/run"
+    output, logs = f"{bucket}/{AWKWARD}", tmp_path / AWKWARD
     secrets = {"GITHUB_TOKEN": "unused-by-the-job", "OF_NO_KNOWN_KIND": "nor-for-slurm's-eyes"}
     # As when submitting from an interactive job, which has other resources.
     outer = {"SLURM_JOB_ID": "999", "SLURM_MEM_PER_CPU": "99999", "SLURM_CPU_BIND": "mask_cpu:0x80000000"}
-    endpoint = {"AWS_ENDPOINT_URL": f"http://{LOGIN}:{minio_server.port}"}
-    log = tmp_path / "logs"
-    with slurm.login.relay(LOGIN, minio_server.port):
+    for name, value in (secrets | outer).items():
+        monkeypatch.setenv(name, value)
+    starts = tmp_path / "starts"
+    note = 'echo "${SLURM_RESTART_COUNT:-0}: $OF_NO_KNOWN_KIND, ${GITHUB_TOKEN:-no token}"'
+    endless = schedule | {"steps": 100000, "checkpoint_every": 100000}
+    with slurm.login.relay("127.0.0.1", minio_server.port):
         number, _ = submit(
             "run",
-            f"output={output}",
-            "pretrain.steps=100000",
-            "pretrain.checkpoint_every=100000",
-            variables=minio_server.environment() | endpoint | secrets | outer,
-            logs=str(log / "cluster"),
-            setup=['echo "$OF_NO_KNOWN_KIND, ${GITHUB_TOKEN:-no token}"'],
+            values={"output": output, "pretrain": endless},
+            logs=str(logs / "cluster"),
+            setup=[f"{note} >> {shlex.quote(str(starts))}"],
+            directives=[f"--comment={AWKWARD}"],
         )
-        kept = b"".join(path.read_bytes() for path in slurm.folder.glob(f"state/hash.*/job.{number}/*"))
-        assert b"PYTHONPATH=" in kept and b"#SBATCH" in kept
-        for value in (ACCESS_KEY, SECRET_KEY, *secrets.values(), outer["SLURM_CPU_BIND"]):
-            assert value.encode() not in kept
+        hidden = [ACCESS_KEY, SECRET_KEY, *secrets.values(), outer["SLURM_CPU_BIND"]]
+        assert_slurm_keeps_none_of(hidden, slurm, number)
         (private,) = slurm.folder.glob("user/brainscale/*.env")
         assert private.stat().st_mode & 0o777 == 0o600
 
-        wait_for(lambda: storage.exists(f"{output}/pretrain/metrics.jsonl"), log)
+        # A second job shares a node. It waits for workers that it cannot have, until it is stopped.
+        other, waiting = submit("other", "compute.workers=9", nodes=1, scratch=str(scratch / "b"))
+        wait_for(lambda: storage.exists(f"{output}/pretrain/metrics.jsonl"), logs)
+        with frozen(slurm.login.find(WORKER)):
+            wait_for(lambda: "has 1 of 1 node" in log_of(waiting), waiting)
+            assert_ray_is_private(slurm, scratch)
+            stopped = brainscale("stop", waiting)
+            assert f"Slurm job {other}: CANCELLED" in stopped and "job: stopped" in stopped
+
+        # Slurm's notice becomes the SIGUSR1 that it also sends shortly before the time limit.
+        urgent = ["--partition=urgent", "--nodes=2", "--mem=12G", "--output=/dev/null", "--wrap=true"]
+        slurm.run("sbatch", *urgent)
+        until(lambda: "into the queue" in log_of(logs), explain=lambda: log_of(logs))
+        preempted = newest_checkpoint(output)
+        until(lambda: f"resumes from step {preempted}\n" in log_of(logs), 600, explain=lambda: log_of(logs))
+        with frozen(slurm.login.find(WORKER)):
+            running = brainscale("status", output)
         slurm.run("scancel", number)
-        until(lambda: "JobState=CANCELLED" in slurm.shown(number), explain=lambda: log_of(log))
-        status = slurm.brainscale("status", output, env=minio_server.environment() | endpoint).stdout
-    step = newest_checkpoint(output)
-    assert step and f"checkpointed at step {step} of 100000" in log_of(log), log_of(log)
-    assert "Starting 2 CPU" in log_of(log) and "into the queue" not in log_of(log)
-    assert "nor-for-slurm's-eyes, no token" in log_of(log)
-    assert "job: interrupted" in status and not private.exists()
+        until(lambda: "JobState=CANCELLED" in slurm.shown(number), explain=lambda: log_of(logs))
+
+    assert re.search(r"(?s)RUNNING\njob: running.*pretrain: step \d+, loss .* samples/s, last check", running)
+    assert "job: interrupted" in brainscale("status", output) and not private.exists()
+    log, cancelled = log_of(logs), newest_checkpoint(output)
+    checkpoints = re.findall(r"(?s)Starting 2 CPU.*?checkpointed at step (\d+) of 100000", log)
+    assert checkpoints == [str(preempted), str(cancelled)] and log.count("into the queue") == 1, log
+    assert "Traceback" not in log and "A worker failed" not in log
+    assert starts.read_text().splitlines() == [f"{each}: nor-for-slurm's-eyes, no token" for each in (0, 1)]
+    assert f"Comment={AWKWARD} " in slurm.shown(number)
     until(lambda: not re.search("raylet|srun", slurm.run("ps", "-e").stdout), 60)
+    assert not list(scratch.rglob("bs-*"))
+    run(small_job(small_store.url, tmp_path / "local", pretrain=endless), "pretrain", max_steps=cancelled)
+    for ours, theirs in zip(
+        history(output, "pretrain"), history(tmp_path / "local", "pretrain"), strict=True
+    ):
+        assert ours == pytest.approx(theirs, rel=1e-4)
 
 
-def test_a_failed_job_shows_its_error_and_exit_code(slurm, submit):
+def test_a_job_that_ends_well_cleans_up(slurm, brainscale, submit, local_run, scratch, tmp_path, monkeypatch):
+    shutil.copytree(local_run, tmp_path / "run")  # so it has nothing left to train
+    number, output = submit("run")
+    until(lambda: "JobState=COMPLETED" in slurm.shown(number), explain=lambda: log_of(output))
+    assert not list(scratch.rglob("bs-*")) and not list(slurm.folder.glob("user/brainscale/*.env"))
+    assert exit_code(output) == (0, log_of(output))
+    monkeypatch.setenv("PATH", "")  # a machine that has no way to that Slurm
+    elsewhere = brainscale("status", output)
+    assert "unknown here" in elsewhere and "job: finished" in elsewhere and "step 60" in elsewhere
+
+
+def test_a_failed_job_shows_its_error_and_exit_code(slurm, brainscale, submit):
     number, output = submit("back\\slash 5%j", interface="ib9")
-    result = slurm.brainscale("logs", "--follow", output, check=False)
-    assert result.returncode == 2 and "has no IPv4 address on ib9" in result.stdout == log_of(output)
+    code, log = exit_code(output)
+    assert code == 2 and "has no IPv4 address on ib9" in log == log_of(output)
     assert "ExitCode=2:0" in slurm.shown(number)
-    assert re.search(
-        r"FAILED, exit code 2\n.*\nerror: interface: ", slurm.brainscale("status", output).stdout
-    )
+    assert re.search(r"FAILED, exit code 2\n.*\nerror: interface: ", brainscale("status", output))
 
 
-def test_a_failed_setup_line_ends_the_job(slurm, submit):
+def test_a_failed_setup_line_ends_the_job(submit):
     _, output = submit("run", setup=["no-such-module load cuda"])
-    result = slurm.brainscale("logs", "--follow", output, check=False)
-    assert result.returncode == 127 and "no-such-module: command not found" in result.stdout
+    code, log = exit_code(output)
+    assert code == 127 and "no-such-module: command not found" in log
 
 
 @pytest.mark.parametrize(
@@ -180,21 +199,22 @@ def test_a_failed_setup_line_ends_the_job(slurm, submit):
     [({"nodes": 3}, "never start"), ({"time": "3h"}, "never start"), ({"gpus": 1}, "gres")],
 )
 def test_what_can_never_start_is_not_left_in_the_queue(slurm, submit, change, cause):
-    result = submit("run", check=False, **change)
-    (line,) = result.stderr.splitlines()
-    assert result.returncode == 2 and "slurm.yaml: " in line and cause in line
+    with pytest.raises(UserError, match=f"slurm.yaml: .*{cause}"):
+        submit("run", **change)
     assert not slurm.run("squeue", "--noheader", "--states=pending").stdout
 
 
-def test_the_script_means_to_sbatch_what_submit_does_and_a_pending_job_is_cancelled(slurm, submit, tmp_path):
+def test_the_script_means_to_sbatch_what_submit_does_and_a_pending_job_is_cancelled(
+    slurm, brainscale, submit
+):
     directives = ["--hold", f"--comment={AWKWARD} \\ end"]
     name = AWKWARD.replace("%", "")  # scontrol shows %%j as if it were %j
     number, output = submit(name, directives=directives)
-    script = submit(name, "--dry-run", check=False, directives=directives).stdout
+    script = submit(name, "--dry-run", directives=directives)
     by_hand = slurm.run("sbatch", "--parsable", input=script).stdout.strip()
     pattern = r"(?:Comment|StdOut|NumNodes|TimeLimit|MinMemoryNode)=.*?(?= \w+=|-[0-9a-f]{6}\.out)"
     assert len(fields := re.findall(pattern, slurm.shown(number))) == 5
     assert fields == re.findall(pattern, slurm.shown(by_hand))
     slurm.run("scancel", by_hand)
-    assert "PENDING, JobHeld" in slurm.brainscale("status", output).stdout
-    assert "CANCELLED" in slurm.brainscale("stop", output).stdout
+    assert "PENDING, JobHeld" in brainscale("status", output)
+    assert "CANCELLED" in brainscale("stop", output)

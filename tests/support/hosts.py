@@ -11,6 +11,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -75,10 +76,14 @@ class Host:
                 subprocess.Popen([*self.prefix, *map(str, command)], stdout=file, stderr=file, **options)
             )
 
+    def path(self, path):
+        """Where this process finds a file of the host."""
+        return Path(f"/proc/{self._first.pid}/root{path}")
+
     def processes(self):
-        """Those that `start` started, and their descendants."""
+        """Those that `start` started, their descendants, and the orphans."""
         found = []
-        for process in self._started:
+        for process in (*self._started, self._first):
             with suppress(psutil.NoSuchProcess):
                 found += psutil.Process(process.pid).children(recursive=True)
         return found
@@ -115,6 +120,10 @@ class Host:
     def unplugged(self):
         """The switch drops this host's packets, and tells neither end."""
         return self._port_set("nomaster", "master lan")
+
+    def unplug_for_good(self):
+        """Tells no peer, and frees the port for another host with the same address."""
+        self._switch.run("ip", "link", "delete", self._port)
 
     def isolated(self):
         """The same, but only for packets between hosts that are both isolated."""
@@ -156,6 +165,19 @@ class Host:
             threading.Thread(target=server.serve_forever, daemon=True).start()
             yield
             server.shutdown()
+
+
+@contextmanager
+def frozen(*processes):
+    """Holds a run where it is, so that it neither finishes nor takes CPU time while the test acts."""
+    for process in processes:
+        process.suspend()
+    try:
+        yield
+    finally:
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.resume()
 
 
 def neutral_environment():

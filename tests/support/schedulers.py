@@ -4,8 +4,13 @@ import itertools
 import json
 import os
 import secrets
+import shlex
+import shutil
 import socket
 import sys
+import sysconfig
+import tempfile
+import venv
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -15,6 +20,8 @@ from tests.support.commands import COMMAND, ROOT, Background
 from tests.support.hosts import Host, neutral_environment, until
 
 LOGIN = "10.77.0.1"
+WORKER = "ray::RayTrainWorker"  # in a rank's command line
+RAY = Path(sys.executable).with_name("ray")
 
 
 class Site(ExitStack):
@@ -51,8 +58,33 @@ class Site(ExitStack):
         return "\n".join(path.read_text()[-3000:] for path in self.folder.glob("*.log"))
 
 
+def environment_without_brainscale(folder):
+    """Makes a virtual environment that links to all the other packages of this one. Returns its Python."""
+    venv.create(folder, symlinks=True)
+    (packages,) = folder.glob("lib/*/site-packages")
+    for installed in Path(sysconfig.get_path("purelib")).iterdir():
+        if "brainscale" not in installed.name:
+            (packages / installed.name).symlink_to(installed)
+    return folder / "bin/python"
+
+
+def _has_started(host, log):
+    def gave_up():
+        raylets = host.path("/mnt/ray").glob("session_2*/logs/raylet.out")
+        return any("Timed out waiting for file" in each.read_text() for each in raylets)
+
+    def started():
+        return "Ray runtime started" in log.read_text()
+
+    until(lambda: started() or gave_up(), 600, explain=log.read_text)
+    return started()
+
+
 class RayCluster(Site):
-    """A head without cores, and at first two nodes. They share MinIO, and none of the test's folders."""
+    """A head without cores, and at first two nodes.
+
+    They share MinIO and none of the test's folders, and brainscale is not installed on them.
+    """
 
     HEAD = "10.77.0.2"
 
@@ -61,17 +93,26 @@ class RayCluster(Site):
         self.minio, self.token = minio, secrets.token_hex(32)
 
     def set_up(self):
+        self.python = environment_without_brainscale(Path(self.enter_context(tempfile.TemporaryDirectory())))
         self.enter_context(self.login.relay(LOGIN, self.minio.port))
         self.environment |= self.minio.environment() | {
             "AWS_ENDPOINT_URL": f"http://{LOGIN}:{self.minio.port}",
             "RAY_AUTH_TOKEN": self.token,
         }
-        # So that a dead node is noticed in seconds.
-        checks = {"period_ms": 500, "timeout_ms": 2000, "failure_threshold": 8}
-        health = json.dumps({f"health_check_{name}": value for name, value in checks.items()})
-        self.head = self.add_node(
-            self.HEAD, "--head", "--num-cpus=0", f"--dashboard-host={self.HEAD}", f"--system-config={health}"
-        )
+        settings = {
+            # So that a dead node is noticed in seconds.
+            "health_check_period_ms": 1000,
+            "health_check_timeout_ms": 2000,
+            "health_check_failure_threshold": 5,
+            # All the nodes share this machine's cores, so they spend none on statistics.
+            "enable_metrics_collection": False,
+            "event_stats": False,
+            "task_events_report_interval_ms": 0,
+            "memory_monitor_refresh_ms": 0,
+            "raylet_report_resources_period_milliseconds": 500,
+        }
+        options = ["--num-cpus=0", "--no-monitor", f"--dashboard-host={self.HEAD}"]
+        self.head = self.add_node(self.HEAD, "--head", *options, f"--system-config={json.dumps(settings)}")
         until(lambda: self.head.listens(self.HEAD, 8265), explain=self.daemon_logs)
         self.nodes, self._numbers = [], itertools.count(3)
         self.resize(2)
@@ -80,10 +121,14 @@ class RayCluster(Site):
         """Kills the oldest nodes, or adds new ones."""
         while len(self.nodes) > count:
             self.nodes.pop(0).kill()
-        added = [f"10.77.0.{next(self._numbers)}" for _ in range(count - len(self.nodes))]
-        self.nodes += [self.add_node(each, f"--address={self.HEAD}:6379", "--num-cpus=1") for each in added]
-        logs = [self.folder / f"{address}.log" for address in (self.HEAD, *added)]
-        until(lambda: all("Ray runtime started" in log.read_text() for log in logs), explain=self.daemon_logs)
+        while len(self.nodes) < count:
+            address = f"10.77.0.{next(self._numbers)}"
+            self.nodes.append(self.add_node(address, f"--address={self.HEAD}:6379", "--num-cpus=1"))
+
+    def job_log(self, name):
+        """Straight from the head's disk."""
+        logs = self.head.path("/mnt/ray").glob(f"session_2*/logs/job-driver-{name}.log")
+        return "".join(log.read_text(errors="replace") for log in logs)
 
     def drain(self):
         """What Kubernetes does to a pod that it deletes, here to the oldest node. Returns that node."""
@@ -92,24 +137,40 @@ class RayCluster(Site):
         return node
 
     def add_node(self, address, *options):
+        """A raylet gives its agent a fixed time to start, so on a busy machine it may need another try."""
+        log = self.folder / f"{address}.log"
+        for _ in range(5):
+            log.write_text("")
+            host = self._start_node(address, options, log)
+            if _has_started(host, log):
+                return host
+            host.unplug_for_good()
+            host.kill()
+        raise RuntimeError(f"Ray does not start on {address}: {log.read_text()}")
+
+    def _start_node(self, address, options, log):
         host = self.enter_context(Host())
         host.plug_into(self.login, address)
         for private in (self.folder.parent, "/dev/shm", "/mnt"):
             host.run("mount", "-t", "tmpfs", "tmpfs", private)
         host.run("sh", "-c", "echo 'provider: {type: local}' > /mnt/ray_bootstrap_config.yaml")
-        environment = {name: value for name, value in self.environment.items() if name != "PYTHONPATH"} | {
+        # Without bytecode, each process would compile the code that was sent.
+        left_out = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
+        environment = {name: value for name, value in self.environment.items() if name not in left_out} | {
             "HOME": "/mnt",
             "TMPDIR": "/mnt",
-            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "PATH": f"{self.python.parent}:{os.environ['PATH']}",
             "PYTHONUNBUFFERED": "1",
             "RAY_AUTH_MODE": "token",
             **NO_REPORTS,
             "RAY_worker_niceness": "0",
             "RAY_raylet_start_wait_time_s": "180",
+            "REPORTER_UPDATE_INTERVAL_MS": "60000",  # nobody looks at the dashboard
             "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "300",
         }
-        start = ["ray", "start", "--block", f"--node-ip-address={address}", "--object-store-memory=100000000"]
-        host.start(*start, *options, log=self.folder / f"{address}.log", env=environment)
+        start = [self.python, RAY, "start", "--block", f"--node-ip-address={address}"]
+        start += ["--object-store-memory=100000000", "--include-log-monitor=false"]
+        host.start(*start, *options, log=log, env=environment)
         return host
 
 
@@ -160,6 +221,19 @@ PartitionName=urgent Nodes=n1,n2 MaxTime=120 State=UP PriorityTier=2
 
     def _daemon(self, *command):
         self.login.start(*command, log=self.folder / f"{command[0]}.log", env=self.environment)
+
+    def programs(self):
+        """A folder for the PATH, whose commands reach this Slurm from the test's own process."""
+        folder = self.folder / "bin"
+        for name in ("sbatch", "scontrol", "scancel"):
+            program = shutil.which(name, path=self.environment["PATH"])
+            # A job has this PATH too, and is on the host already.
+            script = f"""#!/bin/sh
+[ -z "$SLURMD_NODENAME" ] || exec {program} "$@"
+exec {shlex.join(self.login.prefix)} {program} "$@"
+"""
+            Path(write(folder / name, script)).chmod(0o700)
+        return folder
 
     def shown(self, number):
         return self.run("scontrol", "--oneliner", "show", "job", number).stdout
