@@ -1,76 +1,80 @@
 """A seeded campaign of faults on real processes. Every run must end as the uninterrupted one does.
 
-Usage: python -m benchmarks.faults [--help]        (Linux; needs `minio`, `unshare` and `ip` on the PATH)
+Usage: python -m benchmarks.faults FOLDER        (Linux; needs `minio`, `unshare` and `ip` on the PATH)
+
+FOLDER keeps the runs, and a line for each in runs.jsonl. The same command goes on after a stop.
 """
 
 import argparse
 import itertools
+import json
 import os
 import random
 import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
+import traceback
+from collections import Counter, defaultdict
 from pathlib import Path
+from statistics import median
 
-from benchmarks.fault_trials import EVERY, STAGES, ClusterTrial, Trial
+from benchmarks.fault_trials import (
+    DURING_RESTART,
+    EVERY,
+    RESTARTED,
+    STAGES,
+    ClusterTrial,
+    NoTargetError,
+    Trial,
+)
+from brainscale import storage
+from brainscale.jobs.folders import is_finished
+from brainscale.shards.store import open_store
 from tests.support.cohorts import build, series_cohort, small_job
 from tests.support.commands import assert_same_run, history
 from tests.support.minio import Minio
 from tests.support.proxy import Proxy
 from tests.support.schedulers import LOGIN, RayCluster
 
-# How often each comes in 25 faults. The first three cost no start, and the next five only the workers'.
 ON_CLUSTER = {
-    "short_partition": 5,
-    "short_outage": 3,
-    "freeze_worker": 2,
-    "lose_node": 4,
-    "long_partition": 2,
-    "split_ranks": 1,
+    # The workers must start again, which is most of the campaign's cost.
+    "lose_node": 12,
+    "long_partition": 5,
+    "long_split": 2,
     "drain_node": 1,
-    "kill_worker": 2,
+    "kill_worker": 3,
+    # The job must be submitted again.
     "kill_driver": 1,
     "kill_in_upload": 1,
     "stop_signal": 1,
     "long_outage": 1,
-    "flip_checkpoint": 1,
+    "flip_sample": 1,
+    # DURING_RESTART
+    "lose_node_in_restart": 3,
+    "flip_checkpoint": 6,
+    "truncate_checkpoint": 5,
+    "delete_rank_file": 4,
+    # The workers should ride these out.
+    "short_partition": 40,
+    "short_split": 20,
+    "short_head_partition": 15,
+    "freeze_worker": 15,
+    "short_outage": 25,
+    "cut_read": 12,
+    "flip_read": 12,
+    "lose_reply": 15,
 }
-FAULTS_PER_CLUSTER_RUN = 25
+ON_S3 = {"kill_driver": 1, "kill_in_upload": 1, "long_outage": 1, "flip_checkpoint": 1, "short_outage": 1}
+ON_DISK = {"kill_driver": 1, "stop_signal": 2, "full_disk": 2, "flip_checkpoint": 1, "truncate_checkpoint": 1}
+# After these, a fault of DURING_RESTART can strike.
+END_WORKERS = ("lose_node", "long_split", "drain_node", "kill_worker", "kill_driver", "stop_signal")
 # A run gets no further fault this close to its end, where it could finish before the fault has struck.
-LAST_STEPS = 30
-ON_S3 = [
-    "kill_worker",
-    "kill_driver",
-    "kill_in_upload",
-    "short_outage",
-    "long_outage",
-    "flip_checkpoint",
-    "flip_sample",
-]
-ON_DISK = ["kill_worker", "kill_driver", "full_disk", "full_disk", "flip_checkpoint", "stop_signal"]
+LAST_STEPS = 20
+NODES = 3
+ON_NODES = {"launcher": "ray", "workers": NODES - 1, "zero_stage": 2, "collective_seconds": 60}
 ALONE = {"launcher": "direct", "workers": 1, "zero_stage": 2}
-PAIR = {"launcher": "ray", "workers": 2, "zero_stage": 3}
-# Where each run writes, and its layout. None draws a new one at every start.
-RUNS = [
-    ("s3", PAIR),
-    ("disk", None),
-    ("s3", None),
-    ("disk", None),
-    ("s3", None),
-    *[("s3", ALONE), ("disk", ALONE)] * 2,
-]
-
-
-def any_layout(rng, previous):
-    workers = rng.choice([count for count in (1, 2, 3) if count != previous])
-    return {
-        "launcher": "ray",
-        "workers": workers,
-        "zero_stage": rng.randrange(4),
-        "micro_batch_size": rng.choice([2, "auto"]),
-    }
+BUCKET = "s3://faults"
 
 
 def largest_difference(output, expected):
@@ -83,135 +87,161 @@ def largest_difference(output, expected):
 
 
 class Campaign:
-    def __init__(self, seed, folder, server, proxy):
+    def __init__(self, folder, seed, server, proxy):
         self.folder, self.server, self.proxy = folder, server, proxy
-        self.rng = random.Random(seed)
-        self.bucket = server.new_bucket()
-        self.store = build(series_cohort(folder), store=f"{self.bucket}/store")
-        self.counts, self.seconds = Counter(), Counter()
+        self.rng = random.Random(f"{seed} {len(self.runs())}")
+        if not storage.exists(f"{BUCKET}/store/manifest.json"):
+            server.client().mkdirs(BUCKET, exist_ok=True)
+            build(series_cohort(Path(tempfile.mkdtemp(dir=folder))), store=f"{BUCKET}/store")
+        self.store = open_store(f"{BUCKET}/store")
 
-    def _arguments(self, output, steps, epochs):
-        """Those of a `Trial`."""
+    def runs(self):
+        path = self.folder / "runs.jsonl"
+        return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+    def _to_do(self, place, wanted):
+        """Only the faults of runs that have ended well are done."""
+        ended = (run for run in self.runs() if run["place"] == place and "error" not in run)
+        done = Counter(fault for run in ended for fault, _ in run["faults"])
+        faults = list((Counter(wanted) - done).elements())
+        self.rng.shuffle(faults)
+        return faults
+
+    def _arguments(self, output, steps):
+        """Those of a `Trial`. Fine-tuning takes three steps an epoch, and half as many as pretraining."""
         schedule = {"checkpoint_every": EVERY, "lr": 0.001}
-        heads = {"plain": schedule | {"epochs": epochs}, "fst": None}
+        heads = {"plain": schedule | {"epochs": steps // 6}, "fst": None}
         pretrain = schedule | {"steps": steps}
         job = small_job(self.store.url, output, pretrain=pretrain, finetune=heads, compute={"cache_mb": 0})
         job["model"] = {"preset": "tiny", "width": 10, "sources": 5, "state": 4}
         return job, self.folder, self.proxy, self.store, self.rng
 
-    def _endure(self, run, faults, layout, expected):
-        """Takes faults from the list until the run nears its end, and prints the run's row."""
-        steps = sum(len(history(expected, stage)) for stage in STAGES)
-        run.last_step = steps
-        starts, suffered = [], 0
+    def _inject(self, run, faults, compute, struck):
+        """Takes faults from the list until the run nears its end. Each is followed by a new checkpoint."""
 
         def go_on():
             if run.running is None:
-                compute = layout or any_layout(self.rng, starts[-1] if starts else None)
-                starts.append(compute["workers"])
                 run.start(compute)
-            run.advance(self.rng.randrange(EVERY + 1, 10))
+            run.advance()
 
-        try:
+        go_on()
+        while faults and run.progress() < run.last_step - LAST_STEPS:
+            first = [fault for fault in faults if fault not in DURING_RESTART]
+            second = [fault for fault in faults if fault in DURING_RESTART]
+            together = first[:1] or ["kill_worker" if compute["workers"] > 1 else "kill_driver"]
+            time.sleep(self.rng.random())  # so that faults strike at any point of a step or a checkpoint
+            started = time.monotonic()
+            run.suffer(together[0])
+            if together[0] in END_WORKERS and second:
+                try:
+                    run.suffer(second[0])
+                    together.append(second[0])
+                except NoTargetError:
+                    pass
             go_on()
-            while faults and run.progress() < steps - LAST_STEPS:
-                fault, started = faults.pop(0), time.monotonic()
-                run.suffer(fault)
-                go_on()
-                suffered += 1
-                self.counts[fault] += 1
-                self.seconds[fault] += time.monotonic() - started
-                print(f"{self.counts.total()}: {fault}, {time.monotonic() - started:.0f} s", file=sys.stderr)
-            run.ends(0)
+            seconds = round(time.monotonic() - started, 1)
+            for fault in together:
+                struck.append((fault, seconds))
+                if fault in faults:
+                    faults.remove(fault)
+            note = " (restarted)" * (RESTARTED in run.news())
+            print(f"{' and '.join(together)}: {seconds} s{note}, step {run.progress()}", file=sys.stderr)
+        run.ends(0)
+
+    def _endure(self, place, run, faults, compute, expected):
+        """Records the run, even if it fails."""
+        run.last_step = sum(len(history(expected, stage)) for stage in STAGES)
+        record = {"place": place, "output": run.output, "zero_stage": compute["zero_stage"], "faults": []}
+        try:
+            self._inject(run, faults, compute, record["faults"])
+            record["difference"] = largest_difference(run.output, expected)
+            same_layout = compute in (ON_NODES, ALONE)
+            assert_same_run(run.output, expected, STAGES, tolerance=0 if same_layout else 1e-4)
+        except Exception:
+            record["error"] = traceback.format_exc()
+            raise
         finally:
             if run.running:
                 run.running.process.kill()
-        difference = largest_difference(run.output, expected)
-        place = "s3" if run.output.startswith("s3://") else "disk"
-        place += ", from a cluster" * isinstance(run, ClusterTrial)
-        print(f"| {place} | {', '.join(map(str, starts))} | {suffered} | {difference:.1e} |", flush=True)
-        assert difference < 1e-4
-        if layout:
-            assert_same_run(run.output, expected, STAGES)
+            if "difference" in record or "error" in record:
+                with (self.folder / "runs.jsonl").open("a") as file:
+                    print(json.dumps(record), file=file)
 
-    def on_one_machine(self, count):
-        for compute in (ALONE, PAIR):
-            uninterrupted = Trial(*self._arguments(self.folder / f"unbroken-{compute['workers']}", 45, 40))
-            uninterrupted.start(compute)
-            uninterrupted.ends(0)
-        goal = self.counts.total() + count
-        for number, (place, layout) in enumerate(itertools.cycle(RUNS)):
-            if self.counts.total() == goal:
-                return
-            output = f"{self.bucket}/run-{number}" if place == "s3" else self.folder / f"disk/run-{number}"
-            kinds = ON_S3 if place == "s3" else ON_DISK
-            kinds = [fault for fault in kinds if layout is not ALONE or fault != "kill_worker"]
-            faults = self.rng.sample(kinds, len(kinds))[: goal - self.counts.total()]
-            expected = self.folder / f"unbroken-{(layout or ALONE)['workers']}"
-            self._endure(Trial(*self._arguments(output, 45, 40)), faults, layout, expected)
+    def _unbroken(self, trial, compute):
+        if not is_finished(f"{trial.output}/{STAGES[-1]}"):
+            trial.start(compute)
+            trial.ends(0)
+        return trial.output
 
-    def on_a_cluster(self, count, kinds, nodes):
+    def on_one_machine(self):
+        expected = self._unbroken(Trial(*self._arguments(self.folder / "unbroken", 60)), ALONE)
+        for place, root, wanted in (("s3", BUCKET, ON_S3), ("disk", self.folder / "disk", ON_DISK)):
+            while faults := self._to_do(place, wanted):
+                run = Trial(*self._arguments(f"{root}/run-{time.time_ns()}", 60))
+                self._endure(place, run, faults, ALONE, expected)
+
+    def on_a_cluster(self, wanted, steps):
         """One cluster serves all the runs, and they are long, so that few starts are not a fault's own."""
-        pack = kinds or list(Counter(ON_CLUSTER).elements())
-        faults = []
-        while len(faults) < count:
-            faults += self.rng.sample(pack, len(pack))
-        del faults[count:]
-        length = LAST_STEPS // 2 + 6 * min(count, FAULTS_PER_CLUSTER_RUN)
-        layout = PAIR | {"workers": nodes - 1, "collective_seconds": 20}
+        if not self._to_do("cluster", wanted):
+            return
         # The nodes each hide this folder's parent, so it must hold nothing else.
-        folder = self.folder / "hosts/logs"
-        folder.mkdir(parents=True)
-        with RayCluster(folder, self.server) as cluster, cluster.login.relay(LOGIN, self.proxy.port):
-            cluster.resize(nodes)
+        logs = Path(tempfile.mkdtemp(prefix="hosts-", dir=self.folder), "logs")
+        logs.mkdir()
+        with RayCluster(logs, self.server) as cluster, cluster.login.relay(LOGIN, self.proxy.port):
+            cluster.resize(NODES)
 
             def trial(name):
-                return ClusterTrial(cluster, *self._arguments(f"{self.bucket}/{name}", length, length // 3))
+                return ClusterTrial(cluster, *self._arguments(f"{BUCKET}/{name}", steps))
 
-            uninterrupted = trial("unbroken")
-            uninterrupted.start(layout)
-            uninterrupted.ends(0)
-            for number in itertools.count():
-                if not faults:
+            expected = self._unbroken(trial(f"unbroken-{steps}"), ON_NODES)
+            for number in itertools.count(len(self.runs())):
+                if not (faults := self._to_do("cluster", wanted)):
                     return
-                self._endure(trial(f"cluster-{number}"), faults, layout, uninterrupted.output)
+                compute = ON_NODES | {"zero_stage": 3 if number % 3 == 2 else 2}
+                self._endure("cluster", trial(f"run-{time.time_ns()}"), faults, compute, expected)
 
-    def summarise(self):
-        print("\n| fault | times | mean seconds until new checkpoints |\n|---|---|---|")
-        for fault, count in self.counts.most_common():
-            print(f"| {fault} | {count} | {self.seconds[fault] / count:.0f} |")
+
+def summarise(runs):
+    print("| place | ZeRO stage | faults | largest difference in a loss |\n|---|---|---|---|")
+    seconds = defaultdict(list)
+    for run in runs:
+        outcome = "FAILED" if "error" in run else f"{run['difference']:.1e}"
+        print(f"| {run['place']} | {run['zero_stage']} | {len(run['faults'])} | {outcome} |")
+        if "error" not in run:
+            for fault, taken in run["faults"]:
+                seconds[run["place"], fault].append(taken)
+    print("\n| place | fault | times | median seconds until a new checkpoint |\n|---|---|---|---|")
+    for (place, fault), taken in sorted(seconds.items()):
+        print(f"| {place} | {fault} | {len(taken)} | {median(taken):.0f} |")
+    print(f"\n{sum(map(len, seconds.values()))} faults in runs that ended as the unbroken one did")
 
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("seed", type=int, nargs="?", default=0)
-    parser.add_argument("--faults", type=int, default=200, help="on a Ray cluster in network namespaces")
-    parser.add_argument("--kinds", nargs="+", choices=ON_CLUSTER, help="of those faults, in equal shares")
-    parser.add_argument("--nodes", type=int, default=3, help="of the cluster, besides its head; 3 or more")
-    parser.add_argument("--local-faults", type=int, default=53, help="on one machine, with changing layouts")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", choices=["cluster", "machine"])
+    parser.add_argument("--kinds", nargs="+", choices=ON_CLUSTER, help="one of each, instead of the 200")
+    parser.add_argument("--steps", type=int, default=180, help="of pretraining, in a run on the cluster")
     options = parser.parse_args()
     if "IN_OWN_NAMESPACES" not in os.environ:  # for a small disk to fill, and a network of loopback alone
         command = ["unshare", "--map-root-user", "--mount", "--net", sys.executable]
         arguments = [*command, "-m", "benchmarks.faults", *sys.argv[1:]]
         os.execvpe(command[0], arguments, os.environ | {"IN_OWN_NAMESPACES": "1"})
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    started = time.monotonic()
-    with (
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name,
-        Minio(Path(name)) as server,
-        Proxy(server.port) as proxy,
-    ):
-        Path(name, "disk").mkdir()
-        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", f"{name}/disk"], check=True)
+    # On busy cores, gloo's collectives are quicker if a thread that wakes does not preempt its waker.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    folder = options.folder.resolve()
+    (folder / "disk").mkdir(parents=True, exist_ok=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", folder / "disk"], check=True)
+    with Minio(folder) as server, Proxy(server.port) as proxy:
         os.environ.update(server.environment())
-        campaign = Campaign(options.seed, Path(name), server, proxy)
-        print("| output | workers | faults | largest difference in a loss |\n|---|---|---|---|")
-        if options.faults:
-            campaign.on_a_cluster(options.faults, options.kinds, options.nodes)
-        if options.local_faults:
-            campaign.on_one_machine(options.local_faults)
-        campaign.summarise()
-    print(f"\n{campaign.counts.total()} faults in {(time.monotonic() - started) / 60:.0f} minutes")
+        campaign = Campaign(folder, options.seed, server, proxy)
+        if options.only != "machine":
+            campaign.on_a_cluster(Counter(options.kinds or ON_CLUSTER), options.steps)
+        if options.only != "cluster":
+            campaign.on_one_machine()
+        summarise(campaign.runs())
 
 
 if __name__ == "__main__":
