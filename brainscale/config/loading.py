@@ -60,9 +60,17 @@ for _tag, _pattern in {"null": "~|null|", "bool": "true|false", "merge": "<<"}.i
     _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"(?i)^({_pattern})$"), None)
 
 
+def _check_spaces(text: str, origin: str) -> None:
+    """Text that is copied from a web page has no-break spaces, which YAML takes for letters."""
+    for number, line in enumerate(text.splitlines(), 1):
+        if re.match(r" *(-|[\w.-]+:)? *\xa0", line):
+            raise UserError(f"{origin}, line {number} has a no-break space. Type an ordinary space there.")
+
+
 def _parse(text: str | bytes, origin: str) -> Any:
     try:
         loader = _Loader(text)
+        _check_spaces(loader.buffer, origin)
         if (root := loader.get_single_node()) is None:
             return None
         expansion.check_aliases(root, origin)

@@ -65,6 +65,8 @@ def test_files_saved_on_windows_read_the_same(tmp_path, encoding):
         ("", ["output=${oc.env:NOT_SET_ANYWHERE}"], "output: the environment variable NOT_SET_ANYWHERE"),
         ("output: again", [], "line 5: output is given twice"),
         ("seed: [1", [], "line 5"),
+        ("seed:\xa01", [], "line 5 has a no-break space"),
+        ("model:\n\xa0\xa0preset: tiny", [], "line 6 has a no-break space"),
     ],
 )
 def test_a_mistake_names_the_file_and_the_key(tmp_path, extra, overrides, message):
