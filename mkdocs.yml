@@ -6,6 +6,7 @@ hooks: [docs/hooks.py]
 theme:
   name: readthedocs
   highlightjs: false # which would be loaded from another site
+extra_css: [site.css]
 validation:
   omitted_files: warn
   anchors: warn
@@ -31,5 +32,6 @@ plugins:
             docstring_options: {warn_missing_types: false}
             extensions: [docs/hooks.py]
             merge_init_into_class: true
+            separate_signature: true
             show_root_toc_entry: false
             show_source: false

@@ -15,45 +15,72 @@ from tests.support.commands import ROOT, invoke
 FIRST = ["README.md", *(f"docs/{name}.md" for name in ("starting", "data", "training", "heads", "tutorial"))]
 PAGES = [ROOT / name for name in FIRST]
 PAGES += sorted({*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("jobs/*/*.md")} - set(PAGES))
-# The job keeps its data and models, and is cut to a few steps in this process.
+ON_S3 = ROOT / "docs/tutorial-cluster.md"
+# The job keeps its data and the heads that the manual uses, and is cut to a few steps in this process.
 SHORT = ["compute.launcher=direct", "compute.workers=1", "compute.zero_stage=0", "pretrain.steps=2"]
 EPOCHS = {
-    "jobs/haxby.yaml": ["finetune.category.epochs=3", "finetune.dynamics.epochs=1"],
+    "jobs/haxby.yaml": ["finetune.category.epochs=1", "finetune.dynamics=null"],
     "objects-job.yaml": ["finetune.trial-type.epochs=1"],
 }
 # Their own tests start the scheduler, the processes or the installation that these need.
 ELSEWHERE = {"fetch", "status", "logs", "stop", "demo"}
 
 
-def blocks(language):
+def blocks(language, pages=PAGES):
     return [
-        block for page in PAGES for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
+        block for page in pages for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
     ]
 
 
-def test_the_commands_and_the_python_run(shared_data, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("BRAINSCALE_DATA", str(shared_data))
-    monkeypatch.setattr(
-        "brainscale.ray_runtime.RayRuntime", nullcontext
-    )  # sharding then stays in this process
-    for name in ("jobs", "data_shards", "cluster"):
-        os.symlink(ROOT / name, name)
-    lines = (
-        re.match(r"(?:\S+=\S+ )?(?:\.venv/bin/)?brainscale (.*)", line)
-        for line in "".join(blocks("sh")).splitlines()
-    )
-    commands = [shlex.split(os.path.expandvars(line[1]), comments=True) for line in lines if line]
-    assert len(commands) > 15
+def commands_in(text):
+    lines = (re.match(r"(?:\S+=\S+ )?(?:\.venv/bin/)?brainscale (.*)", line) for line in text.splitlines())
+    return [shlex.split(os.path.expandvars(line[1]), comments=True) for line in lines if line]
+
+
+def parse(name, arguments):
+    typer.main.get_command(app).commands[name].make_context(name, arguments)
+
+
+def follow(text):
+    """Returns how many commands there were."""
+    commands = commands_in(text)
     for name, *arguments in commands:
         if name in ELSEWHERE or (name == "doctor" and "--cluster" in arguments):
-            typer.main.get_command(app).commands[name].make_context(name, arguments)
+            parse(name, arguments)
         elif name != "submit" and arguments and arguments[0] in EPOCHS:
             invoke(name, *arguments, *SHORT, *EPOCHS[arguments[0]])
         else:
             invoke(name, *arguments, *["--dry-run"] * (name == "submit"))
+    return len(commands)
+
+
+@pytest.fixture
+def checkout(shared_data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("BRAINSCALE_DATA", str(shared_data))
+    # Sharding then stays in this process.
+    monkeypatch.setattr("brainscale.ray_runtime.RayRuntime", nullcontext)
+    for name in ("jobs", "data_shards", "cluster"):
+        os.symlink(ROOT / name, name)
+
+
+def test_the_commands_and_the_python_run(checkout):
+    assert follow("".join(blocks("sh", [page for page in PAGES if page != ON_S3]))) > 15
     for block in blocks("python"):
         exec(block, {})
+
+
+def test_the_cluster_tutorial_runs_on_s3(checkout, shared_data, bucket, tmp_path):
+    invoke("init", shared_data / "haxby", "--name", "objects")
+    follow("".join(blocks("sh", [ON_S3])).replace("s3://lab", bucket))
+    assert "Held-out skill" in (tmp_path / "objects.html").read_text()
+
+
+def test_the_commands_that_are_too_long_to_run_can_be_parsed():
+    commands = commands_in("".join(blocks("text")))
+    assert commands
+    for name, *arguments in commands:
+        parse(name, arguments)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
