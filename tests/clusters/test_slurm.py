@@ -132,8 +132,9 @@ def test_a_job_checkpoints_when_preempted_requeues_and_checkpoints_when_cancelle
         (private,) = slurm.folder.glob("user/brainscale/*.env")
         assert private.stat().st_mode & 0o777 == 0o600
 
-        # A second job shares a node. It waits for workers that it cannot have, until it is stopped.
-        other, waiting = submit("other", "compute.workers=9", nodes=1, scratch=str(scratch / "b"))
+        # A second job shares a node. It waits for a lease to lapse, until it is stopped.
+        storage.write_json(f"{tmp_path}/other/lease/00000001.json", {"machine": ["lost"], "seconds": 9999})
+        other, waiting = submit("other", nodes=1, scratch=str(scratch / "b"))
         wait_for(lambda: storage.exists(f"{output}/pretrain/metrics.jsonl"), logs)
         with frozen(slurm.login.find(WORKER)):
             wait_for(lambda: "has 1 of 1 node" in log_of(waiting), waiting)

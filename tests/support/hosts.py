@@ -168,16 +168,26 @@ class Host:
 
 
 @contextmanager
-def frozen(*processes):
-    """Holds a run where it is, so that it neither finishes nor takes CPU time while the test acts."""
-    for process in processes:
-        process.suspend()
+def frozen(worker):
+    """Holds a run back, so that it neither finishes nor takes CPU time while the test acts."""
+    over = threading.Event()
+
+    def hold():
+        with suppress(psutil.NoSuchProcess):
+            while not over.wait(5):  # Ray gives up a process that has been silent for a minute
+                worker.resume()
+                time.sleep(0.1)
+                worker.suspend()
+            worker.resume()
+
+    worker.suspend()
+    holder = threading.Thread(target=hold, daemon=True)
+    holder.start()
     try:
         yield
     finally:
-        for process in processes:
-            with suppress(psutil.NoSuchProcess):
-                process.resume()
+        over.set()
+        holder.join()
 
 
 def neutral_environment():
