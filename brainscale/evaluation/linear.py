@@ -10,11 +10,14 @@ import numpy as np
 import pandas as pd
 import scipy  # loads a submodule when it is first used
 
+from brainscale.evaluation.subspaces import sample_coordinates, scatter_axes
 from brainscale.evaluation.targets import Target
 
 # As multiples of the mean eigenvalue of the scatter matrix.
 PENALTIES = np.logspace(3, -3, 13)
-_INNER_FOLDS = 5
+_INNER_FOLDS, _TINY = 5, 1e-100
+# The prior on the penalty's logarithm has a standard deviation of one decade.
+_PRIOR = 0.5
 # A fit decomposes a square matrix whose side is the lesser of samples and features.
 _LARGEST_SIDE = 4096
 # Feature values in a wide fit (float32), and in a narrow one (float64).
@@ -48,6 +51,11 @@ def most_samples(width: int, classes: int) -> int:
     return _MOST_NARROW // (width + len(PENALTIES) * classes)
 
 
+def evidence(groups: np.ndarray) -> float:
+    """A group's samples are alike, so they count for more than one and less than their number."""
+    return np.sqrt(len(groups) * len(np.unique(groups)))
+
+
 def thinned(target: Target, fit: np.ndarray, most: int) -> np.ndarray:
     """At most this many samples, drawn at random. The largest classes give way first."""
     shuffled = np.random.default_rng(0).permutation(fit)
@@ -57,8 +65,13 @@ def thinned(target: Target, fit: np.ndarray, most: int) -> np.ndarray:
     return np.sort(shuffled[:most])
 
 
-def penalty_path(x: np.ndarray, y: np.ndarray, classes: int) -> tuple[np.ndarray, np.ndarray]:
-    """The weights (penalties × features × outputs) and biases. With no classes, `y` is regressed."""
+def penalty_path(
+    x: np.ndarray, y: np.ndarray, classes: int, typical: float | None = None
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """The weights (penalties × features × outputs), the biases, and the variance that scales the penalties.
+
+    With no classes, `y` is regressed.
+    """
     centre = x.mean(0)
     if classes:
         members = np.eye(classes)[y.astype(int)]
@@ -69,14 +82,16 @@ def penalty_path(x: np.ndarray, y: np.ndarray, classes: int) -> tuple[np.ndarray
     else:
         residuals = x - centre
         directions = residuals.T @ (y - y.mean())[:, None] / len(x)
-    variances, axes = scipy.linalg.eigh(residuals.T @ residuals / len(x), driver="evd")
-    typical = variances.sum() / min(x.shape)
-    penalties = PENALTIES * (typical if typical > 0 else 1.0)
+    if typical is None:  # with one sample of each class, there is no scatter within them
+        scatter = np.einsum("ij,ij->", residuals, residuals) / len(x) or x.var(0).sum()
+        typical = scatter / min(x.shape) or 1.0
+    penalties = PENALTIES * typical
+    variances, axes = scatter_axes(residuals, directions, penalties.min())
     weights = axes @ (axes.T @ directions / (variances.clip(0) + penalties[:, None])[..., None])
     if not classes:
-        return weights, y.mean() - centre @ weights
+        return weights, y.mean() - centre @ weights, typical
     bias = -np.einsum("pfc,cf->pc", weights, (means + centre) / 2)
-    return weights, np.where(sizes > 0, bias, -np.inf)
+    return weights, np.where(sizes > 0, bias, -np.inf), typical
 
 
 def _inner_folds(y: np.ndarray, groups: np.ndarray) -> np.ndarray:
@@ -107,40 +122,53 @@ def _calibrated(logits: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, float]:
     return shares, np.exp(best.x) / spread
 
 
-def _held_out(x: np.ndarray, y: np.ndarray, classes: int, groups: np.ndarray) -> np.ndarray:
-    """Penalties × samples × outputs, each from the other inner folds. Logits come without their bias."""
-    outputs = np.empty((len(PENALTIES), len(y), max(classes, 1)))
-    folds = _inner_folds(y, groups)
-    for fold in np.unique(folds):
-        inside = x[folds != fold]
-        weights, bias = penalty_path(inside, y[folds != fold], classes)
-        if classes:
-            bias = np.where(np.isfinite(bias), -inside.mean(0) @ weights, -np.inf)
-        outputs[:, folds == fold] = x[folds == fold] @ weights + bias[:, None]
-    return outputs
+def _own_logits(x: np.ndarray, weights: np.ndarray, bias: np.ndarray) -> np.ndarray:
+    """Penalties × classes: the logit, without bias, that each class's fitted mean has for that class."""
+    return np.where(np.isfinite(bias), -2 * (bias + x.mean(0) @ weights), 0)
 
 
-def _held_out_biases(logits: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Penalties × classes: minus half of each class's own mean logit, or NaN if it was never held out.
+def _inflation(held_out: np.ndarray, fitted: np.ndarray, y: np.ndarray, classes: int) -> np.ndarray:
+    """Penalties × classes: the share of a class's own logit in the fit that its held-out samples lack.
 
-    LDA takes this from the fitted samples, where many features inflate it, and most for a rare class.
+    Both arguments are penalties × samples. LDA takes its bias from the fitted logit, which many features
+    inflate, and most for a rare class. Each class's share is shrunk toward that of all classes, as far as
+    the noise of its samples explains the difference.
     """
-    own = logits[:, np.arange(len(y)), y]
-    own = pd.DataFrame(np.where(np.isfinite(own), own, np.nan).T)
-    return -own.groupby(y).mean().reindex(range(logits.shape[-1])).to_numpy().T / 2
+    members = np.eye(classes)[y]
+    sizes, totals = members.sum(0), (fitted @ members).clip(min=_TINY)
+    common = held_out.sum(1, keepdims=True) / totals.sum(1, keepdims=True)
+    departures = (held_out - common * fitted) @ members / totals
+    errors = held_out - (common + departures)[:, y] * fitted
+    noise = (errors**2).sum(1, keepdims=True) / max(len(y) - classes, 1) * sizes / totals**2
+    real = ((departures**2 - noise) @ (sizes > 0) / max((sizes > 0).sum(), 1)).clip(min=0)[:, None]
+    return 1 - common - departures * real / (real + noise).clip(min=_TINY)
 
 
 def _fit_narrow(x: np.ndarray, y: np.ndarray, classes: int, groups: np.ndarray) -> LinearModel:
-    held_out = _held_out(x, y, classes, groups)
-    weights, bias = penalty_path(x, y, classes)
+    weights, bias, typical = penalty_path(x, y, classes)
+    folds = _inner_folds(y, groups)
+    held_out = np.empty((len(PENALTIES), len(y), max(classes, 1)))
+    own = np.empty((len(PENALTIES), folds.max() + 1, max(classes, 1)))
+    for fold in np.unique(folds):
+        inside = x[folds != fold]
+        inner_weights, inner_bias, _ = penalty_path(inside, y[folds != fold], classes, typical)
+        held_out[:, folds == fold] = x[folds == fold] @ inner_weights + inner_bias[:, None]
+        own[:, fold] = _own_logits(inside, inner_weights, inner_bias)
     if classes:
-        biases = _held_out_biases(held_out, y.astype(int))
-        bias = np.where(np.isnan(biases), bias, biases - x.mean(0) @ weights)
-        held_out += np.where(np.isnan(biases), -np.inf, biases)[:, None]
-        shares, factors = zip(*(_calibrated(each, y.astype(int)) for each in held_out), strict=True)
+        truth = y.astype(int)
+        logits = held_out[:, np.arange(len(y)), truth]
+        seen = np.isfinite(logits[0])
+        fitted = own[:, folds[seen], truth[seen]]
+        inflation = _inflation(logits[:, seen] + fitted / 2, fitted, truth[seen], classes)
+        held_out += own[:, folds] * inflation[:, None] / 2
+        bias = bias + _own_logits(x, weights, bias) * inflation / 2
+        shares, factors = zip(*(_calibrated(each, truth) for each in held_out), strict=True)
     else:
         shares, factors = tuple(np.abs(held_out[..., 0] - y) / len(y)), (1.0,) * len(PENALTIES)
-    best = len(PENALTIES) // 2 if np.isnan(shares).all() else np.nansum(shares, axis=1).argmin()
+    # With little evidence, the penalty stays near the middle.
+    losses = np.nansum(shares, axis=1)
+    losses = losses if classes else losses / (losses.min() or 1.0)  # which makes errors a log loss
+    best = (losses + _PRIOR * np.log10(PENALTIES) ** 2 / evidence(groups)).argmin()
     by_group = pd.Series(shares[best], groups).dropna().groupby(level=0).sum()
     factor, losses = factors[best], by_group * len(by_group)
     return LinearModel(
@@ -155,12 +183,9 @@ def fit_linear(x: np.ndarray, y: np.ndarray, classes: int, groups: np.ndarray) -
     if x.shape[1] <= len(x):
         return _fit_narrow(x.astype(float), y, classes, groups)
     # The weights lie in the span of the samples, so the search runs on their coordinates there.
-    squares, axes = scipy.linalg.eigh((x @ x.T).astype(float), driver="evd")
-    kept = squares > 1e-6 * squares[-1]
-    if not kept.any():  # constant features
+    coordinates, on_features = sample_coordinates(x)
+    if not coordinates.size:  # constant features
         model = _fit_narrow(np.zeros((len(x), 1)), y, classes, groups)
         return replace(model, weights=np.zeros((x.shape[1], len(model.bias))))
-    lengths = np.sqrt(squares[kept])
-    model = _fit_narrow(axes[:, kept] * lengths, y, classes, groups)
-    mixture = (axes[:, kept] / lengths @ model.weights).astype(x.dtype)
-    return replace(model, weights=(x.T @ mixture).astype(float))
+    model = _fit_narrow(coordinates, y, classes, groups)
+    return replace(model, weights=on_features(model.weights))

@@ -59,11 +59,11 @@ def predict(data, target, groups=None):
 def test_the_path_is_scikit_learns_ridge_and_shrunk_lda():
     rng = np.random.default_rng(0)
     x, y = rng.standard_normal((60, 5)) + 1, rng.standard_normal(60)
-    weights, bias = penalty_path(x, y, 0)
+    weights, bias, _ = penalty_path(x, y, 0)
     ridge = Ridge(PENALTIES[5] * x.var(0).mean() * len(x)).fit(x, y)
     assert x @ weights[5, :, 0] + bias[5] == pytest.approx(ridge.predict(x))
     labels = np.arange(60) % 3
-    weights, bias = penalty_path(x, labels, 3)
+    weights, bias, _ = penalty_path(x, labels, 3)
     lda = LinearDiscriminantAnalysis("lsqr", PENALTIES[5] / (1 + PENALTIES[5])).fit(x, labels)
     ours, theirs = (x @ weights[5] + bias[5]) * (1 + PENALTIES[5]), lda.decision_function(x)
     assert np.diff(ours) == pytest.approx(np.diff(theirs))
