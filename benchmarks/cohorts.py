@@ -8,6 +8,7 @@ import pandas as pd
 import brainscale
 from brainscale.config.job import load_job
 from brainscale.evaluation.targets import Target, read_target
+from brainscale.shards.cohorts import Cohorts
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,10 @@ class Cohort:
     folds: np.ndarray
     units: pd.DataFrame
     repetition_time: float
+    # For the baselines, which read the store: each sample's place there, and the group of every place.
+    store: Cohorts
+    indices: np.ndarray
+    all_groups: np.ndarray
 
     def rows(self, indices):
         return [self.signals[index] for index in indices]
@@ -39,4 +44,7 @@ def cohort(recipe):
         samples.fold.astype(int).to_numpy(),
         store.units,
         float(store.recordings.repetition_time.median()),
+        Cohorts([store]),
+        kept,
+        store.samples[job.split.group].to_numpy(str),
     )

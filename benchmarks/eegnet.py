@@ -22,7 +22,7 @@ def ours(data, train, test):
         units=data.units, repetition_time=data.repetition_time, model={"linear_path": False}
     )
     began = time.process_time()
-    classifier.fit(data.rows(train), data.labels[train])
+    classifier.fit(data.rows(train), data.labels[train], data.groups[train])
     seconds = time.process_time() - began
     return classifier.score(data.rows(test), data.labels[test]), seconds
 

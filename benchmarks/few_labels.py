@@ -1,4 +1,4 @@
-"""What pretraining is worth to the network alone, when few groups have labels.
+"""What pretraining is worth when few groups have labels.
 
 Usage: python -m benchmarks.few_labels RECIPE [OTHER_RECIPE]
 
@@ -13,6 +13,7 @@ import torch
 
 import brainscale
 from benchmarks.cohorts import cohort
+from brainscale.evaluation.baselines import Baselines
 from brainscale.evaluation.scores import Resamples, intervals, score
 
 # The groups with labels, and the metric.
@@ -24,50 +25,59 @@ RECIPES = {
     "movie": (2, "accuracy"),
 }
 SEEDS = (0, 1, 2)
+PAIRS = [("network", "random network"), ("head", "random head"), ("head", "baseline")]
 
 
-def probabilities(data, start, pretrained, train, test, seed):
+def head_and_network(data, start, pretrained, train, test, seed):
+    """The probabilities of the whole head, and of its network alone."""
     sizes = brainscale.load_model(start).config.model_dump(include={"time_step", "patch"})
     classifier = brainscale.Classifier(
         start if pretrained else None,
         units=data.units,
         repetition_time=data.repetition_time,
-        model=({} if pretrained else sizes) | {"linear_path": False},
+        model={} if pretrained else sizes,
         random_state=seed,
-    )
-    return classifier.fit(data.rows(train), data.labels[train]).predict_proba(data.rows(test))
+    ).fit(data.rows(train), data.labels[train], data.groups[train])
+    whole = classifier.predict_proba(data.rows(test))
+    classifier.model_.stack.set_shares(0, 1)
+    return whole, classifier.predict_proba(data.rows(test))
 
 
-def compare(data, recipe, start_of):
-    """Each seed draws its own labelled groups. The interval resamples the test groups within each fold."""
-    count, metric = RECIPES[recipe]
-    found, differences = [], []
+def trials(data, count, start_of):
+    """Each seed draws its own labelled groups."""
     for fold in np.unique(data.folds):
-        test = np.flatnonzero(data.folds == fold)
-        truth, resamples = data.labels[test], Resamples.of(data.groups[test], len(test), int(fold))
+        test, others = np.flatnonzero(data.folds == fold), data.groups[data.folds != fold]
         for seed in SEEDS:
-            chosen = np.random.default_rng([seed, fold]).permutation(
-                np.unique(data.groups[data.folds != fold])
-            )
-            train = np.flatnonzero(np.isin(data.groups, chosen[:count]))
-            both = [probabilities(data, start_of(fold), each, train, test, seed) for each in (True, False)]
-            found.append([score(data.target, truth, each)[metric] for each in both])
-            first, second = (resamples.scores(data.target, truth, each)[metric] for each in both)
-            differences.append(first - second)
-    ours, control = np.mean(found, 0)
-    low, high = intervals({metric: np.mean(differences, 0)})[metric]
-    return (
-        f"{count} | {metric} | {ours:.3f} | {control:.3f} | {ours - control:+.3f} ({low:+.3f} to {high:+.3f})"
-    )
+            chosen = np.random.default_rng([seed, fold]).permutation(np.unique(others))[:count]
+            train, start = np.flatnonzero(np.isin(data.groups, chosen)), start_of(fold)
+            found = {}
+            for name, pretrained in (("", True), ("random ", False)):
+                both = head_and_network(data, start, pretrained, train, test, seed)
+                found[f"{name}head"], found[f"{name}network"] = both
+            fit, tested = data.indices[train], data.indices[test]
+            best, *_ = Baselines(data.store, fit).predict(data.target, fit, tested, data.all_groups)
+            yield fold, test, found | {"baseline": best.outputs}
 
 
 def main(recipe, other=None):
+    """An interval resamples the test groups within each fold."""
     torch.set_num_threads(1)
+    data, (count, metric) = cohort(recipe), RECIPES[recipe]
 
     def start_of(fold):
         return f"runs/results/{other or recipe}/fold-{0 if other else fold}/pretrain/model"
 
-    print(f"| {recipe} | {other or recipe} | {compare(cohort(recipe), recipe, start_of)} |")
+    scores, resampled = [], []
+    for fold, test, found in trials(data, count, start_of):
+        truth, resamples = data.labels[test], Resamples.of(data.groups[test], len(test), int(fold))
+        scores.append({name: score(data.target, truth, each)[metric] for name, each in found.items()})
+        resampled.append({name: resamples.scores(data.target, truth, found[name])[metric] for name in found})
+    print(f"{recipe}, pretrained on {other or recipe}, with the labels of {count} groups: {metric}")
+    for first, second in PAIRS:
+        ours, theirs = (np.mean([each[name] for each in scores]) for name in (first, second))
+        differences = np.mean([each[first] - each[second] for each in resampled], 0)
+        low, high = intervals({metric: differences})[metric]
+        print(f"{first} {ours:.3f}, {second} {theirs:.3f}: {ours - theirs:+.3f} ({low:+.3f} to {high:+.3f})")
 
 
 if __name__ == "__main__":

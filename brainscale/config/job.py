@@ -161,7 +161,7 @@ class Finetune(Stage):
     of its encodings. Unset, `full` from scratch and for a BrainMamba head that classifies or regresses on
     `sources`, and else `frozen`."""
     encoder_lr: PositiveFloat | None = None
-    """The encoder's share of `lr` under `mode: full`. Unset, 0.5 for a head that classifies or regresses on
+    """The encoder's share of `lr` under `mode: full`. Unset, 1 for a head that classifies or regresses on
     `sources`. For others it is 0.1, or 1 from scratch."""
     labels: float = Field(default=1.0, gt=0, le=1)
     """The share of the training and validation groups whose labels are used."""

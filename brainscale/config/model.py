@@ -2,7 +2,14 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, ModelWrapValidatorHandler, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    ModelWrapValidatorHandler,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from brainscale.config.loading import Section, Text
 
@@ -100,6 +107,9 @@ class BrainMambaConfig(_WithPresets):
     patch: PositiveInt | None = None
     """Time steps in a patch. Unset, about 4.5 s of fMRI, or 0.1 s of EEG or MEG. For `per-unit`, the longest
     training window makes about 16 patches, of 3 to 64 points."""
+    states: NonNegativeInt | None = None
+    """The most states that pretraining looks for in windows at events. It takes one for every 40 samples.
+    Unset, 256."""
     components: PositiveInt = 56
     """The clusters that systems are split into by position, for profiles and FST-Mamba. Up to 64 units are
     components already."""

@@ -21,9 +21,9 @@ from brainscale.models.inputs import Batch, Features
 from brainscale.models.sources.heads import SourceHead
 from brainscale.seeds import derived_seed
 from brainscale.tasks.base import Task
-from brainscale.training.optimizer import learning_rate, parameter_groups
+from brainscale.training.optimizer import parameter_groups, update
 from brainscale.training.sampler import training_batches
-from brainscale.training.stacking import collect, draw_backgrounds, fit_stack
+from brainscale.training.stacking import draw_backgrounds, fit_stack
 
 
 @torch.no_grad()
@@ -73,7 +73,7 @@ def fit_head(
     model = _initial_head(architecture, start, arrays, seed, device)
     features = _frozen_features(model, arrays, device)
     train = np.arange(len(arrays))
-    held = held_out_part(task.target, train, groups, seed) if model.stack else train[:0]
+    held = held_out_part(task.target, train, groups, seed) if architecture.has_stack else train[:0]
     parts = {"train": np.setdiff1d(train, held), "validation": held}
     rows = partial(_rows, arrays, device)
     draw_backgrounds(model, rows, parts["train"])
@@ -101,15 +101,11 @@ def fit_head(
             total += loss.detach()
         if not total.isfinite():
             raise BrainscaleError(f"The loss is not finite at step {step}. Standardise X, or lower lr.")
-        torch.nn.utils.clip_grad_norm_(model.parameters(), head.clip)
-        for group in optimizer.param_groups:
-            group["lr"] = learning_rate(head, step, steps) * group["lr_factor"]
-        optimizer.step()
-        optimizer.zero_grad()
+        update(optimizer, head, step, steps)
         losses.append(float(total))
     model.eval()
     if isinstance(model, SourceHead):  # or a pickle of the estimator would hold people's signals
         model.backgrounds = model.backgrounds.new_empty(0)
-    if model.stack:
-        fit_stack(model, collect(model, model, rows, task.target, parts, groups, head.balance))
+    if architecture.has_stack:
+        fit_stack(model, model, rows, task.target, parts, groups, head.balance)
     return model, losses

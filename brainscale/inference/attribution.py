@@ -6,7 +6,7 @@ the scan order stay the sample's own.
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -104,15 +104,21 @@ def _of_connections(head: FSTMambaHead, batch: Batch, chosen: int, steps: int) -
     with torch.no_grad():
         (dfnc, *masks), features = head.connectivity(batch), head.describe(batch)
 
-    def decide(dfnc: Tensor, views: Tensor, means: Tensor, tangent: Tensor, course: Tensor) -> Tensor:
+    def decide(
+        dfnc: Tensor, views: Tensor, means: Tensor, tangent: Tensor, course: Tensor, signal: Tensor
+    ) -> Tensor:
         varied = features._replace(units=views, means=means, tangent=tangent, course=course)
+        if signal.numel():
+            varied = varied._replace(probed=head.probe_inputs(replace(batch, signal=signal)))
         return _decision(head, head.read(varied, batch, (dfnc, *masks)), chosen)
 
-    inputs = dfnc, features.units, features.means, features.tangent, features.course
-    (frames, views, means, tangent, course), change = _integrate(decide, inputs, steps)
+    probed = batch.masked_signal() if features.probed.numel() else batch.signal[:, :0]
+    inputs = dfnc, features.units, features.means, features.tangent, features.course, probed
+    (frames, views, means, tangent, course, signal), change = _integrate(decide, inputs, steps)
     anatomy, cells = head.frontend.anatomy, frames[0].sum(0)
     # What belongs to one unit goes on its component's diagonal.
-    for own in (each for each in (views[0], means[0, :, None], course[0]) if each.numel()):
+    by_unit = views[0], means[0, :, None], course[0], signal[0].transpose(0, 1).flatten(1)
+    for own in (each for each in by_unit if each.numel()):
         cells = cells + torch.bincount(anatomy.component, own.sum(-1), len(cells)).diag()
     if tangent.numel():
         pairs, regions = anatomy.component * anatomy.regions.count + anatomy.region, anatomy.regions.count

@@ -25,7 +25,7 @@ from brainscale.tasks.base import Task
 
 Values = dict[str, Any]
 S = TypeVar("S", bound=Section)
-_SHORT_WINDOW, _STEPS_OF_ONE_CROP, _FEWEST_EPOCHS = 16, 10, 2
+_SHORT_WINDOW, _STEPS_OF_ONE_CROP, _FEWEST_EPOCHS, _FEWEST_STEPS = 16, 10, 2, 200
 _EPOCHS_OF_ONE_SAMPLE, _ANOMALY_SAMPLES = 50, 1500
 
 
@@ -51,7 +51,7 @@ def pretrain_defaults(model: BrainMambaConfig, stage: Pretrain, amount: Amount, 
     crops = max(amount.samples, amount.time_points / span_of(modality))
     size = model.width * model.layers / BrainMambaConfig().width
     steps = max(_STEPS_OF_ONE_CROP * crops**0.45 * math.sqrt(size), _FEWEST_EPOCHS * crops / batch_size)
-    steps = 10 * math.ceil(steps / 10)
+    steps = max(10 * math.ceil(steps / 10), _FEWEST_STEPS)
     return {"objective": "masked", "steps": steps, "lr": 0.004, "batch_size": batch_size}
 
 
@@ -62,7 +62,7 @@ def head_defaults(model: BrainMambaConfig, task: Task, amount: Amount) -> Values
     if not task.is_stacked(model):
         return {"epochs": 20, "lr": 0.001, "batch_size": 16}
     epochs = _EPOCHS_OF_ONE_SAMPLE / max(amount.samples, 1) ** 0.25
-    values: Values = {"lr": 0.006, "batch_size": _batch_size(amount.samples), "encoder_lr": 0.5}
+    values: Values = {"lr": 0.006, "batch_size": _batch_size(amount.samples), "encoder_lr": 1.0}
     if task.target.classes:
         values["loss"] = "cross-entropy"
     if task.head.model == "fst-mamba":  # whose steps cost several times as much

@@ -129,16 +129,18 @@ def head_architecture(task: Task, config: BrainMambaConfig, shape: Shape, train:
     """Also fits the task, on the labels of `train` alone."""
     head = task.head
     is_fst = head.model == "fst-mamba"
+    has_encoder = not (is_fst and head.init == "scratch")
     architecture = Architecture(
         head.model,
         shape,
         config,
         mode=head.mode or "full",
-        has_encoder=not (is_fst and head.init == "scratch"),
+        has_encoder=has_encoder,
         fst=head.fst if is_fst else None,
         task=head.task,
         options=head.options,
         stacked=task.is_stacked(config),
+        has_probe=task.is_stacked(config) and has_encoder,
     )
     return task.fit(architecture, train)
 

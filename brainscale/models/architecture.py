@@ -11,7 +11,7 @@ from brainscale.features.unit_sets import UnitSet
 # Unless the patch size is set, the longest window is cut into about this many patches.
 _PATCHES, _SMALLEST_PATCH, _LARGEST_PATCH = 16, 3, 64
 _FEWEST_REGIONS, _MOST_REGIONS = 64, 400
-_FEWEST_POINTS = 16
+_FEWEST_POINTS, _STATES = 16, 256
 # For the `sources` encoder, in seconds. fMRI without a repetition time is taken to have the typical one.
 _FMRI_PATCH, _SENSOR_PATCH, _SHORTEST_STEP, _TYPICAL_STEP = 4.5, 0.1, 0.004, 2.0
 
@@ -32,6 +32,11 @@ class Shape:
     def has_connectivity(self) -> bool:
         """A shorter window says too little about covariance to be worth the time."""
         return self.longest >= _FEWEST_POINTS
+
+    @property
+    def has_means(self) -> bool:
+        """Long windows of unequal length that start at no event are whole recordings, which have no mean."""
+        return self.at_events or self.shortest == self.longest or not self.has_connectivity
 
 
 @dataclass(frozen=True)
@@ -76,10 +81,13 @@ class Architecture:
     other_shapes: tuple[Shape, ...] = ()
     # Whether a head trains its network alone, and then gets its linear path in closed form.
     stacked: bool = False
+    # Whether its network also gets a readout, in closed form, of the encoder that it started from.
+    has_probe: bool = False
 
     @property
     def has_stack(self) -> bool:
-        return self.stacked and self.config.linear_path
+        """Whether the part that trains is added to parts in closed form."""
+        return self.has_probe or (self.stacked and self.config.linear_path)
 
     def specs(self, unit_sets: Sequence[UnitSet]) -> list[InputSpec]:
         shapes = self.shape, *self.other_shapes
@@ -99,4 +107,5 @@ def sized(config: BrainMambaConfig, shape: Shape) -> BrainMambaConfig:
         return with_regions(config, shape).model_copy(update={"patch": config.patch or patch})
     step = config.time_step or (shape.repetition_time and max(shape.repetition_time, _SHORTEST_STEP))
     patch = max(1, round((_SENSOR_PATCH if shape.rate else _FMRI_PATCH) / (step or _TYPICAL_STEP)))
-    return config.model_copy(update={"time_step": step, "patch": config.patch or patch})
+    states = _STATES if config.states is None else config.states
+    return config.model_copy(update={"time_step": step, "patch": config.patch or patch, "states": states})

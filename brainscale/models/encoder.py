@@ -1,6 +1,6 @@
 """The interface of an encoder, and the ones that are built in."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -18,6 +18,9 @@ ENCODERS = {
     "sources": "brainscale.models.sources.encoder:SourceEncoder",
     "per-unit": "brainscale.models.per_unit:PerUnitEncoder",
 }
+
+# Gives a function's row, on the CPU, for each of at most this many training samples.
+SampleRows = Callable[[Callable[[Batch], Tensor], int], Tensor]
 
 
 class Encoding(NamedTuple):
@@ -94,6 +97,13 @@ class Encoder(nn.Module, plugins.Configurable):
 
         Checkpoints hold no buffers, so it is called again after a resume.
         """
+
+    def finish(self, spec: InputSpec, rows: SampleRows) -> None:
+        """Fits buffers that depend on the trained weights, for one of `specs`, when pretraining ends."""
+
+    def learnt(self) -> list[str]:
+        """The names, in the state dict, of all that pretraining learns. A random control has none of it."""
+        return [name for name, _ in self.named_parameters()]
 
     @torch.no_grad()
     def load_from(self, source: "Encoder", same_cleaning: bool) -> Transfer:

@@ -50,8 +50,7 @@ class Frontend(nn.Module):
         self.profiles = for_encoder and config.profiles and config.views != "series"
         self.stacked = stacked
         has_tangent = shape.has_connectivity or not stacked
-        # Windows of unequal length that start at no event are whole recordings, which have no mean.
-        has_means = shape.at_events or shape.shortest == shape.longest or not (stacked and has_tangent)
+        has_means = shape.has_means or not stacked
         self.tangent = (
             TangentSpace(anatomy.regions.count, shape) if config.whitening and has_tangent else None
         )

@@ -16,7 +16,9 @@ from brainscale.models.inputs import Average, Batch, Features
 from brainscale.models.memory import CELL_BYTES, TOKEN_BYTES, SampleMemory
 from brainscale.models.readouts import LinearReadout, Readout, Shortcuts
 from brainscale.models.sequences import dropout
-from brainscale.models.stack import Stack
+from brainscale.models.sources.encoder import SourceEncoder
+from brainscale.models.sources.probe import Probe
+from brainscale.models.stack import LinearPath
 
 
 class Head(nn.Module):
@@ -39,7 +41,11 @@ class Head(nn.Module):
             self.own_frontend = Frontend(own, anatomy, spec.shape, False, architecture.stacked)
         self.stack = None
         if architecture.stacked and linear_path:
-            self.stack = Stack(self.frontend, spec.shape, architecture.outputs)
+            self.stack = LinearPath(self.frontend, spec.shape, architecture.outputs)
+        self.probe = None
+        if architecture.has_probe:
+            assert isinstance(self.encoder, SourceEncoder)
+            self.probe = Probe(self.encoder, spec, architecture.outputs)
         # Whether the linear path trains in the loop, together with the network.
         self.joint = linear_path and not architecture.stacked
         self.unit_width = self.encoder.unit_width if self.encoder else 0
@@ -64,9 +70,19 @@ class Head(nn.Module):
             self.encoder.eval()
         return self
 
+    def unstack(self) -> Self:
+        """Switches off the parts that were solved in closed form, which leaves the layers that train."""
+        for part in filter(None, (self.probe, self.stack)):
+            part.set_shares(0, 1)
+        return self
+
     def encode(self, batch: Batch) -> Encoding:
         assert self.encoder is not None
         return self.encoder(batch)
+
+    def probe_inputs(self, batch: Batch) -> Tensor:
+        assert self.probe is not None and isinstance(self.encoder, SourceEncoder)
+        return self.probe.inputs(self.encoder, batch)
 
     def describe(self, batch: Batch, inputs: Inputs | None = None) -> Features:
         """`inputs` stand in for the batch's own, for attributions."""
@@ -80,7 +96,10 @@ class Head(nn.Module):
             tangent=inputs.tangent.mean(1),
             brain=inputs.signal.new_zeros(size, 0),
             course=stack.course(inputs.signal) if stack else inputs.signal.new_zeros(size, 0, 0),
+            probed=inputs.signal.new_zeros(size, 0),
         )
+        if self.probe and self.probe.is_used:
+            features = features._replace(probed=self.probe_inputs(replace(batch, signal=inputs.signal)))
         if self.encoder is None:
             return features
         if self.own_frontend:
@@ -105,7 +124,12 @@ class Head(nn.Module):
     def _answer(self, output: Tensor, features: Features, batch: Batch) -> Tensor:
         total = sum(self.shortcuts(features, batch.present), output.to(features.means.dtype))
         total = total * self.architecture.scale
-        return (self.stack(features, total) if self.stack else total) + self.architecture.centre
+        if self.probe:
+            total = self.probe(features.probed, total)
+        if self.stack:
+            blocks = features.means, features.tangent, features.course
+            total = self.stack(self.stack.inputs(*blocks) if self.stack.is_used else None, total)
+        return total + self.architecture.centre
 
     def _output(self, width: int) -> nn.Linear:
         output = nn.Linear(width, self.architecture.outputs)
@@ -131,6 +155,8 @@ class Head(nn.Module):
 
     def standardise(self, average: Average) -> None:
         """Fits the centre and scale of the linear readouts. Call it after `fit`, in evaluation mode."""
+        if self.probe and isinstance(self.encoder, SourceEncoder):
+            self.probe.fit(self.encoder, average)
         if self.shortcuts:
             self.standardise_by(average(lambda batch: self.moments(self.describe(batch), batch)))
 

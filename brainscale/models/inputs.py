@@ -20,6 +20,7 @@ class Features(NamedTuple):
     tangent: Tensor  # batch × regions × (bands · regions)
     brain: Tensor  # batch × the encoder's brain width
     course: Tensor  # batch × units × bins of time
+    probed: Tensor  # batch × the features of the probe
 
     def to(self, device: torch.device) -> "Features":
         return Features(*(sent(part, device) for part in self))

@@ -31,7 +31,7 @@ def soft_log(matrices: Tensor) -> Tensor:
     return 2 * identity - 4 * torch.linalg.inv_ex(matrices + identity).inverse
 
 
-def _of_eigenvalues(matrices: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+def of_eigenvalues(matrices: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
     values, vectors = torch.linalg.eigh(matrices.double())
     return (vectors * function(values)[..., None, :]) @ vectors.mT
 
@@ -107,11 +107,11 @@ class TangentSpace(nn.Module):
         self.ridge.copy_(ridge.where(ridge > 0, 1)[:, None, None])
         # The log-Euclidean mean, which one noisy recording cannot dominate.
         mean = average(
-            lambda batch: _of_eigenvalues(
+            lambda batch: of_eigenvalues(
                 self._regularised(covariances(batch)), lambda values: values.clamp(min=1).log()
             ).mean(0)
         )
-        self.root.copy_(_of_eigenvalues(mean, lambda values: (-values / 2).exp()))
+        self.root.copy_(of_eigenvalues(mean, lambda values: (-values / 2).exp()))
         self.centre.zero_(), self.scale.fill_(1)
         first, second = average(moments)
         self.centre.copy_(first)

@@ -31,7 +31,7 @@ from brainscale.training.engine import Engine, Unpartitioned
 from brainscale.training.loader import Loader
 from brainscale.training.passes import Passes
 from brainscale.training.sampler import evaluation_batches
-from brainscale.training.stacking import Rows, collect, draw_backgrounds, fit_stack
+from brainscale.training.stacking import Rows, draw_backgrounds, fit_stack
 from brainscale.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -102,9 +102,9 @@ def finetune(trainer: Trainer, stage: str, data: Cohorts, parts: Parts, cache: F
     draw_backgrounds(model, rows, train)
     with trainer.trained(plan, model, criterion, loader) as engine:
         if engine:
-            if model.stack:
+            if plan.architecture.has_stack:
                 _fit_stack(trainer, plan, model, engine, rows, cache.linear_inputs)
-                loader = replace(loader, features=None)  # which lack what the linear path reads
+                loader = replace(loader, features=None)  # which lack what the parts in closed form read
             _test(trainer, plan, criterion, loader, engine)
             trainer.export(plan, engine.weights(), about)
 
@@ -118,16 +118,20 @@ def _fit_stack(
     known: dict[bytes, np.ndarray],
 ) -> None:
     """Rank 0 solves, so that all ranks hold the same values."""
-    assert plan.task is not None and model.stack is not None
+    assert plan.task is not None
     ranks, groups = trainer.ranks, groups_of(trainer.run.job, plan.data)
-    held = collect(model, engine, rows, plan.task.target, plan.parts, groups, plan.task.head.balance, known)
-    if ranks.rank == 0:
-        fit_stack(model, held)
-    state = model.stack.state_dict()
-    model.stack.load_state_dict({name: ranks.sum(value * (ranks.rank == 0)) for name, value in state.items()})
+    target, balance = plan.task.target, plan.task.head.balance
+    fit_stack(model, engine, rows, target, plan.parts, groups, balance, known, solves=ranks.rank == 0)
+    for part in filter(None, (model.probe, model.stack)):
+        state = part.state_dict()
+        part.load_state_dict({name: ranks.sum(value * (ranks.rank == 0)) for name, value in state.items()})
     if engine:
-        linear, network = model.stack.shares.tolist()
-        log.info(f"{plan.name} weighs its linear path by {linear:.2f} and its network by {network:.2f}")
+        linear, network = model.stack.shares.tolist() if model.stack else (0, 1)
+        probe, trained = model.probe.shares.tolist() if model.probe else (0, 1)
+        log.info(
+            f"{plan.name} weighs its linear path by {linear:.2f}, its probe of the encoder by "
+            f"{network * probe:.2f}, and its fine-tuned network by {network * trained:.2f}"
+        )
 
 
 def _part_of_head(trainer: Trainer, plan: StagePlan, about: dict[str, Any]) -> None:
@@ -156,7 +160,11 @@ def _initial_model(plan: StagePlan, start: Trained | None) -> tuple[Head, Transf
     assert isinstance(model, Head)
     if start is None:
         return model, Transfer([], fitted=False)
-    random = {name: weight.detach().clone() for name, weight in model.named_parameters()}
+    random = {}
+    if plan.control == "random_encoder":
+        learnt = {f"encoder.{name}" for name in (model.encoder.learnt() if model.encoder else [])}
+        learnt |= dict(model.named_parameters()).keys()
+        random = {name: value.clone() for name, value in model.state_dict().items() if name in learnt}
     transfer = carry_over(start, model, same_cleaning(start.config["spec"], plan.data.spec))
     if plan.control == "random_encoder":  # which keeps the head's whitening, and loses only learnt weights
         model.load_state_dict(random, strict=False)
@@ -179,9 +187,9 @@ def _source_of_features(plan: StagePlan, model: Head, start: Trained | None, tra
 def _standardise(
     model: Head, passes: Passes, train: np.ndarray, features: dict[int, Features] | None
 ) -> None:
-    if features is None:
+    if features is None or not model.shortcuts:
         model.standardise(passes.average(train))
-    elif model.shortcuts:
+    else:
         device = passes.ranks.device
         moments = passes.mean(train, lambda index, batch: model.moments(features[index].to(device), batch))
         model.standardise_by(moments)

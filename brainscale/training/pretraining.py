@@ -1,19 +1,29 @@
 """The pretraining stage on a worker, from set-up to the exported model."""
 
 import logging
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import numpy as np
+from torch import Tensor
+
 from brainscale.inference import membership
+from brainscale.inference.batches import batch_size
 from brainscale.inference.building import build_model
 from brainscale.inference.model_config import rate_range
 from brainscale.inference.model_folder import Trained
 from brainscale.inference.transfer import carry_over
 from brainscale.jobs.folders import PRETRAIN
 from brainscale.jobs.stages import StagePlan, plan_pretraining
+from brainscale.models.architecture import InputSpec
+from brainscale.models.inputs import Batch
 from brainscale.objectives.base import Objective
 from brainscale.shards.cohorts import Cohorts, same_cleaning
 from brainscale.tasks.base import Parts
 from brainscale.training.criteria import SelfSupervised
+from brainscale.training.engine import Engine
+from brainscale.training.passes import Passes
 from brainscale.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -34,7 +44,21 @@ def pretrain(trainer: Trainer, data: Cohorts, parts: Parts) -> None:
     criterion = SelfSupervised(model)
     with trainer.trained(plan, model, criterion, trainer.loader(plan, model, criterion)) as engine:
         if engine:
+            for spec, indices in zip(plan.specs, plan.train_by_kind, strict=True):
+                model.encoder.finish(spec, partial(_rows, passes, engine, spec, indices))
             trainer.export(plan, engine.weights(), _history(trainer, plan, data, start))
+
+
+def _rows(
+    passes: Passes,
+    engine: Engine,
+    spec: InputSpec,
+    indices: np.ndarray,
+    function: Callable[[Batch], Tensor],
+    most: int,
+) -> Tensor:
+    chosen = np.sort(np.random.default_rng(passes.seed).permutation(indices)[:most])
+    return passes.rows(chosen, partial(engine.run, function), batch_size(spec))
 
 
 def _initial_model(plan: StagePlan, start: Trained | None) -> tuple[Objective, bool]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 
 import numpy as np
 import torch
@@ -14,10 +15,12 @@ from brainscale.evaluation.targets import Target
 from brainscale.models.heads import Head
 from brainscale.models.inputs import Batch
 from brainscale.models.sources.heads import SourceHead
+from brainscale.models.stack import ClosedForm
 
 # Gives a function's row for each of these samples, on the CPU.
 Rows = Callable[[np.ndarray, Callable[[Batch], Tensor]], Tensor]
 _BACKGROUND_VALUES, _FEWEST_BACKGROUNDS = 2**23, 8
+_PROBE_VALUES = 2**25
 
 
 def draw_backgrounds(model: Head, rows: Rows, train: np.ndarray) -> None:
@@ -36,17 +39,48 @@ def draw_backgrounds(model: Head, rows: Rows, train: np.ndarray) -> None:
 
 
 @dataclass(frozen=True)
-class HeldOut:
-    """What the stack is fitted on."""
+class _Answers:
+    """What one part of a head says of samples that it was not fitted on, less the head's centre."""
 
-    inputs: np.ndarray  # samples × the linear path's features
-    labels: Labels
-    validates: np.ndarray  # samples: whether the network has not trained on it
-    network: np.ndarray  # those samples × outputs, less the head's centre
+    indices: np.ndarray  # sorted
+    outputs: np.ndarray  # those samples × outputs
+
+
+def _side_by_side(*answers: _Answers) -> tuple[np.ndarray, np.ndarray]:
+    """The samples that all have answered, and parts × those samples × outputs."""
+    shared = reduce(np.intersect1d, (each.indices for each in answers))
+    return shared, np.stack([each.outputs[np.searchsorted(each.indices, shared)] for each in answers])
+
+
+def _added(shares: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+    return np.where((outputs == UNSEEN_LOGIT).any(0), UNSEEN_LOGIT, np.tensordot(shares, outputs, 1))
+
+
+def _solve(part: ClosedForm, inputs: np.ndarray, labels: Labels) -> np.ndarray:
+    """Fits each block, and mixes the blocks by cross-validation. It gives the cross-validated answers."""
+    log_priors: np.ndarray | float = 0.0
+    if labels.classes and not labels.balance:
+        log_priors = np.log(np.bincount(labels.values.astype(int), minlength=labels.classes).clip(min=1))
+
+    def finite(outputs: np.ndarray) -> np.ndarray:
+        return np.where(np.isfinite(outputs), outputs + log_priors, UNSEEN_LOGIT)
+
+    centre = inputs.mean(0, dtype=float)
+    edges = np.cumsum([*part.sizes.values()])[:-1]
+    fits = [
+        fit_linear(block - mean.astype(block.dtype), labels.values, labels.classes, labels.groups)
+        for block, mean in zip(np.split(inputs, edges, 1), np.split(centre, edges), strict=True)
+    ]
+    predictions = np.stack([finite(fit.held_out) for fit in fits])
+    shares = mixing_weights(predictions, labels)
+    weight = np.concatenate([share * fit.weights for share, fit in zip(shares, fits, strict=True)])
+    part.weight.copy_(torch.from_numpy(weight))
+    part.bias.copy_(torch.from_numpy(shares @ np.stack([finite(fit.bias) for fit in fits]) - centre @ weight))
+    return _added(shares, predictions)
 
 
 @torch.no_grad()
-def collect(
+def fit_stack(
     model: Head,
     network: Callable[[Batch], Tensor] | None,
     rows: Rows,
@@ -55,68 +89,59 @@ def collect(
     groups: np.ndarray,
     balance: bool,
     known: dict[bytes, np.ndarray] | None = None,
-) -> HeldOut:
-    """`network` calls the trained model, and is None for the linear path alone. `groups` has all samples'.
+    solves: bool = True,
+) -> None:
+    """Solves the probe and the linear path on all labelled samples, and weighs them and the trained layers.
 
-    `known` keeps the linear path's inputs for other heads with the same whitening.
+    `network` calls the trained model, and is None for the linear path alone. `groups` has all samples'.
+    `known` keeps the linear path's inputs for other heads with the same whitening. A rank that helps to read
+    the samples, and leaves the model as it is, has `solves` False.
     """
     stack, centre = model.stack, model.architecture.centre
-    assert stack is not None
-    classes = len(target.classes or [])
-    most = min(most_samples(size, classes) for size in stack.sizes.values())
-    # Without balance, the classes must keep their shares, and so are thinned like numbers.
-    chosen = thinned(
-        target if balance else replace(target, classes=None),
-        np.concatenate([parts["train"], parts["validation"]]),
-        most,
-    )
+    probe = model.probe if network else None
+    labels = Labels(target.values - centre, len(target.classes or []), groups, balance)
+    labelled = np.concatenate([parts["train"], parts["validation"]])
 
-    def linear_inputs(batch: Batch) -> Tensor:
-        inputs = model.frontend(batch)
-        return stack.inputs(inputs.means.mean(1), inputs.tangent.mean(1), stack.course(inputs.signal))
+    def chosen_for(part: ClosedForm, most: int) -> np.ndarray:
+        most = min(most, *(most_samples(size, labels.classes) for size in part.sizes.values()))
+        # Without balance, the classes must keep their shares, and so are thinned like numbers.
+        return thinned(target if balance else replace(target, classes=None), labelled, most)
 
-    validates = np.isin(chosen, parts["validation"]) & (network is not None)
-    outputs = np.empty((0, model.architecture.outputs))
-    if network is not None and validates.any():
-        outputs = rows(chosen[validates], network).double().numpy() - centre
-    labels = Labels(target.values[chosen] - centre, classes, groups[chosen], balance)
-    known = {} if known is None else known
-    if chosen.tobytes() not in known:
-        known.clear()
-        known[chosen.tobytes()] = rows(chosen, linear_inputs).numpy()
-    return HeldOut(known[chosen.tobytes()], labels, validates, outputs)
+    def solved(part: ClosedForm, chosen: np.ndarray, inputs: np.ndarray) -> _Answers | None:
+        return _Answers(chosen, _solve(part, inputs, labels[chosen])) if solves else None
+
+    def weights(first: _Answers, second: _Answers, prior: np.ndarray | None = None) -> np.ndarray:
+        shared, outputs = _side_by_side(first, second)
+        return mixing_weights(outputs, labels[shared], prior)
+
+    trained = _Answers(labelled[:0], np.empty((0, model.architecture.outputs)))
+    if network and len(parts["validation"]):
+        held = np.sort(parts["validation"])
+        trained = _Answers(held, rows(held, network).double().numpy() - centre)
+    probed = linear = None
+    if probe:
+        chosen = chosen_for(probe, _PROBE_VALUES // len(probe.weight))
+        probed = solved(probe, chosen, rows(chosen, model.probe_inputs).numpy())
+    if stack:
+        chosen = chosen_for(stack, len(labelled))
+        known = {} if known is None else known
+        if chosen.tobytes() not in known:
+            known.clear()
+            known[chosen.tobytes()] = rows(chosen, partial(_linear_inputs, model)).numpy()
+        linear = solved(stack, chosen, known[chosen.tobytes()])
+
+    # The parts in closed form have answered for all groups, and the trained layers only for a few.
+    first_alone = np.array([1.0, 0.0])
+    if probe and probed:
+        shares = weights(probed, trained, first_alone)
+        probe.set_shares(*shares)
+        shared, outputs = _side_by_side(probed, trained)
+        trained = _Answers(shared, _added(shares, outputs))
+    if stack and linear:
+        stack.set_shares(*weights(linear, trained, weights(linear, probed) if probed else first_alone))
 
 
-@torch.no_grad()
-def fit_stack(model: Head, held: HeldOut) -> None:
-    """Fits each block of the linear path on all labelled samples, and mixes the blocks by cross-validation.
-
-    Then it mixes their sum with the network, on the groups that the network has not trained on.
-    """
-    stack, labels = model.stack, held.labels
-    assert stack is not None
-    log_priors: np.ndarray | float = 0.0
-    if labels.classes and not labels.balance:
-        log_priors = np.log(np.bincount(labels.values.astype(int), minlength=labels.classes).clip(min=1))
-
-    def finite(outputs: np.ndarray) -> np.ndarray:
-        return np.where(np.isfinite(outputs), outputs + log_priors, UNSEEN_LOGIT)
-
-    centre = held.inputs.mean(0, dtype=float)
-    blocks = np.split(
-        held.inputs - centre.astype(held.inputs.dtype), np.cumsum([*stack.sizes.values()])[:-1], 1
-    )
-    fits = [fit_linear(block, labels.values, labels.classes, labels.groups) for block in blocks]
-    predictions = np.stack([finite(fit.held_out) for fit in fits])
-    best = int(np.argmin([np.nan_to_num(fit.loss, nan=np.inf) for fit in fits]))
-    shares = mixing_weights(predictions, labels, best)
-
-    weight = np.concatenate([share * fit.weights for share, fit in zip(shares, fits, strict=True)])
-    bias = shares @ np.stack([finite(fit.bias) for fit in fits]) - centre @ weight
-    stack.weight.copy_(torch.from_numpy(weight))
-    stack.bias.copy_(torch.from_numpy(bias))
-
-    linear = np.tensordot(shares, predictions, 1)
-    linear[(predictions == UNSEEN_LOGIT).any(0)] = UNSEEN_LOGIT
-    both = np.stack([linear[held.validates], held.network])
-    stack.set_shares(*mixing_weights(both, labels[held.validates], favoured=0))
+def _linear_inputs(model: Head, batch: Batch) -> Tensor:
+    assert model.stack is not None
+    inputs = model.frontend(batch)
+    return model.stack.inputs(inputs.means.mean(1), inputs.tangent.mean(1), model.stack.course(inputs.signal))

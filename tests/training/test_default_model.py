@@ -170,7 +170,9 @@ def test_a_predictor_gets_weight_only_from_evidence(classes):
 
     def weights(second, count):
         outputs = np.stack([useful, second])[:, :count, None] * ([-1, 1] if classes else [0.5])
-        return mixing_weights(outputs, Labels(values[:count], classes, np.arange(count), True), favoured=0)
+        return mixing_weights(
+            outputs, Labels(values[:count], classes, np.arange(count), True), np.array([1, 0])
+        )
 
     assert weights(useless, 2000)[1] < 0.05 and weights(other, 2000)[1] > 0.6
     assert weights(other, 6)[1] < weights(other, 2000)[1]

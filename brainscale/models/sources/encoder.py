@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -12,12 +12,13 @@ from brainscale.config.model import BrainMambaConfig
 from brainscale.features.unit_sets import UnitSet
 from brainscale.models.architecture import InputSpec
 from brainscale.models.blocks import Affine, for_each_unit
-from brainscale.models.encoder import Encoder, Encoding, Transfer
+from brainscale.models.encoder import Encoder, Encoding, SampleRows, Transfer
 from brainscale.models.inputs import Average, Batch
 from brainscale.models.memory import TOKEN_BYTES, SampleMemory
 from brainscale.models.sources.places import Places, UnitWeights
 from brainscale.models.sources.ridge import estimate_sources, unexplained
 from brainscale.models.sources.series import Series, row_products, step_ratio
+from brainscale.models.sources.states import States
 from brainscale.models.sources.views import GraphEncoder, GraphView, SeriesEncoder, SeriesView
 
 # A signal is divided by a power of this. So standardised signals all stay as they are.
@@ -117,6 +118,15 @@ class SourceEncoder(Encoder):
         self.unit_width = config.graph_width * (2 if self.graph_view else 1)
         self.brain_width = config.width if self.series_view else 0
         self.brain_width += self.graph_view.summary_width if self.graph_view else 0
+        self.states = nn.ModuleDict(
+            {
+                str(number): States(spec.shape, config.sources, config.states, 2 * config.sources)
+                for number, spec in enumerate(specs)
+                if config.states and spec.shape.at_events
+            }
+        )
+        self.state_width = 2 * config.sources if self.states else 0
+        self.brain_width += self.state_width
 
     def number_of(self, units: UnitSet | None) -> int:
         """Which of `specs` has these units. Any others go with the first."""
@@ -129,6 +139,28 @@ class SourceEncoder(Encoder):
 
         spread = math.sqrt(average(power, _SCALE_SAMPLES)) or 1.0
         self.scales[self.specs.index(spec)] = float(_SCALE_BASE) ** round(math.log(spread, _SCALE_BASE))
+
+    def _states(self, number: int) -> States | None:
+        return cast(States, self.states[str(number)]) if str(number) in self.states else None
+
+    def finish(self, spec: InputSpec, rows: SampleRows) -> None:
+        states = self._states(self.specs.index(spec))
+        if states is None:
+            return
+
+        def course(batch: Batch) -> Tensor:
+            sources = estimate_sources(self.series(batch), self.places(spec.units), refine=True)
+            return states.course(sources.unflatten(0, batch.signal.shape[:2]))
+
+        states.fit(rows(course, states.most_samples))
+
+    def learnt(self) -> list[str]:
+        return [*super().learnt(), *self.states.state_dict(prefix="states.")]
+
+    def state_of(self, sources: Tensor, batch: Batch) -> Tensor:
+        """Batch × `state_width`, from batch × windows × sources × time."""
+        states = self._states(self.number_of(batch.units))
+        return states(sources, batch.lengths) if states else sources.new_zeros(len(sources), self.state_width)
 
     def series(self, batch: Batch, hidden: Tensor | None = None) -> Series:
         """The one way into the model. `hidden` broadcasts to the signal, and marks what to leave out."""
@@ -161,17 +193,23 @@ class SourceEncoder(Encoder):
             self.graph_view(sources, series) if self.graph_view else None,
         )
 
-    def forward(self, batch: Batch, with_units: bool = True) -> Encoding:
+    def _summarised(self, batch: Batch) -> tuple[Series, Analysis, Tensor]:
         size, windows = batch.signal.shape[:2]
         series = self.series(batch)
         # In training, a missing unit is just one more that has been dropped out.
         analysis = self.analyse(series, windows, refine=not self.training)
-        brain = torch.cat([view.summary for view in (analysis.series, analysis.graph) if view], 1)
-        brain = brain.unflatten(0, (size, windows)).mean(1)
-        if not with_units:
-            return Encoding(brain.new_zeros(size, 0, 0), brain)
-        units = self.unit_view(series, analysis).encodings.unflatten(0, (size, windows)).mean(1)
-        return Encoding(units * batch.present[..., None], brain)
+        views = torch.cat([view.summary for view in (analysis.series, analysis.graph) if view], 1)
+        return series, analysis, views.unflatten(0, (size, windows)).mean(1)
+
+    def forward(self, batch: Batch, views_only: bool = False) -> Encoding:
+        """With `views_only`, it gives the two views' summaries, and neither the state nor the units."""
+        series, analysis, views = self._summarised(batch)
+        if views_only:
+            return Encoding(views.new_zeros(len(views), 0, 0), views)
+        by_window = batch.signal.shape[:2]
+        state = self.state_of(analysis.sources.unflatten(0, by_window), batch)
+        units = self.unit_view(series, analysis).encodings.unflatten(0, by_window).mean(1)
+        return Encoding(units * batch.present[..., None], torch.cat([views, state], 1))
 
     @torch.no_grad()
     def load_from(self, source: Encoder, same_cleaning: bool) -> Transfer:
@@ -180,6 +218,10 @@ class SourceEncoder(Encoder):
         transfer = super().load_from(source, same_cleaning)
         self.places.frequencies.copy_(source.places.frequencies)
         self.places.offsets.copy_(torch.cat([source.places.offsets_at(each) for each in self.places.known]))
+        for number, spec in enumerate(self.specs):
+            ours, theirs = self._states(number), source._states(source.number_of(spec.units))
+            if ours and theirs and ours.suits(theirs):
+                ours.load_state_dict(theirs.state_dict())
         known = sum(
             int((source.places.geometry(spec.units).shares.amax(1) == 1).sum()) for spec in self.specs
         )

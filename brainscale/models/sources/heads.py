@@ -37,6 +37,8 @@ class SourceHead(BrainMambaHead):
         super().__init__(architecture, spec)
         self.encoder.unit_view.requires_grad_(False)  # the answer does not depend on it
         self.register_buffer("backgrounds", torch.empty(0), persistent=False)
+        # Trained on a state as well, the layers learn less beside it. The probe reads the state.
+        self.output = self._output(self.brain_width - self.encoder.state_width)
 
     @property
     def wants_backgrounds(self) -> bool:
@@ -58,7 +60,7 @@ class SourceHead(BrainMambaHead):
             if not (shape.at_events or shape.rate) and shape.longest > _RESTING_CROP:
                 batch = batch.cropped(_RESTING_CROP)
             batch = replace(batch, signal=self._varied(batch))
-        return self.encoder(batch, with_units=False)
+        return self.encoder(batch, views_only=True)
 
     def embed(self, batch: Batch) -> tuple[Tensor, Tensor]:
         units, brain, _ = self.encoder(batch)

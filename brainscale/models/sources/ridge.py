@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Protocol
 
 import numpy as np
 import pandas as pd
@@ -9,11 +10,18 @@ import torch
 from torch import Tensor
 
 from brainscale.models.blocks import summed_over_units, takes_blocks
-from brainscale.models.sources.places import UnitWeights
 from brainscale.models.sources.series import Series, row_products
 
 # Gradient steps with momentum, which are stable for any mask and fastest with half of the units hidden.
 _ITERATIONS, _STEP, _MOMENTUM = 4, 1.6, 0.35
+
+
+class Loadings(Protocol):
+    @property
+    def loadings(self) -> Tensor: ...
+
+    @property
+    def precision(self) -> Tensor: ...
 
 
 def unexplained(values: Tensor, visible: Tensor, loadings: Tensor, sources: Tensor) -> Tensor:
@@ -38,7 +46,7 @@ def _mask_numbers(visible: Tensor) -> Tensor:
 
 
 def _error_by_masks(
-    series: Series, weights: UnitWeights, projected: Tensor
+    series: Series, weights: Loadings, projected: Tensor
 ) -> Callable[[Tensor], Tensor] | None:
     """`_projected_error` with no pass over the units. None where too few of them share each mask.
 
@@ -64,7 +72,7 @@ def _error_by_masks(
     return error
 
 
-def estimate_sources(series: Series, weights: UnitWeights, refine: bool) -> Tensor:
+def estimate_sources(series: Series, weights: Loadings, refine: bool) -> Tensor:
     """Rows × sources × time.
 
     One set of filters solves it for all rows when every unit is visible. Otherwise that is a first guess,

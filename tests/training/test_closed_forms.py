@@ -1,0 +1,118 @@
+"""What the states and the probe add to a linear model, in whole jobs on simulated trials."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import brainscale
+from brainscale.evaluation.linear import fit_linear
+from tests.support.cohorts import build
+from tests.support.commands import on_ranks, run, weights
+
+UNITS, SCENES = 24, 8
+
+
+def trials(root, signal_of, labels, length, people):
+    """Each person has the same trials, one after another."""
+    rng, raw = np.random.default_rng(0), root / "raw"
+    raw.mkdir()
+    for person in range(people):
+        np.save(raw / f"sub-{person}.npy", signal_of(rng))
+    events = {"onset": length * np.arange(len(labels)), "duration": length, "trial_type": labels}
+    pd.DataFrame(events).to_csv(raw / "events.tsv", sep="\t", index=False)
+    units = pd.DataFrame(rng.uniform(-60, 60, (UNITS, 3)), columns=["x", "y", "z"])
+    units.assign(name=[f"u{i}" for i in range(UNITS)]).to_csv(raw / "units.tsv", sep="\t", index=False)
+    source = {"root": str(raw), "recordings": "sub-*.npy", "repetition_time": 1, "events": "events.tsv"}
+    spec = {"store": str(root / "store"), "source": source, "units": {"table": "units.tsv"}}
+    return build(spec | {"windows": {"length": length, "at": "events"}, "clean": {"detrend": False}})
+
+
+def job(store, output, head, **changes):
+    return {
+        "data": store.url,
+        "output": str(output),
+        "split": {"folds": 4, "test": 0},
+        "model": {"preset": "tiny"},
+        "compute": {"launcher": "direct", "device": "cpu", "threads": 1, "zero_stage": 0},
+        "pretrain": {"steps": 40},
+        "finetune": {"head": {"target": "trial_type", "epochs": 1, "controls": True} | head},
+    } | changes
+
+
+@pytest.fixture(scope="module")
+def film(tmp_path_factory):
+    """Eight scenes, under noise that is strong in a few patterns."""
+    root, rng = tmp_path_factory.mktemp("film"), np.random.default_rng(1)
+    scenes, patterns = 0.8 * rng.standard_normal((2 * SCENES, UNITS)), 1.5 * rng.standard_normal((5, UNITS))
+
+    def signal(rng):
+        return scenes + rng.standard_normal((2 * SCENES, 5)) @ patterns + rng.standard_normal(scenes.shape)
+
+    store = trials(root, signal, [f"s{k}" for k in range(SCENES)], 2, people=160)
+    return root, store, run(job(store, root / "run", {"labels": 0.01}))["head"]
+
+
+def test_pretraining_lets_two_peoples_labels_reach_everyone(film):
+    scores = film[2]
+    others = [scores["baseline"], scores["controls"]["linear_only"], scores["controls"]["random_encoder"]]
+    assert scores["test"]["accuracy"] > 0.1 + max(each["test"]["accuracy"] for each in others)
+
+
+def test_the_random_encoder_has_no_states(film):
+    values = "encoder.states.0.values"
+    assert weights(film[0] / "run", "finetune/head")[values].any()
+    assert not weights(film[0] / "run", "finetune/head/controls/random_encoder")[values].any()
+
+
+def test_an_embedding_holds_the_state_only_of_windows_like_those_of_pretraining(film):
+    root, store, _ = film
+    model = brainscale.load_model(root / "run/pretrain/model")
+    trial = brainscale.Batch.of([store[0], store[1]])
+    width = model.encoder.state_width
+    assert model(trial)[:, -width:].any(1).all()
+    assert not model(trial.between(0, 1))[:, -width:].any()
+
+
+def test_partitioned_ranks_find_the_same_states_and_probe(film, tmp_path):
+    root, store, _ = film
+    partitioned = job(store, tmp_path, {"labels": 0.01, "controls": False})
+    partitioned["compute"]["zero_stage"] = 3
+    on_ranks(2, [[partitioned]])
+    ours, theirs = (
+        pd.read_csv(each / "finetune/head/predictions.tsv", sep="\t") for each in (tmp_path, root / "run")
+    )
+    pd.testing.assert_frame_equal(ours, theirs, atol=0.02)
+
+
+def test_the_probe_silences_noise_that_differs_from_person_to_person(tmp_path):
+    labels, length = np.resize(["left", "right"], 12), 32
+    pattern = np.random.default_rng(2).standard_normal(UNITS)
+    response = np.outer(np.where(labels == "left", -1, 1), np.arange(length) // 8 == 1).reshape(-1, 1)
+
+    def signal(rng):
+        slow = rng.standard_normal((len(response) // 4, 2)).repeat(4, 0) @ rng.standard_normal((2, UNITS))
+        return 0.25 * response * pattern + 3 * slow + 0.5 * rng.standard_normal(slow.shape)
+
+    store = trials(tmp_path, signal, labels, length, people=40)
+    scores = run(job(store, tmp_path / "run", {}, pretrain=None))["head"]
+    assert scores["test"]["accuracy"] > 0.1 + scores["controls"]["linear_only"]["test"]["accuracy"]
+    assert scores["test"]["accuracy"] > 0.1 + scores["baseline"]["test"]["accuracy"]
+
+
+def test_an_unstacked_head_answers_with_the_layers_that_train(film):
+    root, store, _ = film
+    model = brainscale.load_model(root / "run/finetune/head/model")
+    batch = brainscale.Batch.of([store[0], store[1]])
+    views = model.encoder(batch, views_only=True).brain
+    torch.testing.assert_close(model.unstack()(batch), model.output(views))
+
+
+def test_one_sample_of_each_class_in_each_of_two_groups_is_enough_for_the_discriminant():
+    rng = np.random.default_rng(0)
+    means, y = 0.5 * rng.standard_normal((10, 200)), np.resize(np.arange(10), 520)
+    x = means[y] + rng.standard_normal((520, 200))
+    x -= x[:20].mean(0)
+    model = fit_linear(x[:20], y[:20], 10, np.arange(20) // 10)
+    nearest = ((x[20:, None] - (x[:10] + x[10:20]) / 2) ** 2).sum(2).argmin(1)
+    assert (model(x[20:]).argmax(1) == y[20:]).mean() > (nearest == y[20:]).mean() - 0.03
