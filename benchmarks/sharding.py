@@ -119,41 +119,64 @@ def graph(folder):
     )
 
 
-def with_distant_partners(inside):
-    """Smooth noise that is partly shared with the other hemisphere, twenty networks, and white noise."""
+def whole_brain_runs(inside):
+    """By name: smooth noise and white noise, with partners at a distance in three ways."""
     from scipy.ndimage import gaussian_filter
 
     rng = np.random.default_rng(0)
 
-    def fields(count, sigma, mirrored=0.0):
-        made = (gaussian_filter(rng.standard_normal(inside.shape, np.float32), sigma) for _ in range(count))
-        values = np.stack([(field + mirrored * field[::-1])[inside] for field in made], 1)
-        return values / values.std()
+    def fields(count, sigma):
+        """Voxels × count, and the same from the other hemisphere."""
+        made = [gaussian_filter(rng.standard_normal(inside.shape, np.float32), sigma) for _ in range(count)]
+        own, mirrored = (np.stack([field[::step][inside] for field in made], 1) for step in (1, -1))
+        return own / own.std(), mirrored / own.std()
 
-    networks = np.maximum(fields(20, 3) - 1, 0) @ rng.standard_normal((20, VOLUMES), np.float32)
-    return fields(VOLUMES, 1, 0.5) + networks + 0.5 * rng.standard_normal(networks.shape, np.float32)
+    smooth, mirrored = fields(VOLUMES, 1)
+    noise = 0.5 * rng.standard_normal(smooth.shape, np.float32)
+    networks = np.maximum(fields(20, 3)[0] - 1, 0) @ rng.standard_normal((20, VOLUMES), np.float32)
+    courses = rng.standard_normal((2000, VOLUMES), np.float32)
+    return {
+        "20 broad networks": smooth + 0.5 * mirrored + networks + noise,
+        "the other hemisphere": smooth + 0.7 * mirrored + 0.4 * networks + noise,
+        "2,000 scattered groups": smooth + courses[rng.integers(len(courses), size=len(smooth))] + noise,
+    }
 
 
-def approximate(folder, voxel_size=2):
+def summed_correlations(signal, graph, rows):
+    """Over these rows: of the graph, and of the exact graph."""
+    scaled = signal - signal.mean(1, keepdims=True)
+    scaled /= np.linalg.norm(scaled, axis=1, keepdims=True)
+    exact = 0.0
+    for units in np.array_split(rows, len(rows) // 100):
+        correlations = np.partition(scaled[units] @ scaled.T, -NEIGHBOURS - 1, axis=1)
+        exact += correlations[:, -NEIGHBOURS - 1 :].sum(dtype=float) - len(units)  # each finds itself
+    return np.einsum("ut,ukt->", scaled[rows], scaled[graph[rows]], dtype=float), exact
+
+
+def approximate(folder):
+    """The exact search takes as long on any data, so it is timed once."""
     from nilearn.datasets import load_mni152_brain_mask
 
     from brainscale.features.graphs import nearest_neighbours
 
-    inside = load_mni152_brain_mask(resolution=voxel_size).get_fdata() > 0
-    signal, positions = with_distant_partners(inside), np.argwhere(inside) * float(voxel_size)
-    scaled = signal - signal.mean(1, keepdims=True)
-    scaled /= np.linalg.norm(scaled, axis=1, keepdims=True)
-    seconds, sums = {}, {}
-    for exact in (True, False):
-        nearest_neighbours(signal[:28_000, :8], NEIGHBOURS, exact=exact)  # compiles
+    def timed(signal, exact):
+        nearest_neighbours(signal[:28_000, :16], NEIGHBOURS, exact=exact)  # compiles
         start = time.process_time()
-        found = nearest_neighbours(signal, NEIGHBOURS, exact=exact, positions=positions)
-        seconds[exact] = time.process_time() - start
-        sums[exact] = sum(np.einsum("ut,ut->u", scaled, scaled[each]).sum(dtype=float) for each in found.T)
-    print(
-        f"Graph of {len(signal):,} voxels: exact {seconds[True]:.1f} s, approximate {seconds[False]:.1f} s,"
-    )
-    print(f"  {seconds[True] / seconds[False]:.1f} times as fast, {sums[False] / sums[True]:.4f} of its sum")
+        graph = nearest_neighbours(signal, NEIGHBOURS, exact=exact, positions=np.argwhere(inside) * 2.0)
+        return graph, time.process_time() - start
+
+    inside = load_mni152_brain_mask(resolution=2).get_fdata() > 0
+    runs = whole_brain_runs(inside)
+    exact_seconds = timed(next(iter(runs.values())), exact=True)[1]
+    print(f"The exact graph of {inside.sum():,} voxels takes {exact_seconds:.0f} CPU s.")
+    rows = np.random.default_rng(1).choice(inside.sum(), 2000, replace=False)
+    for name, signal in runs.items():
+        graph, seconds = timed(signal, exact=False)
+        found, exact = summed_correlations(signal, graph, rows)
+        print(
+            f"  With {name}, the approximate one takes {seconds:.1f} s: {exact_seconds / seconds:.1f} times "
+            f"as fast, with {found / exact:.4f} of its sum over {len(rows):,} voxels."
+        )
 
 
 def planning(folder, recordings=4000):

@@ -1,12 +1,13 @@
 """Most of each unit's strongest correlations, from a small share of all pairs.
 
-Units are compared in small groups, each with a list of candidates, so that the work is matrix products. The
-candidates are first the units nearby, then those that resemble the same pivots, and then the neighbours of
-the neighbours found so far. A sample of units, searched exactly, says when the graph is good enough.
+Each unit is compared first with the units nearby, and then with the regions that resemble its own. After that
+come, in turn, its neighbours' neighbours and the units that resemble the same pivots, which are units drawn
+at random. Most of this is done for small groups, as matrix products. A sample of units, searched exactly,
+says when the graph is good enough.
 """
 
 from collections.abc import Iterable, Iterator
-from itertools import cycle
+from itertools import chain, cycle
 
 import numpy as np
 import scipy
@@ -18,12 +19,14 @@ from brainscale.jit import compiled
 # The share of the exact graph's summed correlation that is promised.
 QUALITY = 0.98
 _SAMPLE = 512
-_TILE, _NEARBY = 64, 448
+_TILE, _NEARBY, _SIMILAR_TILES = 64, 448, 5
 _UNITS_PER_PIVOT, _PIVOTS_PER_UNIT = 256, 3
 _CANDIDATES = 1024
+# A unit tries this many of its neighbours' neighbours in a round, each at the cost of 12 pairs in a product.
+_SECOND_NEIGHBOURS, _PAIRS_PER_SINGLE = 48, 12
 # Comparing this share of units² pairs takes about two thirds of the exact search's time.
 _MOST_PAIRS = 0.16
-_BLOCK = 4096
+_BLOCK, _RUN = 1024, 32
 
 Groups = Iterable[tuple[np.ndarray, np.ndarray]]
 
@@ -35,29 +38,28 @@ def search(scaled: np.ndarray, k: int, positions: np.ndarray | None) -> np.ndarr
         return None
     if positions is None or not np.isfinite(positions).all():
         positions = np.arange(count, dtype=float)[:, None]  # files keep near units near each other
-    graph = _Graph(scaled, k)
     sample = rng.choice(count, _SAMPLE, replace=False)
     exact = _exact_sums(scaled, sample, k)
-    tiles = _tiles(positions, np.arange(count))
+    tiles = _tiles(np.ascontiguousarray(positions.T), np.arange(count))
     centres = np.array([positions[tile].mean(0) for tile in tiles])
-    nearby = scipy.spatial.KDTree(positions).query(centres, max(_NEARBY, 2 * k))[1]
-    graph.compare(zip(tiles, nearby, strict=True))
-    rounds = cycle([lambda: _around_pivots(scaled, rng), lambda: graph.second_neighbours(tiles, rng)])
+    nearby = scipy.spatial.KDTree(positions, balanced_tree=False).query(centres, max(_NEARBY, 2 * k))[1]
+    graph = _Graph(scaled, k, zip(tiles, nearby, strict=True))
+    later = [lambda: graph.follow(tiles, nearby), lambda: graph.compare(_around_pivots(scaled, rng))]
+    rounds = chain([lambda: graph.compare(_similar_tiles(scaled, tiles, nearby))], cycle(later))
     while not _is_good_enough(graph.values[sample].sum(1), exact):
         if graph.pairs > _MOST_PAIRS * count**2:
             return None
-        graph.compare(next(rounds)())
+        next(rounds)()
     return graph.indices
 
 
 def _exact_sums(scaled: np.ndarray, sample: np.ndarray, k: int) -> np.ndarray:
-    sums = []
-    for units in np.split(sample, len(sample) // _TILE):
-        correlations = scaled[units] @ scaled.T
-        correlations[np.arange(len(units)), units] = -np.inf
-        correlations.partition(-k, axis=1)
-        sums.append(correlations[:, -k:].sum(1))
-    return np.concatenate(sums)
+    # One more, since each unit finds itself.
+    values = np.full((len(sample), k + 1), -np.inf, np.float32)
+    indices, rows = np.zeros(values.shape, np.int32), scaled[sample]
+    for start in range(0, len(scaled), _BLOCK):
+        _offer_to_rows(rows @ scaled[start : start + _BLOCK].T, values, indices)
+    return values[:, 1:].sum(1)
 
 
 def _is_good_enough(found: np.ndarray, exact: np.ndarray) -> bool:
@@ -66,14 +68,28 @@ def _is_good_enough(found: np.ndarray, exact: np.ndarray) -> bool:
     return bool(margins.mean() > 3 * margins.std() / len(margins) ** 0.5)
 
 
-def _tiles(positions: np.ndarray, units: np.ndarray) -> list[np.ndarray]:
-    """Compact groups, from halving along the longest axis."""
+def _tiles(coordinates: np.ndarray, units: np.ndarray) -> list[np.ndarray]:
+    """Compact groups, from halving along the longest axis. `coordinates` is axes × units."""
     if len(units) <= _TILE:
         return [units]
-    own = positions[units]
-    order = np.argsort(own[:, np.ptp(own, axis=0).argmax()], kind="stable")
+    own = coordinates.take(units, axis=1)
+    order = np.argsort(own[np.ptp(own, axis=1).argmax()], kind="stable")
     middle = _TILE * (-(-len(units) // _TILE) // 2)
-    return _tiles(positions, units[order[:middle]]) + _tiles(positions, units[order[middle:]])
+    return _tiles(coordinates, units[order[:middle]]) + _tiles(coordinates, units[order[middle:]])
+
+
+def _similar_tiles(scaled: np.ndarray, tiles: list[np.ndarray], nearby: np.ndarray) -> Groups:
+    """Distant partners are mostly whole regions, such as the other hemisphere's, and so show in the means."""
+    means = np.array([scaled[tile].sum(0) for tile in tiles])
+    means -= means.mean(0)  # a global signal tells no regions apart
+    means /= np.linalg.norm(means, axis=1, keepdims=True).clip(min=1e-12)
+    tile_of = np.empty(len(scaled), np.int64)
+    tile_of[np.concatenate(tiles)] = np.repeat(np.arange(len(tiles)), list(map(len, tiles)))
+    for start in range(0, len(tiles), _TILE):
+        for number, similarity in enumerate(means[start : start + _TILE] @ means.T, start):
+            similarity[tile_of[nearby[number]]] = -np.inf
+            best = np.argpartition(similarity, -_SIMILAR_TILES)[-_SIMILAR_TILES:]
+            yield tiles[number], np.concatenate([tiles[other] for other in np.sort(best)])
 
 
 def _around_pivots(scaled: np.ndarray, rng: np.random.Generator) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -95,53 +111,109 @@ def _around_pivots(scaled: np.ndarray, rng: np.random.Generator) -> Iterator[tup
 class _Graph:
     """Each unit's best neighbours so far, by falling correlation."""
 
-    def __init__(self, scaled: np.ndarray, k: int) -> None:
+    def __init__(self, scaled: np.ndarray, k: int, first: Groups) -> None:
+        """Each unit is a member of one of the `first` groups, which has more than k candidates."""
         self._scaled, self.pairs = scaled, 0
-        self.values = np.full((len(scaled), k), -np.inf, np.float32)
-        self.indices = np.full((len(scaled), k), -1, np.int32)
+        self.values = np.empty((len(scaled), k), np.float32)
+        self.indices = np.empty((len(scaled), k), np.int32)
+        for members, candidates in first:
+            block = self._correlations(members, candidates)
+            # Most of a first list would be inserted only to be pushed out again, so its floor is found first.
+            floors = np.partition(block, -k - 1, axis=1)[:, -k - 1]
+            _begin(block, members, candidates, floors, self.values, self.indices)
         self._floors = self.values[:, -1].copy()
+
+    def _correlations(self, members: np.ndarray, candidates: np.ndarray) -> np.ndarray:
+        self.pairs += len(members) * len(candidates)
+        return self._scaled.take(members, axis=0) @ self._scaled.take(candidates, axis=0).T
 
     def compare(self, groups: Groups) -> None:
         for members, candidates in groups:
-            block = self._scaled[members] @ self._scaled[candidates].T
+            block = self._correlations(members, candidates)
             _offer(block, members, candidates, self.values, self.indices, self._floors)
-            self.pairs += block.size
 
-    def second_neighbours(self, groups: list[np.ndarray], rng: np.random.Generator) -> Groups:
-        votes = np.zeros(len(self._scaled), np.int32)
-        for members in groups:
-            yield members, _most_named(self.indices, members, votes, _CANDIDATES, rng.integers(2**31))
+    def follow(self, tiles: list[np.ndarray], nearby: np.ndarray) -> None:
+        """Compares units with their neighbours' neighbours, but for those nearby, which they have met."""
+        met = np.full(len(self._scaled), -1, np.int32)
+        for members, near in zip(tiles, nearby, strict=True):
+            tried = _follow(self._scaled, members, near, met, self.values, self.indices, self._floors)
+            self.pairs += _PAIRS_PER_SINGLE * tried
+
+
+@compiled(fastmath={"reassoc", "contract"})
+def _follow(
+    scaled: np.ndarray,
+    members: np.ndarray,
+    near: np.ndarray,
+    met: np.ndarray,
+    values: np.ndarray,
+    indices: np.ndarray,
+    floors: np.ndarray,
+) -> int:
+    """Returns the number of pairs that it tried. `met` holds the last unit that each was a candidate for."""
+    everyone, tried = len(scaled), 0
+    chosen = np.empty(_SECOND_NEIGHBOURS + indices.shape[1], np.int32)
+    met[near] = everyone
+    for unit in members:
+        for known in indices[unit]:
+            met[known] = everyone if met[known] == everyone else unit
+        count = 0
+        for first in indices[unit]:
+            for other in indices[first]:
+                if met[other] != everyone and met[other] != unit and other != unit:
+                    met[other], chosen[count] = unit, other
+                    count += 1
+            if count >= _SECOND_NEIGHBOURS:
+                break
+        for other in chosen[:count]:
+            value = np.float32(0)
+            for time in range(scaled.shape[1]):
+                value += scaled[unit, time] * scaled[other, time]
+            if value > floors[unit]:
+                floors[unit] = insert(values, indices, unit, value, other)
+            if value > floors[other]:
+                floors[other] = _insert_new(values, indices, other, value, unit)
+        tried += count
+    met[near] = -1
+    return tried
 
 
 @compiled()
-def _most_named(
-    indices: np.ndarray, members: np.ndarray, votes: np.ndarray, most: int, salt: int
-) -> np.ndarray:
-    """About `most` of the members' neighbours and theirs, drawn by how often each is named.
+def _begin(
+    block: np.ndarray,
+    members: np.ndarray,
+    candidates: np.ndarray,
+    floors: np.ndarray,
+    values: np.ndarray,
+    indices: np.ndarray,
+) -> None:
+    """Fills the members' lists from the values that reach their floors, of which there are more than k."""
+    k = values.shape[1]
+    columns, passed = np.empty(len(candidates), np.int64), np.empty(len(candidates), np.float32)
+    for row, unit in enumerate(members):
+        # No branch here depends on the values, since the CPU would guess half of them wrongly.
+        count = 0
+        for column in range(len(candidates)):
+            columns[count], passed[count] = column, block[row, column]
+            count += (block[row, column] >= floors[row]) & (candidates[column] != unit)
+        for i in range(count):
+            place = 0
+            for j in range(count):
+                place += (passed[j] > passed[i]) | ((passed[j] == passed[i]) & (j < i))
+            if place < k:
+                values[unit, place], indices[unit, place] = passed[i], candidates[columns[i]]
 
-    `votes` is zero before and after.
-    """
-    k = indices.shape[1]
-    named, count = np.empty(len(members) * k * (k + 1), np.int64), 0
-    for member in members:
-        for other in indices[member]:
-            if votes[other] == 0:
-                named[count] = other
-                count += 1
-            votes[other] += 1
-    for first in named[:count]:
-        for other in indices[first]:
-            if votes[other] == 0:
-                named[count] = other
-                count += 1
-            votes[other] += 1
-    named = named[:count]
-    # A hash stands in for a random number. The lowest draws win.
-    draws = np.empty(count, np.float32)
-    for i in range(count):
-        draws[i] = (((named[i] + salt) * 2654435761 >> 8) % 4096 + 1) / votes[named[i]]
-        votes[named[i]] = 0
-    return named if count <= most else named[draws <= np.partition(draws, most)[most]]
+
+@compiled()
+def _offer_to_rows(block: np.ndarray, values: np.ndarray, indices: np.ndarray) -> None:
+    for row in range(len(block)):
+        for start in range(0, block.shape[1], _RUN):
+            run, floor, passes = block[row, start : start + _RUN], values[row, -1], False
+            for i in range(len(run)):
+                passes |= run[i] > floor
+            for i in range(len(run) if passes else 0):
+                if run[i] > floor:
+                    floor = insert(values, indices, row, run[i], 0)
 
 
 @compiled()
@@ -153,15 +225,20 @@ def _offer(
     indices: np.ndarray,
     floors: np.ndarray,
 ) -> None:
-    """Offers each pair to both its units."""
-    theirs = floors[candidates]
+    """Offers each pair to both its units. Few values pass a floor, so whole runs are tested at once."""
+    their_floors = floors[candidates]
     for row, unit in enumerate(members):
-        for column, other in enumerate(candidates):
-            value = block[row, column]
-            if value > floors[unit] and other != unit:
-                floors[unit] = _insert_new(values, indices, unit, value, other)
-            if value > theirs[column] and value > floors[other] and other != unit:
-                floors[other] = theirs[column] = _insert_new(values, indices, other, value, unit)
+        for start in range(0, len(candidates), _RUN):
+            run, theirs = block[row, start : start + _RUN], their_floors[start:]
+            floor, passes = floors[unit], False
+            for i in range(len(run)):
+                passes |= (run[i] > floor) | (run[i] > theirs[i])
+            for i in range(len(run) if passes else 0):
+                value, other = run[i], candidates[start + i]
+                if value > floors[unit] and other != unit:
+                    floors[unit] = _insert_new(values, indices, unit, value, other)
+                if value > theirs[i] and value > floors[other] and other != unit:
+                    floors[other] = theirs[i] = _insert_new(values, indices, other, value, unit)
 
 
 @njit(inline="always")
