@@ -8,10 +8,23 @@ import pandas as pd
 from brainscale.config.job import Finetune
 from brainscale.errors import UserError
 from brainscale.evaluation.targets import Target, label_column
-from brainscale.recordings.tables import canonical, labels
+from brainscale.recordings.tables import canonical, labels, numbers
 
 # Such columns are names even where they hold numbers.
 _NAMES = re.compile(r"(^|_)(site|scanner|cent(er|re)|cohort|batch|fold)(_?(id|code|name|number))?$")
+# Up to this many values, such as 0, 1, 2 and `3+`, do as well as categories.
+_MOST_CODES = 5
+
+
+def _holds_numbers(cells: pd.Series) -> bool:
+    """Also where a stray word has made it text. As categories, its numbers would predict next to nothing."""
+    if pd.api.types.is_numeric_dtype(cells):
+        return True
+    distinct = pd.Series(cells.dropna().unique(), dtype="str")
+    found = pd.to_numeric(distinct.str.replace(",", "."), errors="coerce").astype(float)
+    is_number = np.isfinite(found)
+    # Text that is all numbers is codes, such as 007.
+    return bool(max(_MOST_CODES, len(distinct) / 2) < is_number.sum() < len(distinct))
 
 
 def read_covariates(name: str, head: Finetune, samples: pd.DataFrame) -> pd.DataFrame:
@@ -22,8 +35,10 @@ def read_covariates(name: str, head: Finetune, samples: pd.DataFrame) -> pd.Data
         if cells.isna().all():
             raise UserError(f"{key}: {cells.name} is blank throughout. Remove it.")
         if canonical(wanted) != canonical(head.target or ""):
-            numeric = pd.api.types.is_numeric_dtype(cells) and not _NAMES.search(canonical(wanted))
-            columns[cells.name] = cells.astype(float) if numeric else labels(cells).fillna("n/a")
+            if _NAMES.search(canonical(wanted)) or not _holds_numbers(cells):
+                columns[cells.name] = labels(cells).fillna("n/a")
+            else:
+                columns[cells.name] = numbers(cells.set_axis(samples.path), f"{key}, for").to_numpy()
     return pd.DataFrame(columns, index=samples.index)
 
 

@@ -137,6 +137,17 @@ def test_numbers_are_categories_only_in_a_column_of_sites():
     assert list(covariates.select_dtypes("number")) == names[:2]
 
 
+@pytest.mark.parametrize("stray", ["#DIV/0!", "inf", "about 30"])
+def test_a_stray_word_does_not_turn_a_covariates_numbers_into_categories(stray):
+    samples = cohort().assign(age=lambda table: (table.family + 20).astype("str"))
+    samples = samples.assign(code="0" + samples.age, children=["0", "1", stray] * 60)
+    samples.loc[7, "age"] = stray
+    with pytest.raises(UserError, match=f"covariates, for a.nii: age is '{stray}'"):
+        read_covariates("head", Finetune(target="dx", covariates=["age"]), samples)
+    kept = read_covariates("head", Finetune(target="dx", covariates=["code", "children"]), samples)
+    assert kept.nunique().tolist() == [30, 3] and kept.select_dtypes("number").columns.empty
+
+
 def test_participants_ids_cannot_become_class_names():
     with pytest.raises(UserError, match="column of aliases"):
         read_target("head", Finetune(target="Subject"), cohort(), [])
