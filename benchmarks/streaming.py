@@ -1,18 +1,21 @@
 """Streams from a MinIO server on loopback: ours beside stock WebDataset, and the training loop's wait.
 
-Usage: python -m benchmarks.streaming        (needs `minio` and `curl` on the PATH)
+Usage: python -m benchmarks.streaming [small]        (needs `minio` and `curl` on the PATH)
+
+With `small`, it measures only the smallest samples, with no delay.
 """
 
 import json
 import multiprocessing
 import os
-import statistics
+import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
+import psutil
 import webdataset
 
 from brainscale import open_store
@@ -83,28 +86,44 @@ def stock(store):
     return sum(1 for _ in webdataset.WebDataset(urls, shardshuffle=False).decode())
 
 
-def rate(read, store):
-    start = time.perf_counter()
+def timed(read, store, server):
+    """For each sample: the wall time, the CPU time of the reader with its children, and that of MinIO."""
+
+    def clocks():
+        server_times = psutil.Process(server.process.pid).cpu_times()
+        return np.array([time.perf_counter(), sum(os.times()[:4]), sum(server_times[:2])])
+
+    start = clocks()
     assert read(store) == len(store)
-    return len(store) / (time.perf_counter() - start)
+    return (clocks() - start) / len(store)
+
+
+def compare(server, bucket, port, delay):
+    os.environ.update(server.environment(port))
+    store = open_store(bucket)
+    rounds = [[timed(read, store, server) for read in (stock, ours)] for _ in range(ROUNDS + 1)][1:]
+    theirs, own = np.median(rounds, axis=0)
+    cpu = " | ".join(f"{1000 * each[1]:.2f} + {1000 * each[2]:.2f}" for each in (theirs, own))
+    print(
+        f"| {store.samples['size'][0] / 1e6:.2f} MB | {1000 * delay:.0f} ms | {1 / theirs[0]:.0f} "
+        f"| {1 / own[0]:.0f} | {theirs[0] / own[0]:.2f} | {cpu} |"
+    )
 
 
 def main():
-    with tempfile.TemporaryDirectory() as name, Minio(Path(name)) as server, delayed(server) as slow:
-        print("| sample | added per request | stock WebDataset, samples/s | ours, samples/s | ratio |")
-        print("|---|---|---|---|---|")
+    print(
+        "| sample | added per request | stock WebDataset, samples/s | ours, samples/s | ratio "
+        "| stock's CPU ms a sample, reader + MinIO | ours |\n|---|---|---|---|---|---|---|"
+    )
+    with tempfile.TemporaryDirectory() as name, Minio(Path(name)) as server, ExitStack() as stack:
+        if sys.argv[1:] == ["small"]:
+            compare(server, public_store(server, Path(name), *SIZES[0]), server.port, 0)
+            return
+        slow = stack.enter_context(delayed(server))
         buckets = [public_store(server, Path(name, str(index)), *size) for index, size in enumerate(SIZES)]
         for bucket in buckets:
-            for port, delay in ((server.port, 0), (slow, DELAY)):
-                os.environ.update(server.environment(port))
-                store = open_store(bucket)
-                rounds = [(rate(stock, store), rate(ours, store)) for _ in range(ROUNDS + 1)][1:]
-                theirs, own = map(statistics.median, zip(*rounds, strict=True))
-                size = store.samples["size"][0] / 1e6
-                print(
-                    f"| {size:.2f} MB | {1000 * delay:.0f} ms | {theirs:.0f} | {own:.0f} "
-                    f"| {own / theirs:.2f} |"
-                )
+            compare(server, bucket, server.port, 0)
+            compare(server, bucket, slow, DELAY)
 
         compute = {"launcher": "direct", "cache_mb": 0}
         job = {"data": buckets[0], "output": f"{name}/run", "pretrain": {"steps": 100}, "compute": compute}

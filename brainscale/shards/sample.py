@@ -17,6 +17,8 @@ END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)
 SAMPLE_OVERHEAD = 11 * tarfile.BLOCKSIZE // 2
 # What `np.save` writes before an array of three axes.
 _NPY_HEADER = 128
+# Of a tar header, in octal. tarfile would take longer over the headers than all the rest of decoding does.
+_SIZE_FIELD = slice(124, 135)
 
 
 @dataclass(frozen=True)
@@ -61,14 +63,14 @@ def _array(data: memoryview) -> np.ndarray:
     return np.frombuffer(data[_NPY_HEADER:], dtype).reshape(shape).copy()
 
 
-def decode(key: str, data: bytes) -> Sample:
-    """Runs and unpickles nothing."""
+def decode(key: str, data: bytes, repetition_time: float = math.nan) -> Sample:
+    """Of bytes that have passed their checksum. Runs and unpickles nothing."""
     members, rest = [], memoryview(data)
     while rest:
-        size = tarfile.TarInfo.frombuf(bytes(rest[: tarfile.BLOCKSIZE]), "ascii", "strict").size
+        size = int(bytes(rest[_SIZE_FIELD]), 8)
         members.append(rest[tarfile.BLOCKSIZE :][:size])
         rest = rest[tarfile.BLOCKSIZE + size + -size % tarfile.BLOCKSIZE :]
     signal, neighbours = map(_array, members[:2])
     present = np.ones(signal.shape[1], bool)
     present[json.loads(bytes(members[2]))["missing_units"]] = False
-    return Sample(key, signal, neighbours, present)
+    return Sample(key, signal, neighbours, present, repetition_time=repetition_time)

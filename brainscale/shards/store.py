@@ -3,7 +3,6 @@
 import copy
 import io
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -77,7 +76,7 @@ class Store(Tabulated):
             raise DamagedError(
                 f"Sample {key} cannot be read: {error}. Restore that shard, or delete it and shard again."
             ) from error
-        return replace(decode(key, data), repetition_time=float(self._seconds[index]))
+        return decode(key, data, float(self._seconds[index]))
 
     def recording(self, index: int) -> np.ndarray:
         """The cleaned signal, units × time. Missing units are zero."""
