@@ -36,10 +36,14 @@ class Span:
         return np.stack([signal[:, start : start + self.length] for start in starts])
 
 
+def grid_starts(time_points: int, first: Span) -> range:
+    last_start = time_points - (first.stop - first.start)
+    return range(first.start, last_start + 1, first.count * first.stride)
+
+
 def grid(time_points: int, first: Span) -> list[Span]:
     """`first`, and the samples that follow it at the same stride without sharing a window."""
-    last_start = time_points - (first.stop - first.start)
-    starts = range(first.start, last_start + 1, first.count * first.stride)
+    starts = grid_starts(time_points, first)
     return [Span(start, first.length, first.stride, first.count) for start in starts]
 
 

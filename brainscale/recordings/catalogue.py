@@ -14,6 +14,8 @@ from brainscale.recordings.joins import VARIANTS, acquisition
 from brainscale.recordings.selection import Selection, select
 from brainscale.recordings.tables import canonical, require_column
 
+MOST_RECORDINGS = 1_000_000
+
 
 def find_recordings(
     dataset: bids.Dataset, source: Source, named: dict[str, dict[str, str]] | None = None
@@ -27,6 +29,11 @@ def find_recordings(
         raise UserError(
             f"source.recordings: no files match {source.recordings} under {dataset.root}. "
             f"Check the pattern and source.root.{fetch_hint(dataset.root)}"
+        )
+    if len(matches) > MOST_RECORDINGS:
+        raise UserError(
+            f"source.recordings: {len(matches):,} files match {source.recordings}, and the limit for a store "
+            f"is {MOST_RECORDINGS:,}. Narrow the pattern, and list several specs in the job's data."
         )
     table = pd.DataFrame([fields | {"path": path} for path, fields in matches.items()], dtype="str")
     if source.subject_column and "scan" in table:

@@ -27,7 +27,7 @@ from brainscale.shards import saved_plan
 from brainscale.shards.entries import Entry, Plan
 from brainscale.shards.labels import Tables, spare_bytes, spare_columns
 from brainscale.shards.receipts import Receipts
-from brainscale.shards.sampling import cut
+from brainscale.shards.sampling import check_samples, cut, samples_on_grid
 from brainscale.shards.store import RECORDING_COLUMNS, SAMPLE_COLUMNS
 from brainscale.storage import survey
 
@@ -72,21 +72,7 @@ def plan_samples(
     spare = catalogue[_spare_columns(spec, participant_columns)]
     catalogue = catalogue.drop(columns=spare.columns)
 
-    def plan_one(row: dict[str, Any]) -> tuple[Entry, pd.DataFrame | None] | str:
-        try:
-            recording = describe(dataset, spec, row, units, known)
-            spans, events, left_out = cut(
-                spec.windows, recording, read_events(dataset, spec, row, recording.header), dataset.notes
-            )
-        except UserError as error:
-            dataset.notes.forget(row["path"])
-            if isinstance(error.__cause__, ImportError) or getattr(error.__cause__, "errno", None):
-                survey.spoil(dataset.root)  # the machine's fault, which may pass
-            return str(error)
-        return Entry(recording, spans, left_out), events
-
-    with ThreadPoolExecutor(_HEADER_THREADS) as pool:
-        results = dict(zip(catalogue.path, pool.map(plan_one, catalogue.to_dict("records")), strict=True))
+    results = _entries(spec, dataset, catalogue, units, known)
     failures = {path: result for path, result in results.items() if isinstance(result, str)}
     if len(failures) == len(results):
         first, *others = dict.fromkeys(failures.values())
@@ -121,6 +107,59 @@ def plan_samples(
         unreadable | failures,
         dataset.notes.lines(),
     )
+
+
+def _entries(
+    spec: Spec,
+    dataset: bids.Dataset,
+    catalogue: pd.DataFrame,
+    units: Units,
+    known: Callable[[str], Header | None],
+) -> dict[str, tuple[Entry, pd.DataFrame | None] | str]:
+    """By path, each recording's entry and its samples' events, or why it fails."""
+
+    def failure(path: str, error: UserError) -> str:
+        dataset.notes.forget(path)
+        if isinstance(error.__cause__, ImportError) or getattr(error.__cause__, "errno", None):
+            survey.spoil(dataset.root)  # the machine's fault, which may pass
+        return str(error)
+
+    def described(row: dict[str, Any]) -> tuple[Recording | str, int]:
+        try:
+            recording = describe(dataset, spec, row, units, known)
+            return recording, samples_on_grid(spec.windows, recording)
+        except UserError as error:
+            return failure(row["path"], error), 0
+
+    def with_samples(
+        row: dict[str, Any], recording: Recording | str
+    ) -> tuple[Entry, pd.DataFrame | None] | str:
+        if isinstance(recording, str):
+            return recording
+        try:
+            listed = read_events(dataset, spec, row, recording.header)
+            spans, events, left_out = cut(spec.windows, recording, listed, dataset.notes)
+        except UserError as error:
+            return failure(row["path"], error)
+        return Entry(recording, spans, left_out), events
+
+    rows, recordings, results = catalogue.to_dict("records"), [], {}
+    pool = ThreadPoolExecutor(_HEADER_THREADS)
+    try:
+        # Grids are counted before any is laid, so that too many samples are refused at once.
+        count = 0
+        for recording, samples in pool.map(described, rows):
+            recordings.append(recording)
+            count += samples
+            check_samples(count)
+        count = 0
+        for path, result in zip(catalogue.path, pool.map(with_samples, rows, recordings), strict=True):
+            results[path] = result
+            count += 0 if isinstance(result, str) else len(result[0].spans)
+            check_samples(count)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return results
 
 
 def _define_units(dataset: bids.Dataset, spec: Spec, catalogue: pd.DataFrame) -> Units:

@@ -16,6 +16,8 @@ from brainscale.recordings.notes import Notes
 from brainscale.recordings.recording import Recording
 from brainscale.recordings.tables import labels
 
+MOST_SAMPLES = 10_000_000
+
 
 class _Cutter:
     def __init__(self, settings: Windows, recording: Recording) -> None:
@@ -45,13 +47,13 @@ class _Cutter:
         elif self.length is None:
             spans = [self._span(start, count) for start, count in self._sound_stretches()]
         else:
-            stretches = zip(self.offsets.tolist(), self.counts.tolist(), self._leads(), strict=True)
-            grids = (
-                windows.grid(offset + count, self._span(offset + lead, 0))
-                for offset, count, lead in stretches
-            )
-            spans = [span for grid in grids for span in grid]
+            spans = [span for grid in self.grids() for span in windows.grid(*grid)]
         return [span for span in spans if span.length >= windows.SHORTEST]
+
+    def grids(self) -> list[tuple[int, Span]]:
+        """Of each unbroken stretch: its end, and its first sample."""
+        stretches = zip(self.offsets.tolist(), self.counts.tolist(), self._leads(), strict=True)
+        return [(offset + count, self._span(offset + lead, 0)) for offset, count, lead in stretches]
 
     def _leads(self) -> list[int]:
         """From each stretch's start to its first window, on a grid that goes on through dropouts."""
@@ -155,6 +157,23 @@ def _why_none(settings: Windows, recording: Recording, spans: list[Span], listed
         f"no window fits in its {recording.time_points} time points, of which {longest} are unbroken. "
         f"Shorten windows.length{onsets}, or leave it out."
     )
+
+
+def check_samples(count: int) -> None:
+    if count > MOST_SAMPLES:
+        raise UserError(
+            f"windows: there would be {count:,} samples or more, and the limit for a store is "
+            f"{MOST_SAMPLES:,}. Lengthen windows.stride or windows.length, or use fewer recordings."
+        )
+
+
+def samples_on_grid(settings: Windows, recording: Recording) -> int:
+    """Counts them without making them, bad stretches included. Whole recordings and events count as none."""
+    if settings.at != "grid" or settings.length is None:
+        return 0
+    count = sum(len(windows.grid_starts(*grid)) for grid in _Cutter(settings, recording).grids())
+    # The whole grid is laid before it is thinned.
+    return count if count > MOST_SAMPLES else min(count, settings.max_per_recording or count)
 
 
 def cut(

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 from brainscale import open_store, storage
+from brainscale.errors import UserError
 from brainscale.shards import plan as planning
 from brainscale.shards.changes import changes
 from brainscale.shards.writer import write_store
@@ -95,3 +96,34 @@ def test_a_wide_tables_columns_are_stored_once_and_joined_when_asked_for(tmp_pat
         "100-0.0": 1
     }
     assert not changes(store.with_labels(), newer.with_labels())
+
+
+def test_too_many_recordings_or_samples_are_refused_before_any_sample_is_made(tmp_path, monkeypatch):
+    spec = merged(series_cohort(tmp_path, subjects=3), windows={"length": 2, "stride": 1})
+    monkeypatch.setattr("brainscale.shards.sampling.MOST_SAMPLES", 60)
+    assert len(plan(spec).samples) == 19 + 20 + 21
+    monkeypatch.setattr("brainscale.shards.sampling.MOST_SAMPLES", 59)
+    assert len(plan(spec, windows={"max_per_recording": 19}).samples) == 57
+    write(tmp_path / "raw/events.tsv", "onset\tduration\n" + "1\t2\n" * 20)
+    with pytest.raises(UserError, match="60 samples or more"):
+        plan(spec, windows={"at": "events"}, source={"repetition_time": 1})
+    monkeypatch.delattr(planning, "cut")
+    with pytest.raises(UserError, match=r"60 samples or more, and the limit for a store is 59.*stride"):
+        plan(spec, source={"allow_failures": 3})
+    monkeypatch.setattr("brainscale.recordings.catalogue.MOST_RECORDINGS", 2)
+    with pytest.raises(UserError, match=r"3 files match sub-\*\.npy, and the limit for a store is 2"):
+        plan(spec)
+
+
+def test_a_pattern_for_each_recording_lists_their_folder_once(tmp_path, monkeypatch):
+    spec = series_cohort(tmp_path, subjects=12)
+    for number in range(12):
+        write(tmp_path / f"raw/events/{number:02d}_day{number}.tsv", f"onset\tduration\n{number}\t5\n")
+    listed = []
+    for name in ("listdir", "scandir"):
+        real = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda path, real=real: listed.append(str(path)) or real(path))
+    monkeypatch.setattr(planning, "_HEADER_THREADS", 1)
+    source = {"events": "events/{subject}_day*.tsv", "repetition_time": 1}
+    assert plan(spec, source=source, windows={"at": "events"}).samples.start.tolist() == list(range(12))
+    assert sum("raw/events" in path for path in listed) == 1
