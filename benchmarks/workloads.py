@@ -54,6 +54,15 @@ def default_model(units, time_points):
     return build_model(Architecture("pretrained", shape, config, objective="masked"), [unit_set(units)])
 
 
+def head(pretrained):
+    """A classifier of two classes with that model's encoder, all of whose weights train."""
+    (spec,), config = pretrained.encoder.specs, pretrained.config
+    stacked = config.encoder == "sources"
+    return build_model(
+        Architecture("brainmamba", spec.shape, config, outputs=2, stacked=stacked), [spec.units]
+    )
+
+
 def pretraining_loss(model, given):
     return model.losses(given)["loss"].mean()
 

@@ -1,7 +1,5 @@
 """BTMamba, the time series encoder (BrainMamba, section 4.2)."""
 
-from functools import partial
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -9,11 +7,23 @@ from torch import Tensor, nn
 from brainscale.config.model import BrainMambaConfig
 from brainscale.models.frontend import Inputs
 from brainscale.models.inputs import Batch
+from brainscale.models.memory import TOKEN_BYTES
 from brainscale.models.sequences import NormedMamba, recomputed
 
 # In values of tokens: a block of units, and the most whose activations are all kept.
-BLOCK_VALUES = {"cpu": 2**19, "cuda": 2**25}
+BLOCK_VALUES = {"cpu": 2**19, "cuda": 2**27}
 KEPT_VALUES = {"cpu": 2**26, "cuda": 2**26}
+# A block's activations take at most this share of a GPU.
+_BLOCK_SHARE = 1 / 7
+
+
+def _block_values(device: torch.device) -> int:
+    """On a GPU, small blocks would leave it waiting for the host to launch their kernels."""
+    most = BLOCK_VALUES[device.type]
+    if device.type != "cuda":
+        return most
+    room = _BLOCK_SHARE * torch.cuda.get_device_properties(device).total_memory
+    return min(most, int(room / TOKEN_BYTES["cuda"]))
 
 
 def patches(series: Tensor, size: int) -> Tensor:
@@ -69,15 +79,18 @@ class VariateEncoder(nn.Module):
             mask = mask & (mask.cumsum(3) == mask.sum(3, keepdim=True))
         weights = mask / mask.sum(3, keepdim=True).to(series.dtype)
         per_unit = series.shape[:2].numel() * mask.shape[3] * self.token_values
-        block, kept = BLOCK_VALUES[series.device.type], KEPT_VALUES[series.device.type]
-        blocks = series.split(size := max(1, block // per_unit), 2)
+        size = max(1, _block_values(series.device) // per_unit)
+        blocks = series.split(size, 2)
         identities = [None] * len(blocks) if identity is None else identity.split(size)
-        encodings = [
-            (self._encode if per_unit * size * count <= kept else partial(recomputed, self._encode))(
-                *each, weights
-            )
-            for count, each in enumerate(zip(blocks, identities, strict=True), 1)
-        ]
+        room = KEPT_VALUES[series.device.type] // per_unit
+        encodings = []
+        for number, (block, own) in enumerate(zip(blocks, identities, strict=True), 1):
+            room -= block.shape[2]
+            # The backward pass starts with the last block, so computing that one again would save nothing.
+            if room >= 0 or number == len(blocks):
+                encodings.append(self._encode(block, own, weights))
+            else:
+                encodings.append(recomputed(self._encode, block, own, weights))
         return torch.cat(encodings, 2)
 
 

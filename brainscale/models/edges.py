@@ -20,6 +20,7 @@ def weighted_rows(table: Tensor, index: Tensor, weights: Tensor) -> Tensor:
 
 class _BySource(NamedTuple):
     edges: Tensor  # their numbers, sorted by source
+    targets: Tensor  # the unit that each of those leads to
     starts: Tensor  # where each source's edges begin
 
 
@@ -33,12 +34,12 @@ class _ToSources(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        weights, rows, starts = ctx.saved_tensors
+        weights, rows, targets, starts = ctx.saved_tensors
         if weights is not None:  # a row of the gradient then serves all edges of its unit
-            rows, weights = rows // weights.shape[1], weights.take(rows).to(upstream.dtype)
+            rows, weights = targets, weights.take(rows).to(upstream.dtype)
         by_row = upstream.flatten(0, -2).contiguous()
         gradient = F.embedding_bag(rows, by_row, starts, mode="sum", per_sample_weights=weights)
-        return upstream, gradient, None, None, None
+        return upstream, gradient, None, None, None, None
 
 
 class Edges:
@@ -51,7 +52,7 @@ class Edges:
     def _by_source(self) -> _BySource:
         ordered, edges = self.sources.flatten().sort(stable=True)
         units = torch.arange(len(self.sources), device=edges.device)
-        return _BySource(edges, torch.searchsorted(ordered, units))
+        return _BySource(edges, edges // self.sources.shape[1], torch.searchsorted(ordered, units))
 
     def _with_gradient(self, read: Tensor, table: Tensor, weights: Tensor | None) -> Tensor:
         if not (table.requires_grad and torch.is_grad_enabled()):

@@ -1,5 +1,6 @@
 """What the models are given: a batch of samples."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor
 
 from brainscale.features.unit_sets import UnitSet
+from brainscale.models import random_numbers
+from brainscale.models.devices import sent
 
 
 class Features(NamedTuple):
@@ -24,13 +27,6 @@ class Features(NamedTuple):
 
     def to(self, device: torch.device) -> "Features":
         return Features(*(sent(part, device) for part in self))
-
-
-def sent(tensor: Tensor, device: torch.device | str) -> Tensor:
-    """From pinned memory, a copy to a GPU does not make the host wait."""
-    if torch.device(device).type != "cuda" or tensor.device.type != "cpu":
-        return tensor.to(device)
-    return tensor.pin_memory().to(device, non_blocking=True)
 
 
 @dataclass(frozen=True)
@@ -133,9 +129,8 @@ class Batch:
         """Batch × shape random numbers that depend on each sample's seed, and not on its company."""
         if self.seeds is None:
             return torch.rand(len(self.lengths), *shape, device=self.signal.device)
-        generators = (np.random.default_rng([seed, *purpose.encode()]) for seed in self.seeds)
-        noise = np.stack([generator.random(shape, np.float32) for generator in generators])
-        return sent(torch.from_numpy(noise), self.signal.device)
+        numbers = random_numbers.uniform(self.seeds, purpose, math.prod(shape), self.signal.device)
+        return numbers.view(len(self.seeds), *shape)
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ class SelectiveSSM(nn.Module):
     def weights(self) -> Weights:
         return Weights(
             in_proj=None,
-            conv_weight=self.conv1d.weight[:, 0],
+            conv_weight=self.conv1d.weight.squeeze(1),
             conv_bias=cast(Tensor, self.conv1d.bias),
             x_proj=self.x_proj.weight if isinstance(self.x_proj, nn.Linear) else None,
             x_bias=self.x_proj.value if isinstance(self.x_proj, Constant) else None,

@@ -3,7 +3,7 @@
 The coefficients are fitted to CPU workers' peak resident memory, and `benchmarks/sizing.py` checks them.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 # Bytes for each value of the signal, each edge, and each cell of a tangent matrix.
 SIGNAL_BYTES, EDGE_BYTES, TANGENT_BYTES = 32, 60, 24
@@ -21,9 +21,10 @@ class SampleMemory:
     always: int
     kept: int = 0
     most_kept: int = 0
+    shared: int = 0  # by all samples of a micro-batch
 
-    def plus(self, always: int) -> "SampleMemory":
-        return SampleMemory(self.always + always, self.kept, self.most_kept)
+    def plus(self, always: int, shared: int = 0) -> "SampleMemory":
+        return replace(self, always=self.always + always, shared=self.shared + shared)
 
     def of(self, samples: int) -> int:
-        return samples * self.always + min(samples * self.kept, self.most_kept)
+        return self.shared + samples * self.always + min(samples * self.kept, self.most_kept)

@@ -13,7 +13,7 @@ from brainscale.features.unit_sets import match_units
 from brainscale.models.anatomy import Anatomy
 from brainscale.models.architecture import InputSpec
 from brainscale.models.bnmamba import BNMamba, Graphs, functional_order, random_order
-from brainscale.models.btmamba import KEPT_VALUES, BTMamba, patch_mask, patches
+from brainscale.models.btmamba import BLOCK_VALUES, KEPT_VALUES, BTMamba, patch_mask, patches
 from brainscale.models.encoder import Encoder, Encoding, Transfer
 from brainscale.models.frontend import Frontend, Inputs
 from brainscale.models.inputs import Average, Batch
@@ -149,7 +149,8 @@ class PerUnitEncoder(Encoder):
         always = rows * config.width * (UNIT_BYTES + token * config.layers * trains)
         tokens = rows * math.ceil(spec.shape.longest / (config.patch or 1)) * config.width * config.layers
         kept = token * tokens if trains and config.views != "network" else 0
-        return SampleMemory(always + self.frontend.sample_bytes(), kept, token * KEPT_VALUES[device])
+        most_kept = token * max(KEPT_VALUES[device], BLOCK_VALUES[device])
+        return SampleMemory(always + self.frontend.sample_bytes(), kept, most_kept)
 
 
 def _match_groups(units: np.ndarray, old: Tensor, new: Tensor) -> np.ndarray:

@@ -24,7 +24,7 @@ def valid_first(order: Tensor, valid: Tensor) -> Tensor:
 def take(tokens: Tensor, order: Tensor) -> Tensor:
     """Picks `order` (batch × count) from batch × tokens × features."""
     batch, count, features = tokens.shape
-    rows = order + count * torch.arange(batch, device=order.device)[:, None]
+    rows = order + torch.arange(0, batch * count, count, device=order.device)[:, None]
     return tokens.reshape(-1, features).index_select(0, rows.flatten()).view(batch, -1, features)
 
 

@@ -28,7 +28,7 @@ def soft_log(matrices: Tensor) -> Tensor:
     gradient at repeated eigenvalues, and does not make the host wait for a GPU.
     """
     identity = torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
-    return 2 * identity - 4 * torch.linalg.inv_ex(matrices + identity).inverse
+    return (2 * identity).add(torch.linalg.inv_ex(matrices + identity).inverse, alpha=-4)
 
 
 def of_eigenvalues(matrices: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:

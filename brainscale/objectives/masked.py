@@ -11,10 +11,11 @@ from brainscale import plugins
 from brainscale.errors import UserError
 from brainscale.features.components import spatial_clusters
 from brainscale.models.architecture import InputSpec
-from brainscale.models.blocks import summed_over_units
+from brainscale.models.blocks import summed_over_units, takes_blocks
+from brainscale.models.devices import sent
 from brainscale.models.encoder import Encoder
 from brainscale.models.gaussian import GaussianPredictor
-from brainscale.models.inputs import Average, Batch, sent
+from brainscale.models.inputs import Average, Batch
 from brainscale.models.memory import SampleMemory
 from brainscale.models.sources.decoder import Decoder, predict, span_of
 from brainscale.models.sources.encoder import SourceEncoder
@@ -30,7 +31,9 @@ _BLOCKS, _SHORTEST_BLOCK, _STRETCHES = 4, 16, 8
 _WITH_GAPS, _WITH_WHOLE_UNITS = 0.2, 0.15
 # Added to a sample's mean square, so that a quiet sample does not dominate the loss.
 _QUIET = 0.1
-_DECODER_BYTES, _PREDICTED_VALUES = 60, 2**22
+_PREDICTED_VALUES = 2**22
+# The decoder's bytes for each value and for each unit's edges: with all units at once, and in blocks.
+_WHOLE_BYTES, _BLOCKED_BYTES = (50, 2000), (0, 500)
 
 
 def _squared_error(predicted: Tensor, signal: Tensor, scored: Tensor) -> Tensor:
@@ -127,14 +130,15 @@ class Masked(Objective):
         exists = batch.present[..., None] & batch.in_time[:, None]
         given = batch.signal[:, 0], hidden & exists
         scale = self.encoder.scales[number]
+        variance = scale.square()
 
         def squared_error(predicted: Tensor) -> Tensor:
-            return summed_over_units(_squared_error, (predicted, *given)) / scale.square()
+            return summed_over_units(_squared_error, (predicted, *given)) / variance
 
         error = squared_error(self.predict(batch, hidden[:, None]).squeeze(1))
         squares, count = summed_over_units(_squares_and_count, given)
-        total, count = squares / scale.square(), count.clamp(min=1)
-        terms = {"loss": error / (total + _QUIET * count)}
+        total, count = squares / variance, count.clamp(min=1)
+        terms = {"loss": error / total.add(count, alpha=_QUIET)}
         if self.training:
             return terms
         terms |= {"error": error / count, "total": total / count}
@@ -162,4 +166,6 @@ class Masked(Objective):
         crop = self.crops[self.encoder.number_of(spec.units)]
         cropped = replace(spec, shape=replace(spec.shape, windows=1, longest=crop))
         memory = self.encoder.memory(cropped, device, trains=True)
-        return memory.plus(_DECODER_BYTES * crop * (len(spec.units) + crop))
+        units = len(spec.units)
+        per_value, per_unit = _BLOCKED_BYTES if takes_blocks(units, crop, device) else _WHOLE_BYTES
+        return memory.plus(per_value * crop * (units + crop), shared=per_unit * units)

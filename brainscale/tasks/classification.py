@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from brainscale.models.architecture import Architecture
-from brainscale.models.inputs import sent
+from brainscale.models.devices import sent
 from brainscale.tasks.column import ColumnTask
 
 # The odds on the right class that the squared loss aims for.

@@ -85,6 +85,8 @@ class Supervised:
         means = _Means()
         own: list[tuple[Tensor, ...]] = []
         found = []
+        is_scored = np.zeros(len(self.data), bool)
+        is_scored[scored] = True
 
         def losses(micro: MicroBatch) -> Terms:
             assert micro.truth is not None
@@ -96,7 +98,7 @@ class Supervised:
         for batch, micro_batches in batches:
             own.clear()
             means.add(accumulate(learner, micro_batches, losses), len(batch.indices))
-            kept = np.flatnonzero(np.isin(batch.indices, scored))
+            kept = np.flatnonzero(is_scored[batch.indices])
             gathered = [learner.ranks.concatenate(torch.cat(parts)).cpu() for parts in zip(*own, strict=True)]
             found.append([torch.from_numpy(batch.indices[kept]), *(part[kept] for part in gathered)])
         indices, present, truth, outputs = (torch.cat(parts) for parts in zip(*found, strict=True))

@@ -16,6 +16,8 @@ from brainscale.models.memory import EDGE_BYTES, SIGNAL_BYTES, SampleMemory
 
 # Python, torch, DeepSpeed and the other libraries.
 _PROCESS_BYTES = 850 * 2**20
+# For each edge of a graph that is not read: of this step's samples and of the next.
+_HELD_EDGE_BYTES = 8
 # The rest of the memory is left for the estimate's error and, on a CPU, for other programs.
 USABLE = {"cpu": 0.6, "cuda": 0.75}
 
@@ -65,7 +67,8 @@ def footprint(
     # The cache holds the samples that are read ahead too. Two steps' worth are stacked, as float32.
     cached = min(compute.cache_mb * 2**20, stored * samples)
     host = _PROCESS_BYTES + max(read, cached) + 4 * stored * per_worker
-    memory = [model.memory(spec, device).plus(_input_bytes(spec, SIGNAL_BYTES, EDGE_BYTES)) for spec in specs]
+    edge = EDGE_BYTES if model.config.reads_graphs else _HELD_EDGE_BYTES
+    memory = [model.memory(spec, device).plus(_input_bytes(spec, SIGNAL_BYTES, edge)) for spec in specs]
     return Footprint(parameters, int(state), saved * parameters, host, memory)
 
 

@@ -9,7 +9,8 @@ from itertools import tee
 import numpy as np
 import torch
 
-from brainscale.models.inputs import Batch, Features, sent
+from brainscale.models.devices import sent
+from brainscale.models.inputs import Batch, Features
 from brainscale.models.steps import MicroBatch
 from brainscale.seeds import derived_seed
 from brainscale.shards.cohorts import Cohorts

@@ -10,7 +10,7 @@ import torch
 from brainscale.errors import BrainscaleError
 from brainscale.jobs.metrics import Line
 from brainscale.jobs.stages import StagePlan
-from brainscale.models.inputs import sent
+from brainscale.models.devices import sent
 from brainscale.seeds import derived_seed
 from brainscale.training.checkpoints import Checkpoints
 from brainscale.training.criteria import Criterion

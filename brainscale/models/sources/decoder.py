@@ -4,12 +4,14 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from brainscale.models.blocks import Affine, for_each_unit
-from brainscale.models.inputs import Batch, sent
+from brainscale.models.devices import sent
+from brainscale.models.inputs import Batch
 from brainscale.models.sources.encoder import Analysis, SourceEncoder, UnitView
 from brainscale.models.sources.places import KEY_WIDTH, UnitWeights
 from brainscale.models.sources.series import Series, resample
@@ -43,11 +45,10 @@ def _bands(kernels: Tensor, time: int) -> Tensor:
     """The banded matrices of symmetric kernels of the lags 0 to `_REACH`, which lie on the last axis."""
     margin = _REACH if time > _TILE else 0
     tile = min(time, _TILE)
-    read = torch.arange(-margin, tile + margin, device=kernels.device)
-    lags = (read[:, None] - read[margin : margin + tile]).abs()
+    lags = np.abs(np.arange(-margin, tile + margin)[:, None] - np.arange(tile))
     # A product and not an index, whose gradient a GPU would have to sort.
-    chooses = lags.flatten() == torch.arange(_REACH + 1, device=lags.device)[:, None]
-    return (kernels @ chooses.to(kernels.dtype)).unflatten(-1, lags.shape)
+    chooses = torch.from_numpy(lags.flatten() == np.arange(_REACH + 1)[:, None]).to(kernels.dtype)
+    return (kernels @ sent(chooses, kernels.device)).unflatten(-1, lags.shape)
 
 
 def _filtered(values: Tensor, band: Tensor) -> Tensor:
@@ -77,7 +78,7 @@ class _Shared(NamedTuple):
     sources: Tensor  # rows × sources × time
     corrected: Tensor  # the same, with the series view's correction
     weighted: Tensor  # the same, each by how much it says that two moments are alike
-    probes: Tensor
+    probes: Tensor  # rows × the graph's width × time
     bands: tuple[Tensor, ...]  # of the direct kernel, the first hop and the second
     inside: Tensor  # rows × 1 × time: 1 before the padding
     scale: Tensor
@@ -97,15 +98,15 @@ def _predict_units(
     overall, alike, nearby = (1 + gains).split(1, -1)
     # `baddbmm` adds a product with one pass over the values fewer.
     predicted = passed.baddbmm(loadings.expand(len(values), -1, -1), shared.corrected)
-    predicted = predicted.baddbmm(own_loadings, 0.3 * shared.probes.mT)
+    predicted = predicted.baddbmm(own_loadings, shared.probes)
 
     error = values - predicted * visible
-    slopes = error @ shared.weighted.mT * (0.1 * alike / (counts + _PRIOR_POINTS))
+    slopes = error @ shared.weighted.mT * (alike / (10 * (counts + _PRIOR_POINTS)))
     direct, first_hop, second_hop = shared.bands
     through_hidden = _filtered(error, first_hop) * (shared.inside - visible)
     from_moments = _filtered(error, direct) + _filtered(through_hidden, second_hop)
     predicted = predicted.baddbmm(slopes, shared.sources).addcmul(nearby, from_moments)
-    return predicted * (overall.to(values.dtype) * shared.scale)
+    return predicted * (overall * shared.scale)
 
 
 class Decoder(nn.Module):
@@ -143,10 +144,9 @@ class Decoder(nn.Module):
 
     def _kernels(self, series: Series) -> Tensor:
         """Rows × 3 × lags. As functions of the lag in the model's time steps, they hold at any rate."""
-        device = series.values.device
-        step = sent(torch.from_numpy(1 / series.ratio), device).to(series.values.dtype)[:, None]
-        lags = torch.arange(_REACH + 1, device=device) * step
-        return self.of_lag(torch.stack([lags, 2 * step.log().expand_as(lags)], -1)).mT
+        step = 1 / series.ratio[:, None]
+        lags = np.stack(np.broadcast_arrays(np.arange(_REACH + 1) * step, 2 * np.log(step)), -1)
+        return self.of_lag(sent(torch.from_numpy(lags).to(series.values.dtype), series.values.device)).mT
 
     def _corrected(self, series: Series, analysis: Analysis) -> Tensor:
         if not (self.unpatch and analysis.series):
@@ -157,14 +157,20 @@ class Decoder(nn.Module):
 
     def forward(self, series: Series, analysis: Analysis, units: UnitView) -> Tensor:
         """Rows × units × time, in the signal's own scale."""
+        corrected = self._corrected(series, analysis)
+        # What follows is bound by memory, so the casts to bf16 would cost more than they save.
+        with torch.autocast(corrected.device.type, enabled=False):
+            return self._from_sources(series, analysis, corrected, units)
+
+    def _from_sources(self, series: Series, analysis: Analysis, corrected: Tensor, units: UnitView) -> Tensor:
         time = series.values.shape[-1]
         inside = torch.arange(time, device=series.values.device) < series.lengths[:, None, None]
         shared = _Shared(
             of_unit=_layers(self.of_unit),
             sources=analysis.sources,
-            corrected=self._corrected(series, analysis),
+            corrected=corrected,
             weighted=analysis.sources * (3 * self.likeness).exp(),
-            probes=units.probes,
+            probes=0.3 * units.probes.mT,
             bands=_bands(self._kernels(series), time).unbind(1),
             inside=inside.to(series.visible.dtype),
             scale=series.scale,

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from brainscale.config.model import BrainMambaConfig
 from brainscale.features.unit_sets import UnitSet
 from brainscale.models.architecture import InputSpec
-from brainscale.models.blocks import Affine, for_each_unit
+from brainscale.models.blocks import Affine, for_each_unit, takes_blocks
 from brainscale.models.encoder import Encoder, Encoding, SampleRows, Transfer
 from brainscale.models.inputs import Average, Batch
 from brainscale.models.memory import TOKEN_BYTES, SampleMemory
 from brainscale.models.sources.places import Places, UnitWeights
-from brainscale.models.sources.ridge import estimate_sources, unexplained
+from brainscale.models.sources.ridge import estimate_sources
 from brainscale.models.sources.series import Series, row_products, step_ratio
 from brainscale.models.sources.states import States
 from brainscale.models.sources.views import GraphEncoder, GraphView, SeriesEncoder, SeriesView
@@ -24,8 +24,10 @@ from brainscale.models.sources.views import GraphEncoder, GraphView, SeriesEncod
 # A signal is divided by a power of this. So standardised signals all stay as they are.
 _SCALE_BASE = 8
 _SCALE_SAMPLES = 32
-# Bytes for each value of the signal, for each unit and channel, and for each cell of the sources' covariance.
-_VALUE_BYTES, _UNIT_BYTES, _CELL_BYTES = 24, 40, 40
+# Bytes for each value of the signal, and for each cell of the sources' covariance.
+_VALUE_BYTES, _CELL_BYTES = 8, 40
+# For each unit: for each source or channel, and for the hidden layers of its weights where those are kept.
+_CHANNEL_BYTES, _PLACE_BYTES = 12, 2000
 
 
 class Analysis(NamedTuple):
@@ -45,8 +47,9 @@ class UnitView(NamedTuple):
 def _statistics(values: Tensor, visible: Tensor) -> Tensor:
     """Of each unit's visible values: their count, their mean, and the log of their spread."""
     count = visible.sum(2, keepdim=True)
-    power = torch.linalg.vecdot(values, values)[..., None] / (count + 1)
-    return torch.cat([count, values.sum(2, keepdim=True) / (count + 1), 0.5 * (power + 0.05).log()], 2)
+    points = count + 1
+    power = torch.linalg.vecdot(values, values)[..., None] / points
+    return torch.cat([count, values.sum(2, keepdim=True) / points, 0.5 * (power + 0.05).log()], 2)
 
 
 def _describe_units(
@@ -62,12 +65,12 @@ def _describe_units(
     context: Tensor | None,
     nodes: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    error = unexplained(values, visible, loadings, sources)
+    error = values.addcmul(row_products(loadings, -sources), visible)
     count, mean, spread = statistics.split(1, 2)
     described = [mean, error.sum(2, keepdim=True) / (count + 1), spread, count / lengths[:, None, None] - 1]
-    own = error @ probes * (3 / (count + 4)) + embed(torch.cat(described, 2)) + 0.3 * code
+    own = embed(torch.cat(described, 2)).add(error @ probes / (count + 4), alpha=3).add(code, alpha=0.3)
     if context is not None:
-        own = own + 0.1 * context[:, None]
+        own = own.add(context[:, None], alpha=0.1)
     if nodes is not None:
         own = torch.cat([own, row_products(loadings, nodes)], 2)
     return own, error
@@ -85,7 +88,14 @@ class UnitEncoder(nn.Module):
         self.context = nn.Linear(config.width, config.graph_width, bias=False) if has_series else None
 
     def forward(self, series: Series, analysis: Analysis) -> UnitView:
+        with torch.autocast(series.values.device.type, enabled=False):
+            return self._view(series, analysis)
+
+    def _view(self, series: Series, analysis: Analysis) -> UnitView:
         probes = self.probe(analysis.sources.mT)
+        context = None
+        if self.context and analysis.series:
+            context = self.context(analysis.series.summary.to(probes.dtype))
         signal = series.values, series.visible
         statistics = for_each_unit(_statistics, signal)
         encodings, error = for_each_unit(
@@ -95,7 +105,7 @@ class UnitEncoder(nn.Module):
             analysis.sources,
             probes,
             Affine.of(self.embed),
-            self.context(analysis.series.summary) if self.context and analysis.series else None,
+            context,
             analysis.graph.nodes if analysis.graph else None,
         )
         return UnitView(encodings, error, statistics[..., :1].detach(), probes)
@@ -236,5 +246,8 @@ class SourceEncoder(Encoder):
         tokens = patches * config.width + config.sources * config.graph_width
         # Each layer scans both ways, and keeps its input as well.
         layers = 3 * TOKEN_BYTES[device] * tokens * (config.layers if trains else 1)
-        units = len(spec.units) * (_VALUE_BYTES * shape.longest + _UNIT_BYTES * self.unit_width)
-        return SampleMemory(shape.windows * (layers + units + _CELL_BYTES * config.sources**2))
+        units = len(spec.units)
+        own = units * (_VALUE_BYTES * shape.longest + _CHANNEL_BYTES * self.unit_width)
+        places = 0 if takes_blocks(units, shape.longest, device) else _PLACE_BYTES
+        shared = units * (_CHANNEL_BYTES * config.sources + places)
+        return SampleMemory(shape.windows * (layers + own + _CELL_BYTES * config.sources**2), shared=shared)

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from brainscale.features.components import SAME_PLACE_MM, spatial_clusters
 from brainscale.features.unit_sets import UnitSet
+from brainscale.models.devices import sent
 from brainscale.models.edges import Edges
-from brainscale.models.inputs import sent
 
 # A set of more units than this has offsets only at the centres of that many clusters.
 _MOST_UNITS, _CLUSTERS = 20_000, 4096

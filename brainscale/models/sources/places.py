@@ -79,7 +79,7 @@ class Places(nn.Module):
         weights = smooth.add(weighted_rows(offsets, anchors, shares), alpha=_OFFSET_GAIN)
         loadings, noise, code, keys = weights.split(self.sizes, 1)
         # At first the sources explain about as much as they leave. The bound keeps the solution well posed.
-        precision = 3 * (4 * torch.tanh(0.3 / 4 * noise)).exp()
+        precision = (4 * torch.tanh(0.3 / 4 * noise)).exp()
         return loadings * (0.5 / math.sqrt(self.sizes[0])), precision, code, keys
 
     def forward(self, units: UnitSet) -> UnitWeights:
@@ -89,5 +89,5 @@ class Places(nn.Module):
         with torch.autocast(self.frequencies.device.type, enabled=False):
             loadings, precision, code, keys = for_each_unit(self._weights_at, places, self.offsets, *layers)
         return UnitWeights(
-            loadings, precision * min(1, _INDEPENDENT_UNITS / len(units)), code, keys, geometry
+            loadings, precision * (3 * min(1, _INDEPENDENT_UNITS / len(units))), code, keys, geometry
         )

@@ -24,18 +24,14 @@ class Loadings(Protocol):
     def precision(self) -> Tensor: ...
 
 
-def unexplained(values: Tensor, visible: Tensor, loadings: Tensor, sources: Tensor) -> Tensor:
-    return values.addcmul(row_products(loadings, -sources), visible)
-
-
 def _normal_equations(values: Tensor, loadings: Tensor, weighted: Tensor) -> tuple[Tensor, Tensor]:
     return weighted.T @ loadings, row_products(weighted.T, values)
 
 
 def _projected_error(
-    values: Tensor, visible: Tensor, loadings: Tensor, weighted: Tensor, sources: Tensor
+    values: Tensor, visible: Tensor, negated: Tensor, weighted: Tensor, sources: Tensor
 ) -> Tensor:
-    return row_products(weighted.T, unexplained(values, visible, loadings, sources))
+    return weighted.mT @ values.addcmul(negated @ sources, visible)
 
 
 def _mask_numbers(visible: Tensor) -> Tensor:
@@ -89,9 +85,11 @@ def estimate_sources(series: Series, weights: Loadings, refine: bool) -> Tensor:
         is_large = takes_blocks(len(loadings), values[:, 0].numel(), values.device.type)
         error = _error_by_masks(series, weights, projected) if is_large else None
         if error is None:
-            error = partial(summed_over_units, _projected_error, (values, series.visible, loadings, weighted))
-        velocity: Tensor | float = 0.0
-        for _ in range(_ITERATIONS):
-            velocity = _STEP * row_products(covariance, error(sources) - sources) + _MOMENTUM * velocity
+            for_rows = [each.expand(len(values), -1, -1) for each in (-loadings, weighted)]
+            error = partial(summed_over_units, _projected_error, (values, series.visible, *for_rows))
+        step = (_STEP * covariance).expand(len(values), -1, -1)
+        velocity = step @ (error(sources) - sources)
+        for _ in range(_ITERATIONS - 1):
             sources = sources + velocity
-        return sources
+            velocity = velocity.baddbmm(step, error(sources) - sources, beta=_MOMENTUM)
+        return sources + velocity

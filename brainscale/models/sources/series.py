@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from brainscale.features.unit_sets import UnitSet
+from brainscale.models.devices import sent
 from brainscale.models.edges import weighted_rows
-from brainscale.models.inputs import sent
 
 # Rates that differ by less than this share count as equal.
 _SAME_RATE = 0.01
@@ -42,6 +42,8 @@ def row_products(matrix: Tensor, rows: Tensor) -> Tensor:
 
 
 def resampled_lengths(lengths: Tensor, ratio: np.ndarray) -> Tensor:
+    if (ratio == 1).all():
+        return lengths
     return ((lengths - 1) / sent(torch.from_numpy(ratio), lengths.device)).long() + 1
 
 
@@ -52,7 +54,7 @@ def resample(values: Tensor, lengths: Tensor, ratio: np.ndarray, count: int) -> 
     """
     rows, time, channels = values.shape
     if (ratio == 1).all():
-        return F.pad(values, (0, 0, 0, count - time))
+        return values if count == time else F.pad(values, (0, 0, 0, count - time))
     device = values.device
     reach = math.ceil(max(1, ratio.max()))
     steps = sent(torch.from_numpy(ratio), device)[:, None, None]

@@ -44,7 +44,7 @@ class TwoWayMamba(nn.Module):
         """`reverse` (rows × tokens) turns each row's tokens round, and leaves its padding last."""
         normed = self.norm(tokens)
         forwards, backwards = self.mamba(torch.cat([normed, take(normed, reverse)])).chunk(2)
-        return tokens + forwards + take(backwards, reverse) * self.backward_gain
+        return (tokens + forwards).addcmul(take(backwards, reverse), self.backward_gain)
 
 
 class SeriesView(NamedTuple):
@@ -74,12 +74,13 @@ class SeriesEncoder(nn.Module):
 
     def forward(self, sources: Tensor, series: Series, windows: int) -> SeriesView:
         steps = resampled_lengths(series.lengths, series.ratio)
-        counts = (steps + self.patch - 1) // self.patch
+        counts = (steps + (self.patch - 1)) // self.patch
         patches = math.ceil((int((sources.shape[-1] - 1) / series.ratio.min()) + 1) / self.patch)
         channels = torch.cat([sources, series.visible.mean(1, keepdim=True)], 1).mT
         channels = resample(channels, series.lengths, series.ratio, patches * self.patch)
         inside = torch.arange(patches * self.patch, device=steps.device) < steps[:, None]
         channels = (channels * inside[..., None]).unflatten(1, (patches, self.patch))
+        values, seen = channels.split([sources.shape[1], 1], -1)
 
         index = torch.arange(patches, device=steps.device)
         real = index < counts[:, None]
@@ -87,12 +88,12 @@ class SeriesEncoder(nn.Module):
         clock = index[None]
         if windows > 1:
             clock = clock + (torch.arange(len(counts), device=steps.device) % windows * counts)[:, None]
-        exponents = torch.linspace(0, 1, _TIME_WAVES, device=steps.device, dtype=sources.dtype)
-        periods = _SHORTEST_PERIOD * (_LONGEST_PERIOD / _SHORTEST_PERIOD) ** exponents
-        angles = 2 * math.pi * clock[..., None] / periods
+        fastest, slowest = (math.log10(2 * math.pi / each) for each in (_SHORTEST_PERIOD, _LONGEST_PERIOD))
+        speeds = torch.logspace(fastest, slowest, _TIME_WAVES, device=steps.device, dtype=sources.dtype)
+        angles = clock[..., None] * speeds
         shift, gain = self.embed_time(torch.cat([angles.sin(), angles.cos()], -1)).chunk(2, -1)
 
-        tokens = self.embed(channels[..., :-1].flatten(2)) + self.embed_hidden(1 - channels[..., -1]) + shift
+        tokens = self.embed(values.flatten(2)) + self.embed_hidden(1 - seen.detach().squeeze(-1)) + shift
         reverse = torch.where(real, counts[:, None] - 1 - index, index)
         for layer in self.layers:
             tokens = layer(tokens, reverse)
@@ -127,16 +128,20 @@ class GraphEncoder(nn.Module):
         nn.init.orthogonal_(self.embed.weight, 3.0)
 
     def forward(self, sources: Tensor, series: Series) -> GraphView:
+        # The graph is so small that the casts to bf16 would cost more than they save.
         with torch.autocast(sources.device.type, enabled=False):
-            seen = series.visible.amax(1, keepdim=True)
-            means = masked_mean(sources, seen, 2)[..., None]
-            centred = (sources - means) * seen
-            covariance = centred @ centred.mT / (seen.sum(2, keepdim=True) + _PRIOR_POINTS)
-            power = covariance.diagonal(0, 1, 2).mean(1)[:, None, None]
-            identity = torch.eye(sources.shape[1], device=sources.device)
-            edges = soft_log(covariance * (1 + _RIDGE) / (power + _RIDGE) + _RIDGE * identity)
+            return self._view(sources, series)
+
+    def _view(self, sources: Tensor, series: Series) -> GraphView:
+        seen = series.visible.amax(1, keepdim=True)
+        means = masked_mean(sources, seen, 2)[..., None]
+        centred = (sources - means) * seen
+        covariance = centred @ centred.mT / (seen.sum(2, keepdim=True) + _PRIOR_POINTS)
+        power = covariance.diagonal(0, 1, 2).mean(1)[:, None, None]
+        identity = torch.eye(sources.shape[1], device=sources.device)
+        edges = soft_log((covariance / (power + _RIDGE) * (1 + _RIDGE)).add(identity, alpha=_RIDGE))
         nodes = self.embed(torch.cat([edges, means], 2)) + self.identity
-        reverse = torch.arange(nodes.shape[1], device=nodes.device).flip(0).expand(len(nodes), -1)
+        reverse = torch.arange(nodes.shape[1] - 1, -1, -1, device=nodes.device).expand(len(nodes), -1)
         for message, layer in zip(self.messages, self.layers, strict=True):
-            nodes = layer(nodes + _SMALL * message(edges @ nodes), reverse)
+            nodes = layer(nodes.add(message(edges @ nodes), alpha=_SMALL), reverse)
         return GraphView(nodes, self.gain * nodes[..., : self.read].flatten(1))

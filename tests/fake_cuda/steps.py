@@ -1,0 +1,84 @@
+"""Takes saved steps on fake CUDA tensors, and prints as JSON what came of each.
+
+Usage: python -m tests.fake_cuda.steps FOLDER
+"""
+
+import json
+import sys
+import traceback
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from brainscale.models.devices import sent
+from tests.fake_cuda.device import CUDA, OneRank, fake_gpu
+
+MISTAKES = {
+    "a tensor on the CPU": lambda values: values + torch.ones(3),
+    "an index on the CPU": lambda values: values[torch.tensor([0, 1])],
+    "a copy that waits": lambda values: values.new_tensor([1.0, 2.0]),
+    "a copy to the host": lambda values: values.cpu(),
+    "reading a value": lambda values: bool(values.sum() > 0),
+    "a mask as an index": lambda values: values[values > 0],
+    "a checked inverse": lambda values: torch.linalg.inv(values.diag()),
+}
+
+
+def _on_device(micro):
+    return replace(
+        micro,
+        batch=micro.batch.to(CUDA),
+        weights=sent(micro.weights, CUDA),
+        truth=None if micro.truth is None else sent(micro.truth, CUDA),
+        features=micro.features and micro.features.to(CUDA),
+    )
+
+
+def _step(path, precision):
+    model, criterion, micro_batches = torch.load(path, weights_only=False)
+    with fake_gpu() as gpu:
+        gpu.moved(model).train()
+        micro_batches = [_on_device(micro) for micro in micro_batches]
+        gpu.reset()
+        terms = criterion.step(OneRank(precision), micro_batches)
+        assert all(term.device == CUDA for term in terms.values())
+    missed = [name for name, each in model.named_parameters() if each.requires_grad and each.grad is None]
+    assert not missed, f"no gradient for {missed}"
+
+
+def _mistake(function):
+    with fake_gpu():
+        function(torch.empty(3, device=CUDA))
+
+
+def _large_draw():
+    from tests.support.models import batch, sample
+
+    with fake_gpu() as gpu:
+        given = batch([sample(0)] * 2, (1, 2)).to(CUDA)
+        given.uniform("first", 10**6)
+        gpu.reset()
+        assert given.uniform("views", 235_000, 64).shape == (2, 235_000, 64)
+    assert gpu.sent < 10**5 and gpu.launches.total() < 50, (gpu.sent, gpu.launches)
+
+
+def _failure(function, *arguments):
+    try:
+        function(*arguments)
+    except Exception:
+        return traceback.format_exc()
+    return None
+
+
+def main(folder):
+    failures = {name: _failure(_mistake, function) for name, function in MISTAKES.items()}
+    found = {"mistakes": failures, "a large draw": _failure(_large_draw)}
+    for path in Path(folder).glob("*.pt"):
+        for precision in ("fp32", "bf16"):
+            found[f"{path.stem} {precision}"] = _failure(_step, path, precision)
+    print(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
