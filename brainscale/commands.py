@@ -1,19 +1,25 @@
 """The commands as functions. Each imports what it needs, so that sharding starts without torch."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from brainscale.config.compute import Compute
+from brainscale.config.loading import validate
+from brainscale.config.spec import Spec, load_spec
 from brainscale.errors import UserError
+from brainscale.ray_runtime import RayRuntime
 from brainscale.shards.store import Store
 
 if TYPE_CHECKING:
+    from brainscale.inference.application import Application
     from brainscale.inference.evaluate import Evaluation
     from brainscale.inference.model_folder import Trained
-    from brainscale.inference.sources import Source
+    from brainscale.inference.sources import Labels, Source
 
 Location = str | os.PathLike
 Data = Location | Store | Sequence[Location]
@@ -43,8 +49,6 @@ def shard(spec: Location, overrides: Sequence[str] = ()) -> Store:
     >>> len(store.recordings)
     12
     """
-    from brainscale.config.spec import load_spec
-    from brainscale.ray_runtime import RayRuntime
     from brainscale.shards.plan import plan_store
     from brainscale.shards.writer import write_store
 
@@ -117,28 +121,64 @@ def run(job: Location, overrides: Sequence[str] = ()) -> Results:
     return Results(loaded.output, scores)
 
 
-def open_model_and_data(
-    model: Location, data: Data, overrides: Sequence[str], device: str, allow_code: bool, embeds: bool = False
-) -> tuple["Trained", "Source"]:
+def _source(
+    trained: "Trained", data: Data | Spec, overrides: Sequence[str], embeds: bool, labels: "Labels"
+) -> "Source":
+    from brainscale.inference.sources import from_spec, from_store, open_source
+
+    if isinstance(data, Spec):
+        return from_spec(trained, data, "The spec", embeds, labels)
+    if isinstance(data, Store):
+        if overrides:
+            raise UserError("The data is a store, so overrides cannot apply. Name its spec instead.")
+        return from_store(trained, data, embeds, labels)
+    locations = [str(data)] if isinstance(data, str | os.PathLike) else list(map(str, data))
+    if not locations:
+        raise UserError("There is no DATA. Name a store, a spec or recordings.")
+    return open_source(trained, locations, _listed(overrides), embeds, labels)
+
+
+def place_of(device: str, workers: int) -> str | Compute:
+    """One worker is this process."""
+    return device if workers == 1 else validate(Compute, {"workers": workers, "device": device}, "arguments")
+
+
+def scoring_columns(target: str | None, where: Mapping[str, Any] | None, group: str) -> list[str]:
+    return [target or "", *(where or ()), group]
+
+
+@contextmanager
+def applying(
+    model: Location,
+    data: Data | Spec,
+    overrides: Sequence[str],
+    place: str | Compute,
+    allow_code: bool,
+    embeds: bool = False,
+    labels: Sequence[str] | None = None,
+) -> Iterator["Application"]:
+    """`place` is a device of this process, or the workers to start. `labels` are the columns to score by."""
     import torch
 
+    from brainscale.inference.application import Application
     from brainscale.inference.model_folder import Trained
-    from brainscale.inference.sources import from_store, open_source
 
-    if torch.device(device).type == "cuda" and not torch.cuda.is_available():
+    if isinstance(place, str) and torch.device(place).type == "cuda" and not torch.cuda.is_available():
         raise UserError("--device is cuda, but torch sees no GPU. Check the driver, or use cpu.")
     trained = Trained.load(str(model), allow_code)
     if not embeds:
         trained.require_head()
-    trained.module.to(device)
-    if isinstance(data, Store):
-        if overrides:
-            raise UserError("The data is a store, so overrides cannot apply. Name its spec instead.")
-        return trained, from_store(trained, data, embeds)
-    locations = [str(data)] if isinstance(data, str | os.PathLike) else list(map(str, data))
-    if not locations:
-        raise UserError("There is no DATA. Name a store, a spec or recordings.")
-    return trained, open_source(trained, locations, _listed(overrides), embeds)
+    source = _source(trained, data, overrides, embeds, trained.columns(labels))
+    if isinstance(place, str):
+        trained.module.to(place)
+        yield Application(trained, source)
+        return
+    with RayRuntime() as runtime:
+        runtime.start()
+        from brainscale.spreading import SpreadApplication
+
+        with closing(SpreadApplication(trained, source, place)) as application:
+            yield application
 
 
 def predict(
@@ -148,6 +188,7 @@ def predict(
     *,
     per_sample: bool = False,
     device: str = "cpu",
+    workers: int = 1,
     allow_code: bool = False,
 ) -> pd.DataFrame:
     """A head's predictions, as `brainscale predict` writes them.
@@ -164,6 +205,8 @@ def predict(
         Does not average a subject's samples.
     device : str
         Where the model runs, such as "cuda".
+    workers : int
+        More than one share the samples under Ray, each with a GPU or a share of the cores.
     allow_code : bool
         As for `load_model`.
 
@@ -181,8 +224,8 @@ def predict(
     """
     from brainscale.inference.apply import prediction_tables
 
-    trained, source = open_model_and_data(model, data, overrides, device, allow_code)
-    return pd.concat(prediction_tables(trained, source, per_sample), ignore_index=True)
+    with applying(model, data, overrides, place_of(device, workers), allow_code) as application:
+        return pd.concat(prediction_tables(application, per_sample), ignore_index=True)
 
 
 def evaluate(
@@ -196,13 +239,14 @@ def evaluate(
     group: str = "subject",
     disjoint: bool = False,
     device: str = "cpu",
+    workers: int = 1,
     allow_code: bool = False,
 ) -> "Evaluation":
     """A head's scores on another labelled cohort. It refuses one that overlaps the model's training data.
 
     Parameters
     ----------
-    model, data, overrides, device, allow_code
+    model, data, overrides, device, workers, allow_code
         As for `predict`.
     target : str, optional
         The column of the labels. Unset, it has the name that it had in training.
@@ -227,5 +271,8 @@ def evaluate(
     """
     from brainscale.inference.evaluate import evaluate_model
 
-    trained, source = open_model_and_data(model, data, overrides, device, allow_code)
-    return evaluate_model(trained, source, target, where, merge, group, disjoint)
+    labels = scoring_columns(target, where, group)
+    with applying(
+        model, data, overrides, place_of(device, workers), allow_code, labels=labels
+    ) as application:
+        return evaluate_model(application, target, where, merge, group, disjoint)

@@ -1,15 +1,13 @@
 """The commands that apply a trained model."""
 
 import re
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
+from brainscale import imports
+from brainscale.cli.clusters import split_overrides
 from brainscale.errors import UserError
-
-if TYPE_CHECKING:
-    from brainscale.inference.model_folder import Trained
-    from brainscale.inference.sources import Source
 
 app = typer.Typer()
 
@@ -21,7 +19,15 @@ Data = Annotated[
         help="A store, a spec, or recordings or their folders. Then overrides, such as clean.resample=250.",
     ),
 ]
-Device = Annotated[Literal["cpu", "cuda"], typer.Option(help="Where the model runs.")]
+Device = Annotated[
+    Literal["cpu", "cuda"] | None,
+    typer.Option(help="Where the model runs. Unset, on the CPU, or as a cluster's profile says."),
+]
+Workers = Annotated[
+    int | None,
+    typer.Option(min=1, help="How many share the samples. Unset, one, or as a cluster's profile says."),
+]
+Cluster = Annotated[str | None, typer.Option(metavar="PROFILE", help="Submit it as a job.")]
 AllowCode = Annotated[
     bool, typer.Option("--allow-code", help="Import the classes of someone's own that the model names.")
 ]
@@ -35,14 +41,33 @@ def _writable(out: str) -> str:
     return out
 
 
-def _open(
-    model: str, data: list[str], device: str, allow_code: bool, embeds: bool = False
-) -> tuple["Trained", "Source"]:
-    from brainscale.commands import open_model_and_data
-
+def _split(data: list[str]) -> tuple[list[str], list[str]]:
+    """The locations, and the overrides of their spec."""
     overrides = [each for each in data if re.match(r"(source|clean|windows|graph|units)\.[\w.]+=", each)]
-    locations = [each for each in data if each not in overrides]
-    return open_model_and_data(model, locations, overrides, device, allow_code, embeds)
+    return [each for each in data if each not in overrides], overrides
+
+
+def _apply(
+    data: list[str],
+    out: str | None,
+    device: str | None,
+    workers: int | None,
+    cluster: str | None,
+    **rest: Any,
+) -> None:
+    """`rest` has the other fields of an `Order`."""
+    with imports.lasting():
+        from brainscale.cli import orders
+        from brainscale.commands import place_of
+
+    data, for_profile = split_overrides(data) if cluster else (data, [])
+    locations, overrides = _split(data)
+    order = orders.Order(data=locations, overrides=overrides, out=out and _writable(out), **rest)
+    if cluster:
+        sizes = {"device": device, "workers": workers}
+        orders.submit(order, cluster, for_profile, {key: value for key, value in sizes.items() if value})
+    else:
+        orders.carry_out(order, place_of(device or "cpu", workers or 1))
 
 
 def _pairs(option: str, given: list[str] | None) -> dict[str, list[str]]:
@@ -63,14 +88,24 @@ def predict(
     per_sample: Annotated[
         bool, typer.Option("--per-sample", help="Do not average a subject's samples.")
     ] = False,
-    device: Device = "cpu",
+    device: Device = None,
+    workers: Workers = None,
+    cluster: Cluster = None,
     allow_code: AllowCode = False,
 ) -> None:
     """Predict with a fine-tuned model."""
-    from brainscale.inference.apply import prediction_tables, write_predictions
-
-    out = _writable(out)
-    write_predictions(prediction_tables(*_open(model, data, device, allow_code), per_sample), out)
+    options = {"per_sample": per_sample}
+    _apply(
+        data,
+        out,
+        device,
+        workers,
+        cluster,
+        command="predict",
+        model=model,
+        allow_code=allow_code,
+        options=options,
+    )
 
 
 @app.command()
@@ -91,25 +126,25 @@ def evaluate(
     disjoint: Annotated[
         bool, typer.Option("--disjoint", help="Declare that the model saw none of these people.")
     ] = False,
-    device: Device = "cpu",
+    device: Device = None,
+    workers: Workers = None,
+    cluster: Cluster = None,
     allow_code: AllowCode = False,
 ) -> None:
     """Score a fine-tuned model on another labelled cohort."""
-    from brainscale import storage
-    from brainscale.cli.output import print_scores
-    from brainscale.inference.evaluate import evaluate_model
-    from brainscale.storage import outputs
-
-    if out:
-        out = _writable(out)
-        outputs.check_replaceable(out, "evaluate")
     conditions, labels = _pairs("--where", where), _pairs("--merge", merge)
-    trained, source = _open(model, data, device, allow_code)
-    scores = evaluate_model(trained, source, target, conditions, labels, group, disjoint).scores()
-    print_scores({target or trained.task().head.target or "model": scores})
-    if out:
-        storage.write_json(out, scores)
-        outputs.claim(out, "evaluate")
+    options = {"target": target, "where": conditions, "merge": labels, "group": group, "disjoint": disjoint}
+    _apply(
+        data,
+        out,
+        device,
+        workers,
+        cluster,
+        command="evaluate",
+        model=model,
+        allow_code=allow_code,
+        options=options,
+    )
 
 
 @app.command()
@@ -118,14 +153,24 @@ def embed(
     data: Data,
     out: Annotated[str, typer.Option(metavar="FOLDER", help="The Zarr group to write.")],
     units: Annotated[bool, typer.Option(help="Write each unit's encoding too.")] = True,
-    device: Device = "cpu",
+    device: Device = None,
+    workers: Workers = None,
+    cluster: Cluster = None,
     allow_code: AllowCode = False,
 ) -> None:
     """Write each sample's encodings, of the whole brain and of each unit, with its labels."""
-    from brainscale.inference.embeddings import write_embeddings
-
-    out = _writable(out)
-    write_embeddings(*_open(model, data, device, allow_code, embeds=True), out, units)
+    options = {"units": units}
+    _apply(
+        data,
+        out,
+        device,
+        workers,
+        cluster,
+        command="embed",
+        model=model,
+        allow_code=allow_code,
+        options=options,
+    )
 
 
 @app.command()
@@ -140,13 +185,14 @@ def explain(
     ] = None,
     samples: Annotated[int, typer.Option(min=1, help="The most samples to average over.")] = 100,
     steps: Annotated[int, typer.Option(min=2, help="Points along the path of integration.")] = 32,
-    device: Device = "cpu",
+    device: Device = None,
     allow_code: AllowCode = False,
 ) -> None:
     """Map what a model's predictions rest on, by integrated gradients."""
     import numpy as np
 
     from brainscale.cli.output import print_lines
+    from brainscale.commands import applying
     from brainscale.inference.attribution import mean_attribution
     from brainscale.report.maps import check_replaceable, write_maps
     from brainscale.report.time_course import write_time_course
@@ -154,9 +200,10 @@ def explain(
 
     out = _writable(out)
     check_replaceable(out)
-    trained, source = _open(model, data, device, allow_code)
-    indices = np.sort(np.random.default_rng(0).permutation(len(source.samples))[:samples])
-    found = mean_attribution(trained, source, indices, only, steps)
+    with applying(model, *_split(data), device or "cpu", allow_code) as application:
+        trained, source = application.model, application.source
+        indices = np.sort(np.random.default_rng(0).permutation(len(source.samples))[:samples])
+        found = mean_attribution(trained, source, indices, only, steps)
     component = trained.require_head().frontend.anatomy.component.cpu().numpy()
     written = write_maps(out, found.values, trained.units, component)
     for url in written:

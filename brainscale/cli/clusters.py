@@ -167,7 +167,14 @@ def on_cluster(
     with driving(
         request, allocation.head_node(request.nodes or 1, gpus, interface) if role else nullcontext()
     ):
-        _check_up(request) if request.stage == "doctor" else _do(request)
+        if request.stage == "doctor":
+            _check_up(request)
+        elif request.stage == "apply":
+            from brainscale.cli.orders import carry_out_submitted
+
+            carry_out_submitted(request)
+        else:
+            _do(request)
 
 
 def _check_up(request: "Request") -> None:

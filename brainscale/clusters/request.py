@@ -16,7 +16,7 @@ from brainscale.config.loading import differences, redacted
 from brainscale.config.profile import Allocation, KubeRayProfile, Profile, RayProfile, is_secret
 from brainscale.errors import UserError
 
-Stage = Literal["shard", "pretrain", "finetune", "doctor"]
+Stage = Literal["shard", "pretrain", "finetune", "doctor", "apply"]
 
 VARIABLE = "BRAINSCALE_REQUEST"
 # What the cluster runs, after the name of Python. -P keeps the working directory off the import path.
@@ -67,14 +67,34 @@ def prepare(job: Job, profile: Profile, stage: Stage | None, overrides: list[str
     given = {override.partition("=")[0] for override in overrides}
     sizes = _sizes(job.compute, profile)
     sizes = {key: value for key, value in sizes.items() if f"compute.{key}" not in given}
-    compute = job.compute.model_copy(update=sizes | {"launcher": "ray"})
-    values["compute"] = compute.model_dump(mode="json")
+    return _sized(values, job.compute.model_copy(update=sizes), profile, stage)
+
+
+def _sized(
+    values: dict[str, Any], compute: Compute, profile: Profile, stage: Stage | None
+) -> tuple[Request, Profile]:
+    values["compute"] = compute.model_dump(mode="json") | {"launcher": "ray"}
     if isinstance(profile, Allocation):
         if stage == "shard" or compute.device == "cpu":
             profile = profile.model_copy(update={"gpus": 0})
         if stage != "shard":
             _check_size(compute.worker_range[0], compute.device, profile)
     return _request(values, profile, stage), profile
+
+
+def prepare_application(
+    order: dict[str, Any], places: dict[str, Any], output: str, profile: Profile, sizes: dict[str, Any]
+) -> tuple[Request, Profile]:
+    """A job that applies a model. `places` are the URLs and the spec that it uses, by argument."""
+    values = {"output": output, "data": list(places.values()), "finetune": {}, "order": order}
+    _refuse_passwords(values)
+    for key, place in places.items():
+        if isinstance(place, str):
+            locations.check_path(key, place, profile)
+    locations.check_reach(values, profile)
+    if profile.scheduler == "slurm":  # it has no checkpoints, so more time would not help it
+        profile = profile.model_copy(update={"requeues": 0})
+    return _sized(values, Compute.model_validate(_sizes(Compute(), profile) | sizes), profile, "apply")
 
 
 def prepare_checkup(urls: list[str], profile: Profile) -> tuple[Request, Profile]:

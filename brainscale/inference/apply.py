@@ -1,6 +1,7 @@
 """`predict`: a head's outputs for any number of samples."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -8,10 +9,13 @@ import torch
 
 from brainscale import storage
 from brainscale.evaluation.predictions import at_level
+from brainscale.inference.application import Application
 from brainscale.inference.model_folder import Trained
 from brainscale.inference.sources import Source
+from brainscale.models.inputs import Batch
 from brainscale.recordings.tables import to_tsv
 from brainscale.storage import outputs
+from brainscale.tasks.base import Task
 
 
 def named_rows(
@@ -23,22 +27,40 @@ def named_rows(
     return rows.assign(**{name: samples[name] for name in source.namesakes if name not in rows}), values
 
 
-@torch.no_grad()
-def prediction_tables(model: Trained, source: Source, per_sample: bool = False) -> Iterator[pd.DataFrame]:
+def predicted(model: Trained, task: Task, batch: Batch) -> np.ndarray:
+    return task.predictions(model.module(batch.to(model.device)).double()).cpu().numpy()
+
+
+class _Predictions:
+    """The pass. A head that scores units gives a table for each batch, and any other its predictions."""
+
+    def __init__(self, application: Application) -> None:
+        self._model, self._source = application.model, application.source
+        self._task = self._model.task()
+
+    @torch.no_grad()
+    def __call__(self, indices: np.ndarray) -> Iterator[Any]:
+        task, source = self._task, self._source
+        for chosen, batch in source.batches(indices, lambda sample, _: task.as_input(sample)):
+            predictions = predicted(self._model, task, batch)
+            if task.target.level == "unit":
+                samples, present = source.samples.iloc[chosen], batch.present.numpy()
+                rows, _, values = task.rows(samples, source.units.table, present, present, predictions)
+                yield task.table(rows, values)
+            else:
+                yield predictions
+
+
+def prediction_tables(application: Application, per_sample: bool = False) -> Iterator[pd.DataFrame]:
     """The table in pieces, since one with a row for each unit of each sample can be very long."""
+    model, source = application.model, application.source
     task, indices = model.task(), np.arange(len(source.samples))
-    found = []
-    for chosen, batch in source.batches(indices, "predict", lambda sample, _: task.as_input(sample)):
-        predictions = task.predictions(model.module(batch.to(model.device)).double()).cpu().numpy()
-        if task.target.level == "unit":
-            samples, present = source.samples.iloc[chosen], batch.present.numpy()
-            rows, _, values = task.rows(samples, source.units.table, present, present, predictions)
-            yield task.table(rows, values)
-        else:
-            found.append(predictions)
-    if found:
+    found = application.shown("predict", _Predictions, indices)
+    if task.target.level == "unit":
+        yield from found
+    else:
         level = "sample" if per_sample else task.target.level
-        yield task.table(*named_rows(model, source, indices, level, np.concatenate(found)))
+        yield task.table(*named_rows(model, source, indices, level, np.concatenate(list(found))))
 
 
 def write_predictions(tables: Iterator[pd.DataFrame], out: str) -> None:

@@ -1,20 +1,22 @@
 """`embed`: a model's encodings of any number of samples, as a Zarr group."""
 
-from itertools import chain
+import math
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
+from torch import Tensor
 
 from brainscale import storage
 from brainscale.errors import UserError
 from brainscale.evaluation.predictions import identifying
-from brainscale.inference.adaptation import embedding_model
-from brainscale.inference.batches import sample_average
-from brainscale.inference.model_folder import Trained
-from brainscale.inference.sources import Source
+from brainscale.inference.application import Application, Pass
+from brainscale.inference.batches import batch_size
 from brainscale.recordings.tables import to_tsv
 from brainscale.shards.store import SAMPLE_COLUMNS
 
@@ -23,7 +25,7 @@ _ARRAYS = ("brain", "units")
 _CHUNK_VALUES = 2**20
 
 
-def _check_replaceable(out: str) -> None:
+def check_replaceable(out: str) -> None:
     """Only earlier embeddings are replaced, and only while they hold nothing of the user's."""
     if not storage.exists(out):
         return
@@ -50,43 +52,76 @@ def _labelled(samples: pd.DataFrame) -> pd.DataFrame:
     return first.join(labels.reset_index(drop=True))
 
 
+def _place(out: str) -> Any:
+    import zarr
+
+    fs, path = storage.filesystem(out)
+    # Given the client itself, Zarr would make another from its settings, which cannot all be copied.
+    client = AsyncFileSystemWrapper(fs, asynchronous=True)
+    return zarr.storage.FsspecStore(client, path=path) if "://" in out else out
+
+
 @torch.no_grad()
-def write_embeddings(model: Trained, source: Source, out: str, units: bool = True) -> None:
+def _encodings(application: Application, indices: np.ndarray) -> Iterator[tuple[int, np.ndarray, Tensor]]:
+    """Each batch's first index, its encodings of the brain, and those of the units."""
+    for chosen, batch in application.source.batches(indices):
+        brain, units = application.embedder.embed(batch.to(application.model.device))
+        yield chosen[0], brain.float().cpu().numpy(), units
+
+
+def _shapes(application: Application) -> Pass[list[tuple[int, ...]]]:
+    """Of one sample's two encodings."""
+    return lambda indices: (
+        [tuple(each.shape[1:]) for each in encodings] for _, *encodings in _encodings(application, indices)
+    )
+
+
+def _writing_units(out: str | None, application: Application) -> Pass[np.ndarray]:
+    """The units' encodings are large, so whoever computes a batch writes it. The brain's are returned."""
+    import zarr
+
+    array = zarr.open_array(_place(out), path="units", mode="r+") if out else None
+
+    def write(indices: np.ndarray) -> Iterator[np.ndarray]:
+        for first, brain, units in _encodings(application, indices):
+            if array is not None:
+                array[first : first + len(units)] = units.float().cpu().numpy()
+            yield brain
+
+    return write
+
+
+def write_embeddings(application: Application, out: str, units: bool = True) -> None:
     """The tables come last, so a group without them is unfinished."""
     import zarr
 
-    _check_replaceable(out)
-    count = len(source.samples)
-    average = sample_average(
-        count, lambda indices: (each.to(model.device) for each in source.singly(indices))
-    )
-    module = embedding_model(model, source.spec, average)
-    batches = source.batches(np.arange(count), "embed")
+    check_replaceable(out)
+    source = application.source
+    count, size = len(source.samples), batch_size(source.spec)
     # Earlier embeddings go only once a recording has proved readable.
-    batches = chain([next(batches)], batches)
+    ((brain_shape, units_shape),) = application.results(_shapes, np.arange(1))
     storage.remove_folder(out)
     storage.check_writable(out)
     tables = {"units.tsv": to_tsv(source.units.table), "samples.tsv": to_tsv(_labelled(source.samples))}
     checksums = {name: storage.checksum(data) for name, data in tables.items()}
-    fs, path = storage.filesystem(out)
-    # Given the client itself, Zarr would make another from its settings, which cannot all be copied.
-    client = AsyncFileSystemWrapper(fs, asynchronous=True)
-    place = zarr.storage.FsspecStore(client, path=path) if "://" in out else out
     group = zarr.create_group(
-        place, attributes={"format": EMBEDDINGS, "format_version": 2, "tables": checksums}
+        _place(out), attributes={"format": EMBEDDINGS, "format_version": 2, "tables": checksums}
     )
-    arrays: dict[str, Any] = {}
-    for indices, batch in batches:
-        for name, encodings in zip(_ARRAYS, module.embed(batch.to(model.device)), strict=True):
-            if name == "units" and not (units and encodings.numel()):
-                continue
-            values = encodings.float().cpu().numpy()
-            if name not in arrays:
-                rows = len(values) * max(1, min(_CHUNK_VALUES // values.size, 64))
-                shape = values.shape[1:]
-                arrays[name] = group.create_array(
-                    name, shape=(count, *shape), chunks=(rows, *shape), dtype="float32"
-                )
-            arrays[name][indices[0] : indices[-1] + 1] = values
+
+    def create(name: str, shape: tuple[int, ...], rows: int) -> Any:
+        return group.create_array(name, shape=(count, *shape), chunks=(rows, *shape), dtype="float32")
+
+    batches_per_chunk = max(1, min(_CHUNK_VALUES // (size * math.prod(brain_shape)), 64))
+    brain = create("brain", brain_shape, size * batches_per_chunk)
+    has_units = units and math.prod(units_shape) > 0
+    if has_units:  # a chunk is a batch, so no two workers write the same one
+        create("units", units_shape, size)
+    make_pass = partial(_writing_units, out if has_units else None)
+    batches = application.shown("embed", make_pass, np.arange(count))
+    start = 0
+    while chunk := list(islice(batches, batches_per_chunk)):
+        values = np.concatenate(chunk)
+        brain[start : start + len(values)] = values
+        start += len(values)
     for name, data in tables.items():
         storage.write(storage.join(out, name), data)

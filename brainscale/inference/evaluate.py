@@ -1,9 +1,10 @@
 """`evaluate`: a head's scores on a labelled cohort that it was not trained on."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,8 @@ from brainscale.errors import UserError
 from brainscale.evaluation.groups import complete_column, joined_by_copies
 from brainscale.evaluation.summary import one_test
 from brainscale.evaluation.targets import Target, label_column, merged_labels, selected
-from brainscale.inference.apply import named_rows
+from brainscale.inference.application import Application
+from brainscale.inference.apply import named_rows, predicted
 from brainscale.inference.membership import groups_in, members_of, require_unseen
 from brainscale.inference.model_folder import Trained
 from brainscale.inference.sources import Source
@@ -111,7 +113,9 @@ def _task(model: Trained, source: Source, head: Finetune) -> Task:
     level = trained.target.level
     if level == "subject" and pd.Series(target.values).groupby(_people(source)).nunique().max() > 1:
         level = "sample"  # the label changes within a person
-    return type(trained)("evaluate", head, replace(target, level=level))
+    task = type(trained)("evaluate", head, replace(target, level=level))
+    task.adapt(model.architecture)
+    return task
 
 
 def _people(source: Source) -> np.ndarray:
@@ -148,16 +152,47 @@ def _linked(source: Source, groups: np.ndarray, indices: np.ndarray) -> np.ndarr
     return linked
 
 
-@torch.no_grad()
+class _Tested(NamedTuple):
+    """Of a batch."""
+
+    truth: list[np.ndarray]
+    outputs: np.ndarray
+    present: np.ndarray | None  # for a head that scores units
+    fingerprints: dict[int, frozenset[str]]
+
+
+class _Test:
+    """The pass."""
+
+    def __init__(self, head: Finetune, application: Application) -> None:
+        self._model, self._source = application.model, application.source
+        self._task = _task(self._model, self._source, head)
+
+    @torch.no_grad()
+    def __call__(self, indices: np.ndarray) -> Iterator[_Tested]:
+        task, truths = self._task, []
+
+        def example(sample: Sample, index: int) -> Sample:
+            given, truth = task.example(sample, index, derived_seed(0, sample.key))
+            truths.append(truth)
+            return given
+
+        for chosen, batch in self._source.batches(indices, example):
+            present = batch.present.numpy() if task.target.level == "unit" else None
+            outputs = predicted(self._model, task, batch)
+            yield _Tested(truths.copy(), outputs, present, self._source.learnt(chosen))
+            truths.clear()
+
+
 def evaluate_model(
-    model: Trained,
-    source: Source,
+    application: Application,
     target: str | None = None,
     where: Mapping[str, Any] | None = None,
     merge: Mapping[str, Any] | None = None,
     group: str = "subject",
     disjoint: bool = False,
 ) -> Evaluation:
+    model, source = application.model, application.source
     samples = source.samples
     task = _task(model, source, _head(model, samples, target, where or {}, merge or {}))
     # A user's task need not apply `where` itself.
@@ -171,24 +206,18 @@ def evaluate_model(
         groups = pd.factorize(complete_column(samples, group, "--group"))[0]
     _require_outside(model, source, indices, group, disjoint, read=source.is_store)
 
-    truths: list[np.ndarray] = []
-
-    def example(sample: Sample, index: int) -> Sample:
-        given, truth = task.example(sample, index, derived_seed(0, sample.key))
-        truths.append(truth)
-        return given
-
-    present, found = [], []
-    for _, batch in source.batches(indices, "evaluate", example):
-        present.append(batch.present.numpy())
-        found.append(task.predictions(model.module(batch.to(model.device)).double()).cpu().numpy())
+    batches = list(application.shown("evaluate", partial(_Test, task.head), indices))
+    for batch in batches:
+        source.learn(batch.fingerprints)
     if not source.is_store:  # raw recordings are known by content only now
         _require_outside(model, source, indices, group, disjoint, read=True)
     groups = _linked(source, groups, indices)
 
-    truth, outputs, groups = np.array(truths, float), np.concatenate(found), groups[indices]
+    truth = np.array([each for batch in batches for each in batch.truth], float)
+    outputs = np.concatenate([batch.outputs for batch in batches])
+    groups = groups[indices]
     if task.target.level == "unit":
-        mask = np.concatenate(present)
+        mask = np.concatenate([batch.present for batch in batches if batch.present is not None])
         rows, truth, outputs = task.rows(samples.iloc[indices], source.units.table, mask, truth, outputs)
         groups = groups.repeat(mask.sum(1))
     else:

@@ -174,6 +174,14 @@ class Trained:
         task.adapt(architecture)
         return task
 
+    def columns(self, scored_by: Sequence[str] | None) -> list[str] | None:
+        """The labels that it needs, with those of a scoring. None is all, which a user's task may read."""
+        heads = self.config["settings"].get("finetune", {}).values()
+        names = [*(head["target"] or "" for head in heads), *self.config.get("selected_by", ())]
+        if scored_by is None:
+            return names
+        return [*names, *scored_by, *self.seen.groups] if self.architecture.task in TASKS else None
+
     @classmethod
     def load(cls, url: str, allow_code: Allowed = False) -> "Trained":
         """A user's encoder needs `allow_code`. Without it, a user's objective is left out."""

@@ -60,6 +60,16 @@ def _root(folder: str) -> str:
     return re.sub(r"/sub-[^/]+(/ses-[^/]+)?/\w+$", "", folder)
 
 
+def _literal_folder(pattern: str) -> str:
+    return posixpath.dirname(re.split(r"[*?\[]", pattern)[0])
+
+
+def data_set_of(url: str) -> str:
+    """The folder that holds all that is read for a file, a folder or a pattern."""
+    is_folder = storage.exists(url) and storage.info(url)["type"] == "directory"
+    return _root(url if is_folder else _literal_folder(url))
+
+
 def _files(url: str, pattern: str) -> list[str]:
     if storage.exists(url):
         if storage.info(url)["type"] != "directory":
@@ -70,7 +80,7 @@ def _files(url: str, pattern: str) -> list[str]:
                 f"{url} holds no file like {posixpath.basename(pattern)}. Name the files, or a spec."
             )
         return [storage.join(folder, path) for path in found]
-    folder = posixpath.dirname(re.split(r"[*?\[]", url)[0])
+    folder = _literal_folder(url)
     if not has_magic(url) or not (paths := storage.glob(folder, url[len(folder) + 1 :])):
         raise UserError(f"{url} does not exist. Check the path.")
     return [storage.join(folder, path) for path in paths]

@@ -2,7 +2,7 @@
 
 import posixpath
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, islice
 
 import numpy as np
@@ -10,7 +10,7 @@ import pandas as pd
 
 from brainscale import storage
 from brainscale.config.loading import differences
-from brainscale.config.spec import load_spec
+from brainscale.config.spec import Spec, load_spec
 from brainscale.errors import UserError
 from brainscale.features.components import same_units
 from brainscale.features.unit_sets import UnitSet
@@ -23,7 +23,6 @@ from brainscale.inference.raw import Reading, plan_of_spec, plans_of_files
 from brainscale.inference.unit_matching import reordered
 from brainscale.models.architecture import InputSpec, Shape
 from brainscale.models.inputs import Batch
-from brainscale.progress import ProgressBar
 from brainscale.shards.cohorts import Cohorts, sample_form
 from brainscale.shards.fingerprints import fingerprints
 from brainscale.shards.sample import Sample
@@ -38,6 +37,49 @@ _SHORTEST, _LONGEST = 0.5, 4.0
 # An encoder is fine-tuned on any length, so it embeds any sample of at least this many time points.
 _ENOUGH_TO_EMBED = 8
 
+# The columns that are needed of a wide participants table, or None for all.
+Labels = Sequence[str] | None
+
+
+class _StoredSamples:
+    def __init__(self, data: Cohorts) -> None:
+        self._data = data
+
+    def read(self, indices: np.ndarray) -> Iterator[Sample]:
+        stream = Stream(self._data, _READ_AHEAD, 0)
+        return (group[0] for group in stream.read([index] for index in indices.tolist()))
+
+    def fingerprints(self, numbers: np.ndarray) -> Fingerprints:
+        return fingerprints(self._data.stores)
+
+
+class _RawRecordings:
+    """Reads, cleans and cuts one recording at a time, as sharding would."""
+
+    def __init__(self, readings: list[Reading]) -> None:
+        self._entries = [(reading, entry) for reading in readings for entry in reading.plan.entries]
+        counts = [len(entry.spans) for _, entry in self._entries]
+        self.numbers = np.repeat(np.arange(len(counts)), counts)  # each sample's recording
+        self._starts = np.cumsum([0, *counts])
+        self.known: dict[int, frozenset[str]] = {}  # the fingerprints of those that have been read
+
+    def _signal(self, number: int) -> np.ndarray:
+        reading, entry = self._entries[number]
+        signal, found = read_with_fingerprints(task_of(reading.plan), entry.recording)
+        self.known[number] = frozenset(found.values())
+        return signal if reading.rows is None else reordered(signal, reading.rows)
+
+    def read(self, indices: np.ndarray) -> Iterator[Sample]:
+        for number, own in groupby(indices, lambda index: int(self.numbers[index])):
+            reading, entry = self._entries[number]
+            wanted = {index - self._starts[number] for index in own}
+            yield from cut_samples(task_of(reading.plan), entry, self._signal(number), only=wanted)
+
+    def fingerprints(self, numbers: np.ndarray) -> Fingerprints:
+        for number in set(numbers.tolist()) - self.known.keys():
+            self._signal(number)
+        return self.known
+
 
 @dataclass(frozen=True)
 class Source:
@@ -46,30 +88,37 @@ class Source:
     seconds: np.ndarray  # per time point, of each sample; NaN where unknown
     spec: InputSpec
     participant_columns: list[str]
-    # The samples at rising indices. No more than a recording is held at a time.
-    read: Callable[[np.ndarray], Iterator[Sample]]
-    # Of the recordings with these numbers. Raw recordings have to be read for it.
-    fingerprints: Callable[[np.ndarray], Fingerprints]
-    is_store: bool = True
+    reader: _StoredSamples | _RawRecordings
     # Where one id stands for several people, the column that tells them apart.
     namesakes: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, data: Cohorts) -> "Source":
-        def read(indices: np.ndarray) -> Iterator[Sample]:
-            return (group[0] for group in Stream(data, _READ_AHEAD, 0).read([i] for i in indices.tolist()))
-
         seconds = data.repetition_times(np.arange(len(data)))
         spec = _input_spec(data.kinds[0].units, data.spec, data.samples, seconds)
-        return cls(
-            data.samples,
-            data.people(),
-            seconds,
-            spec,
-            data.participant_columns,
-            read,
-            lambda _: fingerprints(data.stores),
-        )
+        return cls(data.samples, data.people(), seconds, spec, data.participant_columns, _StoredSamples(data))
+
+    @property
+    def is_store(self) -> bool:
+        return isinstance(self.reader, _StoredSamples)
+
+    def read(self, indices: np.ndarray) -> Iterator[Sample]:
+        """The samples at rising indices. No more than a recording is held at a time."""
+        return self.reader.read(indices)
+
+    def fingerprints(self, numbers: np.ndarray) -> Fingerprints:
+        """Of the recordings with these numbers. Raw recordings have to be read for it."""
+        return self.reader.fingerprints(numbers)
+
+    def learnt(self, indices: np.ndarray) -> dict[int, frozenset[str]]:
+        """The fingerprints that reading these samples has given, for another process to `learn`."""
+        if isinstance(self.reader, _StoredSamples):
+            return {}
+        return {number: self.reader.known[number] for number in self.reader.numbers[indices].tolist()}
+
+    def learn(self, found: dict[int, frozenset[str]]) -> None:
+        if isinstance(self.reader, _RawRecordings):
+            self.reader.known |= found
 
     @property
     def units(self) -> UnitSet:
@@ -80,18 +129,16 @@ class Source:
             yield Batch.of([sample], None, self.seconds[index], self.units)
 
     def batches(
-        self, indices: np.ndarray, label: str, change: Callable[[Sample, int], Sample] | None = None
+        self, indices: np.ndarray, change: Callable[[Sample, int], Sample] | None = None
     ) -> Iterator[tuple[np.ndarray, Batch]]:
         """Each with its indices. `change` is given each sample and its index."""
         samples = self.read(indices)
         if change:
             samples = map(change, samples, indices.tolist())
         size = batch_size(self.spec)
-        with ProgressBar(label, len(indices)) as bar:
-            for start in range(0, len(indices), size):
-                chosen = indices[start : start + size]
-                yield chosen, Batch.of(list(islice(samples, size)), None, self.seconds[chosen], self.units)
-                bar.show(start + len(chosen))
+        for start in range(0, len(indices), size):
+            chosen = indices[start : start + size]
+            yield chosen, Batch.of(list(islice(samples, size)), None, self.seconds[chosen], self.units)
 
 
 def _input_spec(units: UnitSet, spec: dict, samples: pd.DataFrame, seconds: np.ndarray) -> InputSpec:
@@ -154,7 +201,7 @@ def _check(model: Trained, origin: str, spec: dict, source: Source, rows: np.nda
     check_lengths(model, paths, source.samples.length.to_numpy()[rows], embeds)
 
 
-def from_store(model: Trained, store: Store, embeds: bool = False) -> Source:
+def from_store(model: Trained, store: Store, embeds: bool, labels: Labels) -> Source:
     if not embeds:
         check_modality(model.config, model.url, store.modality)
         if not same_units(model.units.table, store.units):
@@ -162,7 +209,7 @@ def from_store(model: Trained, store: Store, embeds: bool = False) -> Source:
                 f"The {len(store.units)} units of {store.url} are not the model's {len(model.units.table)}. "
                 "Use a store of its units, or name the raw recordings, which are read on them."
             )
-    source = Source.of(Cohorts([store]))
+    source = Source.of(Cohorts([store if labels is None else store.with_labels(labels)]))
     _check(model, store.url, store.spec, source, np.arange(len(store)), embeds)
     return source
 
@@ -183,35 +230,9 @@ def _common_units(model: Trained, readings: list[Reading]) -> UnitSet:
     return UnitSet(first.table, first.modality)
 
 
-class _RawRecordings:
-    """Reads, cleans and cuts one recording at a time, as sharding would."""
-
-    def __init__(self, readings: list[Reading]) -> None:
-        self._entries = [(reading, entry) for reading in readings for entry in reading.plan.entries]
-        counts = [len(entry.spans) for _, entry in self._entries]
-        self.numbers = np.repeat(np.arange(len(counts)), counts)  # each sample's recording
-        self._starts = np.cumsum([0, *counts])
-        self._fingerprints: dict[int, frozenset[str]] = {}
-
-    def _signal(self, number: int) -> np.ndarray:
-        reading, entry = self._entries[number]
-        signal, found = read_with_fingerprints(task_of(reading.plan), entry.recording)
-        self._fingerprints[number] = frozenset(found.values())
-        return signal if reading.rows is None else reordered(signal, reading.rows)
-
-    def read(self, indices: np.ndarray) -> Iterator[Sample]:
-        for number, own in groupby(indices, lambda index: int(self.numbers[index])):
-            reading, entry = self._entries[number]
-            wanted = {index - self._starts[number] for index in own}
-            yield from cut_samples(task_of(reading.plan), entry, self._signal(number), only=wanted)
-
-    def fingerprints(self, numbers: np.ndarray) -> Fingerprints:
-        for number in set(numbers.tolist()) - self._fingerprints.keys():
-            self._signal(number)
-        return self._fingerprints
-
-
-def _from_plans(model: Trained, origin: str, readings: list[Reading], embeds: bool) -> Source:
+def _from_plans(model: Trained, origin: str, readings: list[Reading], embeds: bool, labels: Labels) -> Source:
+    if labels is not None:
+        readings = [replace(each, plan=each.plan.with_labels(labels)) for each in readings]
     plans, raw = [reading.plan for reading in readings], _RawRecordings(readings)
     specs = [plan.spec.model_dump(mode="json") for plan in plans]
     plan_numbers = np.repeat(np.arange(len(plans)), [len(plan.samples) for plan in plans])
@@ -227,9 +248,7 @@ def _from_plans(model: Trained, origin: str, readings: list[Reading], embeds: bo
         seconds,
         _input_spec(_common_units(model, readings), specs[0], samples, seconds),
         [name for plan in plans for name in plan.participant_columns],
-        raw.read,
-        raw.fingerprints,
-        is_store=False,
+        raw,
         namesakes=("folder",) if has_namesakes else (),
     )
     for number, plan in enumerate(plans):
@@ -239,18 +258,21 @@ def _from_plans(model: Trained, origin: str, readings: list[Reading], embeds: bo
     return source
 
 
+def from_spec(model: Trained, spec: Spec, origin: str, embeds: bool, labels: Labels) -> Source:
+    return _from_plans(model, origin, [plan_of_spec(model, spec, embeds)], embeds, labels)
+
+
 def open_source(
-    model: Trained, locations: Sequence[str], overrides: Sequence[str] = (), embeds: bool = False
+    model: Trained, locations: Sequence[str], overrides: Sequence[str], embeds: bool, labels: Labels
 ) -> Source:
     """Where the model only `embeds`, data that cannot be read on its units keeps its own."""
     first, alone = storage.absolute(locations[0]), len(locations) == 1
     if alone and first.lower().endswith((".yaml", ".yml")):
-        spec = load_spec(first, overrides)
-        return _from_plans(model, first, [plan_of_spec(model, spec, embeds)], embeds)
+        return from_spec(model, load_spec(first, overrides), first, embeds, labels)
     is_folder = storage.exists(first) and storage.info(first)["type"] == "directory"
     if alone and is_folder and storage.exists(storage.join(first, "manifest.json")):
         if overrides:
             raise UserError(f"{first} is a store, so {overrides[0]} cannot apply. Name its spec instead.")
-        return from_store(model, open_store(first), embeds)
+        return from_store(model, open_store(first), embeds, labels)
     readings = list(plans_of_files(model, locations, overrides, embeds))
-    return _from_plans(model, "The spec with its overrides", readings, embeds)
+    return _from_plans(model, "The spec with its overrides", readings, embeds, labels)
