@@ -94,16 +94,21 @@ def inspect(
         bool, typer.Option("--verify", help="Read everything, and check every checksum.")
     ] = False,
 ) -> None:
-    """Describe a store, run, checkpoint or model, or estimate what a job will need."""
+    """Describe a store, run, checkpoint or model, or estimate what a job will need.
+
+    To size a job without its data, add cohort.people=N cohort.units=N cohort.time_points=N.
+    """
     from brainscale.cli.output import explained, print_lines
 
     if url.lower().endswith((".yaml", ".yml")):
         from brainscale.cli.estimate import describe_job
+        from brainscale.config.cohort import split_cohort
         from brainscale.config.job import load_job
 
-        job = load_job(url, overrides or ())
+        for_job, cohort = split_cohort(overrides or ())
+        job = load_job(url, for_job)
         with explained(url):
-            print_lines(describe_job(job))
+            print_lines(describe_job(job, cohort))
     elif overrides:
         raise UserError(f"{url} is not a job file, so {overrides[0]} cannot apply. Remove it.")
     else:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from brainscale.cli.clusters import split_overrides
-from brainscale.errors import BrainscaleError
+from brainscale.errors import BrainscaleError, UserError
 
 app = typer.Typer()
 
@@ -77,20 +77,37 @@ def _on_cluster(file: str, urls: list[str], overrides: list[str]) -> int:
         return see_through(request, profile, lambda text: print(text, end="", flush=True))
 
 
+def _time_job(file: str, overrides: list[str]) -> None:
+    from brainscale.cli.estimate import measure_job
+    from brainscale.cli.output import explained, print_lines
+    from brainscale.config.cohort import split_cohort
+    from brainscale.config.job import load_job
+
+    for_job, cohort = split_cohort(overrides)
+    job = load_job(file, for_job)
+    with explained(file):
+        print_lines(measure_job(job, cohort))
+
+
 @app.command()
 def doctor(
     urls: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[URL]...",
-            help="Folders to try, each with a small file that is deleted again. On a cluster, stores too.",
+            metavar="[URL]... | JOB [KEY=VALUE]...",
+            help="Folders to try, each with a small file that is deleted again. On a cluster, stores too. "
+            "Or a job, whose steps are timed on this machine for `inspect`.",
         ),
     ] = None,
     cluster: Annotated[
         str | None, typer.Option(metavar="PROFILE", help="Check every node of a cluster, in a short job.")
     ] = None,
 ) -> None:
-    """Check devices, scan back ends and storage."""
+    """Check devices, scan back ends and storage, or time a job's steps."""
+    if urls and urls[0].lower().endswith((".yaml", ".yml")):
+        if cluster:
+            raise UserError("A job is timed on the machine at hand. Drop --cluster, and run this on a node.")
+        return _time_job(urls[0], urls[1:])
     if cluster:
         raise typer.Exit(_on_cluster(cluster, *split_overrides(urls)))
     from brainscale import storage

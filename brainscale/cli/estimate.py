@@ -1,74 +1,121 @@
-"""The text of `inspect JOB`: what each stage will need, before anything runs."""
+"""The text of `inspect JOB` and `doctor JOB`: what a job will need, before anything runs."""
 
 from collections.abc import Iterator
 
-import torch
 from rich.filesize import decimal
 
+from brainscale.config.cohort import Cohort
 from brainscale.config.job import Job
-from brainscale.config.spec import Spec
-from brainscale.evaluation.splits import partition
-from brainscale.inference.building import build_model
-from brainscale.inference.model_config import require_config
-from brainscale.jobs.folders import PRETRAIN, head_of
-from brainscale.jobs.labels import labelled_data
-from brainscale.jobs.plan import plan_job
-from brainscale.jobs.record import read_record
-from brainscale.jobs.run import stage_names
-from brainscale.jobs.stages import StagePlan, plan_head, plan_pretraining
-from brainscale.shards.cohorts import Cohorts
-from brainscale.shards.plan import plan_store
-from brainscale.shards.store import open_store
-from brainscale.training.footprint import footprint, worker_memory
-from brainscale.training.loader import Layout
+from brainscale.errors import UserError
+from brainscale.sizing import rates
+from brainscale.sizing.stages import SizedJob, SizedStage
+from brainscale.sizing.stores import StoreNeeds, store_needs
+
+_UNITS_OF_TIME = {"hours": 3600, "minutes": 60}
 
 
-def _stages(job: Job, data: Cohorts, pretraining: Cohorts) -> Iterator[StagePlan]:
-    """Of the first seed and fold."""
-    run = plan_job(job, data, pretraining, read_record(job.output)).runs[0]
-    parts = partition(run.job.split, run.split, data.samples)
-    for stage in stage_names(run.job):
-        if stage == PRETRAIN:
-            yield plan_pretraining(run.job, data, pretraining, parts)
-        else:
-            url = run.job.head(head_of(stage)[0]).init_url
-            yield plan_head(run.job, stage, data, parts, require_config(url) if url else None)
+def _rounded(value: float) -> str:
+    return f"{float(f'{value:.2g}'):,.12g}"
 
 
-def describe_job(job: Job) -> Iterator[str]:
-    job = job.with_absolute_locations()
-    sources = [
-        plan_store(each) if isinstance(each, Spec) else open_store(each)
-        for each in job.sources + job.extra_sources
-    ]
-    data = labelled_data(job, sources[: len(job.sources)])
-    pretraining = labelled_data(job, sources) if job.extra_sources else data
-    compute, has_gpu = job.compute, torch.cuda.is_available()
-    device = compute.device if compute.device != "auto" else "cuda" if has_gpu else "cpu"
+def _duration(seconds: float) -> str:
+    for name, length in _UNITS_OF_TIME.items():
+        if seconds >= 2 * length:
+            return f"{_rounded(seconds / length)} {name}"
+    return f"{_rounded(seconds)} s"
+
+
+def _store_lines(stores: list[StoreNeeds]) -> Iterator[str]:
+    for store in stores:
+        if store.core_seconds is None:
+            yield f"store: {decimal(store.sample_bytes)} of samples, sharded already"
+            continue
+        yield f"store: about {decimal(store.total_bytes)} in {store.files:,} files"
+        hours = _rounded(store.core_seconds / 3600)
+        each = _duration(store.core_seconds / store.recordings)
+        yield f"  sharding: about {hours} core-hours, at {each} for each of {store.recordings:,} recordings"
+
+
+def _stage_lines(stage: SizedStage, sample_bytes: float) -> Iterator[str]:
+    plan, needs, size = stage.plan, stage.footprint, stage.micro_batch_size
+    yield f"{plan.name}: {plan.steps} steps on {len(plan.parts['train'])} samples"
+    yield f"  parameters to train: {needs.parameters:,}"
+    worker = "worker" if stage.device == "cpu" else "GPU"
+    yield f"  memory per {worker}: about {decimal(stage.memory(size))}, with micro-batches of {size}"
+    if stage.device != "cpu":
+        if size < stage.share:
+            whole = decimal(stage.memory(stage.share))
+            yield f"    or {whole}, with its {stage.share} samples of a step at once"
+        yield f"  host memory per worker: about {decimal(needs.host)}"
+    yield f"  checkpoint: about {decimal(needs.checkpoint)}"
+    read = round(sample_bytes * plan.config.samples_per_step)
+    measured = rates.step_seconds(stage)
+    if measured is None:
+        yield f"  reads: {decimal(read)} a step, over all workers"
+        yield "  time: unknown, since no step has been measured"
+    else:
+        device, seconds = measured
+        yield f"  reads: {decimal(read)} a step, or {decimal(round(read / seconds))}/s, over all workers"
+        total = _duration(seconds * stage.effective_steps)
+        yield f"  time: about {total}, at {_duration(seconds)} a step on {device}"
+
+
+def _total_time(sized: SizedJob, stages: list[SizedStage]) -> str:
+    seconds = 0.0
+    for stage in stages:
+        measured = rates.step_seconds(stage)
+        if measured is None:
+            return (
+                "training time: unknown, since there is no step rate for this job on this device. To measure "
+                "one, give these same arguments to `brainscale doctor` on a machine that has the device."
+            )
+        seconds += measured[1] * stage.effective_steps
+    compute, runs = sized.job.compute, len(sized.runs)
     workers = compute.worker_range[1]
-    yield f"data: {len(data)} samples of {len(data.units)} units"
+    wall = _duration(seconds * -(-runs // compute.parallel_runs))
+    hours = _rounded(seconds * runs * workers / 3600)
+    line = f"training time: about {wall}, or {hours} {'worker' if sized.device == 'cpu' else 'GPU'}-hours"
+    return line if workers == 1 else f"{line}, and what the workers' exchanges add"
+
+
+def describe_job(job: Job, cohort: Cohort | None) -> Iterator[str]:
+    sized = SizedJob(job, cohort)
+    data, compute = sized.data, job.compute
+    yield f"data: {len(data)} samples of {len(data.units)} units" + ", as described" * bool(cohort)
     if job.extra_sources:
-        yield f"extra data: {len(pretraining) - len(data)} samples"
-    yield f"compute: {workers} {device} worker(s) at ZeRO stage {compute.zero_stage}"
-    for plan in _stages(job, data, pretraining):
-        with torch.device("meta"):
-            model = build_model(plan.architecture, plan.unit_sets)
-        batch_size = plan.config.samples_per_step
-        needs = footprint(
-            model, plan.specs, len(plan.data), compute, batch_size, workers, device, plan.keeps_best
-        )
-        size = -(-batch_size // workers)
-        if compute.micro_batch_size != "auto":
-            size = compute.micro_batch_size
-        elif device == "cpu" or has_gpu:
-            size = needs.largest_micro_batch(size, worker_memory(torch.device(device), workers), device)
-        else:  # the GPU's size is unknown here, so this is the least that it needs
-            size = 1
-        size = Layout.of(batch_size, workers, size).micro_batch_size
-        memory = needs.on_device(size) + (needs.host if device == "cpu" else 0)
-        yield f"{plan.name}: {plan.steps} steps on {len(plan.parts['train'])} samples"
-        yield f"  parameters to train: {needs.parameters:,}"
-        yield f"  memory per worker: about {decimal(memory)}, with micro-batches of {size}"
-        if device != "cpu":
-            yield f"  host memory per worker: about {decimal(needs.host)}"
-        yield f"  checkpoint: about {decimal(needs.checkpoint)}"
+        yield f"extra data: {len(sized.pretraining) - len(data)} samples"
+    stores = list(map(store_needs, sized.sources))
+    yield from _store_lines(stores)
+    yield f"compute: {compute.worker_range[1]} {sized.device} worker(s) at ZeRO stage {compute.zero_stage}"
+    if len(sized.runs) > 1:
+        yield f"runs: {len(sized.runs)}, each with these stages"
+    stages = []
+    for stage in sized.stages():
+        if stage.trains:
+            read = stores if stage.plan.task is None else stores[: len(job.sources)]
+            sample_bytes = sum(each.sample_bytes for each in read) / sum(each.samples for each in read)
+            yield from _stage_lines(stage, sample_bytes)
+            stages.append(stage)
+        else:
+            yield f"{stage.plan.name}: no steps of its own"
+    for name in job.finetune.keys() - sized.job.finetune.keys():
+        yield f"finetune/{name}: left out, since its task reads columns that a described cohort lacks"
+    kept = len(sized.runs) * sum(stage.kept_bytes for stage in stages)
+    total = kept + sum(store.total_bytes for store in stores)
+    yield f"total storage: about {decimal(total)}, of which {decimal(kept)} are checkpoints and models"
+    yield _total_time(sized, stages)
+
+
+def measure_job(job: Job, cohort: Cohort | None) -> Iterator[str]:
+    from brainscale.sizing.trial import time_steps
+
+    stages = list(SizedJob(job, cohort).stages())
+    if not stages:
+        raise UserError("There is no stage to time, since a task of your own needs its real columns.")
+    device = rates.device_name(stages[0])
+    if device is None:
+        raise UserError("compute.device is cuda, but torch sees no GPU. Run this on a machine that has one.")
+    yield f"steps of one worker, on {device}:"
+    for stage, seconds in time_steps(stages):
+        found = "not timed" if seconds is None else f"{_duration(seconds)} for {stage.share} sample(s)"
+        yield f"  {stage.plan.name}: {found}"

@@ -1,0 +1,139 @@
+"""A job's stages, planned as a run plans them, and what each needs of a worker."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from brainscale import storage
+from brainscale.config.cohort import Cohort
+from brainscale.config.job import Job
+from brainscale.config.spec import Spec
+from brainscale.errors import UserError
+from brainscale.evaluation.splits import partition
+from brainscale.inference.building import Model, build_model
+from brainscale.inference.model_config import require_config
+from brainscale.jobs.folders import PRETRAIN, head_of
+from brainscale.jobs.labels import labelled_data
+from brainscale.jobs.plan import plan_job
+from brainscale.jobs.record import read_record
+from brainscale.jobs.run import stage_names
+from brainscale.jobs.stages import StagePlan, plan_head, plan_pretraining
+from brainscale.shards.plan import Plan, plan_store
+from brainscale.shards.store import Store, open_store
+from brainscale.sizing import described
+from brainscale.training.footprint import Footprint, footprint, worker_memory
+from brainscale.training.loader import Layout
+
+# Of a step, the share that its forward pass takes.
+_FORWARD = 1 / 3
+
+
+def _opened(source: Spec | str) -> Plan | Store:
+    try:
+        return plan_store(source) if isinstance(source, Spec) else open_store(source)
+    except UserError as error:
+        if storage.exists(storage.absolute(source.source.root if isinstance(source, Spec) else source)):
+            raise
+        raise UserError(
+            f"{error} To size the job without its data, add cohort.people=N cohort.units=N "
+            "cohort.time_points=N."
+        ) from error
+
+
+@dataclass(frozen=True)
+class SizedStage:
+    plan: StagePlan
+    job: Job  # of its run
+    device: str
+
+    @property
+    def workers(self) -> int:
+        return self.job.compute.worker_range[1]
+
+    @property
+    def share(self) -> int:
+        """A worker's samples in a step."""
+        return -(-self.plan.config.samples_per_step // self.workers)
+
+    @property
+    def trains(self) -> bool:
+        """Two controls of a stacked head are parts of the finished head."""
+        return not (self.plan.architecture.stacked and self.plan.control in ("linear_only", "network_only"))
+
+    @property
+    def effective_steps(self) -> float:
+        """With the validations, as so many steps."""
+        plan = self.plan
+        validations = -(-plan.steps // plan.validate_every)
+        batches = len(plan.parts["validation"]) / plan.config.samples_per_step
+        return plan.steps + _FORWARD * validations * batches
+
+    @cached_property
+    def _model(self) -> Model:
+        with torch.device("meta"):
+            return build_model(self.plan.architecture, self.plan.unit_sets)
+
+    @cached_property
+    def footprint(self) -> Footprint:
+        plan, model = self.plan, self._model
+        compute, batch_size = self.job.compute, plan.config.samples_per_step
+        return footprint(
+            model, plan.specs, len(plan.data), compute, batch_size, self.workers, self.device, plan.keeps_best
+        )
+
+    @property
+    def micro_batch_size(self) -> int:
+        size = self.job.compute.micro_batch_size
+        if size == "auto" and (self.device == "cpu" or torch.cuda.is_available()):
+            memory = worker_memory(torch.device(self.device), self.workers)
+            size = self.footprint.largest_micro_batch(self.share, memory, self.device)
+        elif size == "auto":  # the GPU's size is unknown here, so this is the least that it needs
+            size = 1
+        return Layout.of(self.plan.config.samples_per_step, self.workers, size).micro_batch_size
+
+    def memory(self, samples: int) -> int:
+        """Of a GPU, or of a CPU worker's whole process."""
+        return self.footprint.on_device(samples) + (self.footprint.host if self.device == "cpu" else 0)
+
+    @property
+    def kept_bytes(self) -> int:
+        """The checkpoints that stay, and the model."""
+        config, steps = self.plan.config, self.plan.steps
+        milestones = steps // config.keep_every if config.keep_every else 0
+        newest = min(config.keep_last, -(-steps // config.checkpoint_every))
+        weights = sum(each.nbytes for each in self._model.state_dict().values())
+        return (milestones + newest) * self.footprint.checkpoint + weights
+
+
+class SizedJob:
+    """A described `cohort` stands for the first entry of the job's `data`."""
+
+    def __init__(self, job: Job, cohort: Cohort | None) -> None:
+        job = job.with_absolute_locations()
+        named = job.sources + job.extra_sources
+        self.sources: list[Plan | Store] = []
+        if cohort:
+            self.sources.append(described.plan_described(described.spec_of(job), cohort))
+            job = described.without_own_columns(job)
+        self.sources += map(_opened, named[len(self.sources) :])
+        self.data = labelled_data(job, self.sources[: len(job.sources)])
+        self.pretraining = labelled_data(job, self.sources) if job.extra_sources else self.data
+        self.runs = plan_job(job, self.data, self.pretraining, read_record(job.output)).runs
+        self.job = self.runs[0].job
+        self.device = job.compute.device
+        if self.device == "auto":
+            self.device = "cuda" if torch.cuda.is_available() else "cpu"
+
+    def stages(self) -> Iterator[SizedStage]:
+        """Of the first seed and fold."""
+        job = self.job
+        parts = partition(job.split, self.runs[0].split, self.data.samples)
+        for name in stage_names(job):
+            if name == PRETRAIN:
+                plan = plan_pretraining(job, self.data, self.pretraining, parts)
+            else:
+                url = job.head(head_of(name)[0]).init_url
+                plan = plan_head(job, name, self.data, parts, require_config(url) if url else None)
+            yield SizedStage(plan, job, self.device)
