@@ -9,6 +9,7 @@ from brainscale import storage
 from brainscale.clusters.submission import Sighting, Submission
 from brainscale.errors import UserError
 from brainscale.jobs.checkpoint_folder import CheckpointFolder
+from brainscale.jobs.controls import control_stages
 from brainscale.jobs.folders import PRETRAIN, fold_folders, is_finished, possible_stages
 from brainscale.jobs.metrics import read_metrics
 from brainscale.jobs.record import read_record
@@ -69,7 +70,7 @@ def _is_over(output: str) -> bool:
         scores = (storage.join(output, "finetune", name, "scores.json") for name in job.finetune)
         return all(map(storage.exists, scores))
     stages = [f"finetune/{name}" for name in job.finetune] or [PRETRAIN]
-    stages += [stage for name in job.finetune for stage in job.control_stages(name).values()]
+    stages += [stage for name in job.finetune for stage in control_stages(job, name).values()]
     runs = fold_folders(output) or [output]
     return all(is_finished(storage.join(run, stage)) for run in runs for stage in stages)
 

@@ -183,10 +183,6 @@ class Finetune(Stage):
             )
         if self.task in ("classification", "regression") and not self.target:
             raise ValueError("target is required. Name the column to predict.")
-        if self.task == "unit-anomaly" and (self.target or self.covariates or self.model != "brainmamba"):
-            raise ValueError(
-                "unit-anomaly makes its own labels, for BrainMamba. Remove target, covariates and model."
-            )
         if self.mode == "probe" and self.model != "brainmamba":
             raise ValueError("a probe has no FST-Mamba layers. Use mode: frozen, or model: brainmamba.")
         return self
@@ -322,22 +318,6 @@ class Job(Section):
             pretrain = pretrain.model_copy(update={"init": storage.absolute(pretrain.init)})
         output = storage.absolute(self.output)
         return self.model_copy(update={"output": output, "pretrain": pretrain, "finetune": heads})
-
-    def control_stages(self, name: str) -> dict[str, str]:
-        """The stage of each of a head's controls. It is the head's own where nothing would differ."""
-        head = self.head(name)
-        if not head.controls:
-            return {}
-        by_unit = head.task == "unit-anomaly"
-        differs = {
-            "random_encoder": head.init != "scratch",
-            "linear_only": True,
-            "network_only": self.model.linear_path and head.mode != "probe" and not by_unit,
-        }
-        if by_unit:  # the linear path gives one answer for the whole brain
-            del differs["linear_only"]
-        own = f"finetune/{name}"
-        return {control: f"{own}/controls/{control}" if differs[control] else own for control in differs}
 
     def head(self, name: str) -> Finetune:
         """With the defaults that depend on the rest of the job filled in."""

@@ -9,9 +9,10 @@ from brainscale.models import heads
 from brainscale.models.architecture import Architecture, InputSpec
 from brainscale.models.encoder import encoder_class
 from brainscale.models.heads import Head
-from brainscale.models.sources.heads import PredictionErrorHead, SourceHead
+from brainscale.models.sources.heads import SourceHead
 from brainscale.objectives import objective_class
 from brainscale.objectives.base import Objective
+from brainscale.tasks import TASKS, task_class
 
 Model = Objective | Head
 
@@ -22,8 +23,8 @@ def _build_head(architecture: Architecture, spec: InputSpec) -> Head:
         return heads.LinearHead(architecture, spec)
     if architecture.model == "fst-mamba":
         return heads.FSTMambaHead(architecture, spec)
-    if architecture.model == "unit-anomaly":
-        return (PredictionErrorHead if on_sources else heads.UnitAnomalyHead)(architecture, spec)
+    if architecture.model in TASKS:
+        return task_class(architecture.model).build_head(architecture, spec)
     if architecture.mode == "probe":
         return heads.LinearProbe(architecture, spec)
     return (SourceHead if on_sources and architecture.stacked else heads.BrainMambaHead)(architecture, spec)

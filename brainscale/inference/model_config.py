@@ -13,11 +13,11 @@ from brainscale import storage
 from brainscale.config.released import upgraded
 from brainscale.errors import DamagedError, UserError
 from brainscale.features.unit_sets import match_units
+from brainscale.inference.model_schema import Config, Expectations, checked
 from brainscale.shards.cohorts import RATE_TOLERANCE
 from brainscale.shards.store import Store
 
 FORMAT, FORMAT_VERSION = "brainscale-model", 2
-Config = dict[str, Any]
 # The fields of `model` that concern a head, and not its encoder.
 HEAD_FIELDS = {"linear_path", "unit_readout", "dropout"}
 # Those that concern the contrastive objective.
@@ -30,7 +30,7 @@ _READING += ["start_time", "find_gaps", "bad_stretches", "trigger_channel", "mis
 _LEAST_MATCHED = 0.25
 
 
-def _from_version_1(config: Config) -> Config:
+def _from_version_1(config: dict[str, Any]) -> dict[str, Any]:
     """It did not name its one encoder and objective. `format_version` stays, for the weights."""
     architecture = config["architecture"]
     heads = config["settings"].get("finetune", {}).values()
@@ -50,9 +50,9 @@ def read_config(url: str) -> Config | None:
     except FileNotFoundError:
         return None
     if isinstance(config, dict) and (config.get("format"), config.get("format_version")) == (FORMAT, 1):
-        return _from_version_1(config)
+        return checked(_from_version_1(config), url)
     storage.check_format(config, url, FORMAT, FORMAT_VERSION)
-    return config
+    return checked(config, url)
 
 
 def require_config(url: str) -> Config:
@@ -119,13 +119,18 @@ def _without_ids(value: Any) -> Any:
     return re.sub(r"sub-[A-Za-z0-9]++(?!\{)\*?", "sub-*", value) if isinstance(value, str) else value
 
 
-def expectations(stores: list[Store]) -> dict[str, Any]:
+def expectations(stores: list[Store]) -> Expectations:
     """How the first store's samples were made, without the paths and filters, which can name participants."""
     store, spec = stores[0], stores[0].spec
     source = {key: _without_ids(spec["source"][key]) for key in _READING if key in spec["source"]}
     return {
-        **{key: store.manifest[key] for key in ("modality", "family", "space")},
-        **{key: spec[key] for key in ("clean", "windows", "graph", "float16")},
+        "modality": store.modality,
+        "family": store.manifest["family"],
+        "space": store.manifest["space"],
+        "clean": spec["clean"],
+        "windows": spec["windows"],
+        "graph": spec["graph"],
+        "float16": spec["float16"],
         "source": source,
         "lengths": [each.spec["windows"]["length"] for each in stores],
         "units": [key for key in ("mask", "atlas", "table") if spec["units"][key]],

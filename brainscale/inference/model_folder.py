@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,6 +29,7 @@ from brainscale.inference.model_config import (
     shared_settings,
     write_private,
 )
+from brainscale.inference.model_schema import Expectations
 from brainscale.models.architecture import Architecture
 from brainscale.models.encoder import ENCODERS
 from brainscale.models.heads import Head
@@ -51,7 +52,7 @@ class Description:
     units: Units
     other_units: Sequence[UnitSet]  # these go with `architecture.other_shapes`
     seen: Seen
-    config: Config  # the other keys of config.json
+    config: Mapping[str, Any]  # the other keys of config.json
 
     @property
     def unit_sets(self) -> list[UnitSet]:
@@ -68,7 +69,7 @@ def write_model(url: str, description: Description, weights: bytes) -> None:
         files[f"units-{number}.parquet"] = units.table.to_parquet(index=False)
     for name, data in files.items():
         storage.write(storage.join(url, name), data)
-    config = description.config | {
+    config = dict(description.config) | {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "architecture": _ARCHITECTURE.dump_python(description.architecture, mode="json"),
@@ -80,7 +81,7 @@ def write_model(url: str, description: Description, weights: bytes) -> None:
     storage.write_json(storage.join(url, "config.json"), config)
 
 
-def _units(table: bytes, lookup: bytes, spec: Config) -> Units:
+def _units(table: bytes, lookup: bytes, spec: Expectations) -> Units:
     arrays = dict(np.load(io.BytesIO(lookup), allow_pickle=False))
     return Units(pd.read_parquet(io.BytesIO(table)), spec["modality"], arrays, spec["space"])
 
@@ -243,7 +244,7 @@ def load_model(url: str | os.PathLike, allow_code: bool = False) -> nn.Module:
     trained = Trained.load(str(url), allow_code)
     # A loaded model may be pickled and passed on, so it knows no more than a shared folder does.
     seen = trained.seen.without_ids()
-    config = trained.config | {"seen": None, "settings": shared_settings(trained.config["settings"])}
+    config = dict(trained.config) | {"seen": None, "settings": shared_settings(trained.config["settings"])}
     return described(
         trained.module, Description(trained.architecture, trained.units, trained.other_units, seen, config)
     )

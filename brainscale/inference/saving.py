@@ -74,5 +74,5 @@ def save_model(model: Any, url: str | os.PathLike, trained_on: Dataset | Subset 
     seen = description.seen if trained_on is None else _with_data(description.seen, trained_on)
     weights = safetensors.torch.save(_weights(model, description))
     # The scores were those of other weights.
-    config = description.config | {"saved": True, "scores": None}
+    config = dict(description.config) | {"saved": True, "scores": None}
     write_model(url, replace(description, seen=seen, config=config), weights)

@@ -15,6 +15,7 @@ from brainscale.evaluation.splits import partition
 from brainscale.evaluation.summary import Scores, Tested, Trials, mean_of
 from brainscale.inference.model_config import read_config, record_scores
 from brainscale.jobs.comparisons import FoldComparisons, HeadComparisons
+from brainscale.jobs.controls import control_stages
 from brainscale.jobs.run import Run
 from brainscale.jobs.staleness import read_staleness
 from brainscale.jobs.tested import GROUPS, HeadFolder
@@ -73,7 +74,7 @@ class _HeadResults:
 
     def _finished(self, run: Run) -> _ScoredRun | None:
         own = f"finetune/{self.name}"
-        controls = self.job.control_stages(self.name)
+        controls = control_stages(self.job, self.name)
         configs = {stage: read_config(run.url(stage, "model")) for stage in [own, *controls.values()]}
         weights = {stage: storage.digest(config["checksums"]) for stage, config in configs.items() if config}
         if own not in weights:

@@ -9,6 +9,7 @@ from brainscale import storage
 from brainscale.config.job import Job
 from brainscale.config.loading import differences
 from brainscale.inference.model_config import require_config
+from brainscale.jobs.controls import control_stages
 from brainscale.jobs.folders import PRETRAIN, head_of, is_finished
 from brainscale.jobs.labels import labelled_data, narrowed
 from brainscale.jobs.record import Settings, begun_stages, refuse_changes
@@ -24,7 +25,7 @@ def stage_names(job: Job) -> list[str]:
     """In the order of training. Each is also the stage's folder within the run."""
     stages = [PRETRAIN] if job.pretrain else []
     for name in job.finetune:
-        stages += [f"finetune/{name}", *job.control_stages(name).values()]
+        stages += [f"finetune/{name}", *control_stages(job, name).values()]
     return list(dict.fromkeys(stages))
 
 

@@ -19,6 +19,7 @@ from brainscale.inference.model_config import (
     read_units,
     require_config,
 )
+from brainscale.jobs.controls import control_stages
 from brainscale.jobs.folders import PRETRAIN, is_finished
 from brainscale.models.encoder import ENCODERS, encoder_class
 from brainscale.shards.cohorts import Cohorts
@@ -45,7 +46,7 @@ def check_starts(job: Job, data: Cohorts, pretraining: Cohorts, parts: Parts) ->
                 require_fair_test(job.pretrain.init, config, data, job.split, parts, job.pretrain.disjoint)
     for name in job.finetune:
         url = job.head(name).init_url
-        stages = [f"finetune/{name}", *job.control_stages(name).values()]
+        stages = [f"finetune/{name}", *control_stages(job, name).values()]
         if url and not all(is_finished(storage.join(job.output, stage)) for stage in stages):
             with _blamed_on(f"finetune.{name}.init"):
                 config = _usable(url, job, data)

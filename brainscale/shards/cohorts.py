@@ -1,6 +1,6 @@
 """The data of a job: one store, or several, as one set of samples."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +23,7 @@ _OWN_CLEANING = ("confounds", "notch", "resample")
 RATE_TOLERANCE = 1.01
 
 
-def sample_form(spec: dict[str, Any]) -> dict[str, Any]:
+def sample_form(spec: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that must agree between samples that go through one model."""
     return {
         "clean": {key: value for key, value in spec["clean"].items() if key not in _OWN_CLEANING},
@@ -32,7 +32,7 @@ def sample_form(spec: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def same_cleaning(first: dict[str, Any], second: dict[str, Any]) -> bool:
+def same_cleaning(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
     return sample_form(first)["clean"] == sample_form(second)["clean"]
 
 

@@ -14,7 +14,8 @@ from brainscale.config.model import BrainMambaConfig
 from brainscale.evaluation.predictions import at_level
 from brainscale.evaluation.scores import Metrics, Resamples
 from brainscale.evaluation.targets import Target
-from brainscale.models.architecture import Architecture
+from brainscale.models.architecture import Architecture, InputSpec
+from brainscale.models.heads import Head
 from brainscale.models.inputs import Batch
 from brainscale.shards.cohorts import Cohorts
 from brainscale.shards.sample import Sample
@@ -55,6 +56,8 @@ class Task(plugins.Configurable):
 
     # Whether `example` changes the samples, so that a frozen encoder's outputs cannot be kept.
     changes_samples: ClassVar[bool] = False
+    # Whether it has an output for each unit, and so no use for the linear path.
+    scores_units: ClassVar[bool] = False
 
     @classmethod
     def read_target(
@@ -82,6 +85,11 @@ class Task(plugins.Configurable):
     def fit(self, architecture: Architecture, train: np.ndarray) -> Architecture:
         """Learns what it needs from the labels of `train`, and sets the head's outputs and their scale."""
         return replace(architecture, outputs=len(self.target.names))
+
+    @classmethod
+    def build_head(cls, architecture: Architecture, spec: InputSpec) -> Head:
+        """For a built-in task with a network of its own, whose `fit` gives `model` the task's name."""
+        raise NotImplementedError
 
     def adapt(self, architecture: Architecture) -> None:
         """Takes what `as_input` needs to know of a head that has been trained already."""

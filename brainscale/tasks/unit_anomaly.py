@@ -15,9 +15,11 @@ from brainscale.evaluation.corruption import Corrupter, profile_detector, with_o
 from brainscale.evaluation.predictions import unit_rows
 from brainscale.evaluation.targets import Target, selected
 from brainscale.features.components import components_of
-from brainscale.models.architecture import Architecture
+from brainscale.models.architecture import Architecture, InputSpec
+from brainscale.models.heads import Head, UnitAnomalyHead
 from brainscale.models.inputs import Batch
 from brainscale.models.sequences import masked_mean
+from brainscale.models.sources.heads import PredictionErrorHead
 from brainscale.seeds import derived_seed
 from brainscale.shards.cohorts import Cohorts
 from brainscale.shards.sample import Sample
@@ -32,6 +34,7 @@ _DETECTOR_SAMPLES = 256
 
 class UnitAnomaly(ColumnTask):
     changes_samples = True
+    scores_units = True
     needs_graphs = False
 
     @classmethod
@@ -39,6 +42,11 @@ class UnitAnomaly(ColumnTask):
         cls, name: str, head: Finetune, samples: pd.DataFrame, participant_columns: list[str]
     ) -> Target:
         """It says only which samples are used. The labels come from corrupting each."""
+        if head.target or head.covariates or head.model != "brainmamba":
+            raise UserError(
+                f"finetune.{name}: unit-anomaly makes its own labels, for BrainMamba. "
+                "Remove target, covariates and model."
+            )
         return Target(np.where(selected(name, head, samples), 0, np.nan), ["normal", "anomalous"], "unit", 1)
 
     def check(self, data: Cohorts, model: BrainMambaConfig) -> None:
@@ -55,6 +63,11 @@ class UnitAnomaly(ColumnTask):
         self.adapt(architecture)
         prior = math.log(self.head.corrupt / (1 - self.head.corrupt))
         return replace(architecture, model="unit-anomaly", outputs=1, centre=prior)
+
+    @classmethod
+    def build_head(cls, architecture: Architecture, spec: InputSpec) -> Head:
+        on_sources = architecture.config.encoder == "sources"
+        return (PredictionErrorHead if on_sources else UnitAnomalyHead)(architecture, spec)
 
     def example(self, sample: Sample, index: int, seed: int) -> tuple[Sample, np.ndarray]:
         corrupted, anomalous = Corrupter(self.head.corrupt, self.head.corruptions)(sample, seed)

@@ -55,7 +55,8 @@ def test_a_description_gives_the_plan_and_the_size_of_the_real_cohort(tmp_path):
         assert ours.plan.architecture.shape == theirs.plan.architecture.shape
     needs, store = store_needs(described.sources[0]), build(spec)
     assert (needs.recordings, needs.samples) == (24, len(store))
-    assert needs.sample_bytes == pytest.approx(store.samples["size"].sum(), rel=0.1)
+    # A tar pads each member to a block of 512 bytes.
+    assert needs.sample_bytes == pytest.approx(store.samples["size"].sum(), abs=512 * len(store))
 
 
 def test_time_is_given_only_once_doctor_has_measured_that_step_on_this_device(job, printed, tmp_path):
