@@ -104,8 +104,9 @@ class SpreadApplication(Application):
             self._start_worker()
 
     def _start_worker(self) -> None:
+        remote: Any = ray.remote(_Worker)
         needs = {"num_cpus": self._needs["CPU"], "num_gpus": self._needs.get("GPU", 0)}
-        worker: Any = ray.remote(scheduling_strategy="SPREAD", **needs)(_Worker).remote()
+        worker = remote.options(scheduling_strategy="SPREAD", **needs).remote()
         self._busy[worker.load.remote(self._setup)] = worker, None
 
     def results(self, make_pass: Callable[[Application], Pass[T]], indices: np.ndarray) -> Iterator[T]:

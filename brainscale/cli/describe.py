@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import pandas as pd
 from rich.filesize import decimal
@@ -10,7 +9,7 @@ from rich.filesize import decimal
 from brainscale import storage
 from brainscale.cli.model_card import headline, model_card
 from brainscale.errors import DamagedError, UserError
-from brainscale.inference.model_config import read_config
+from brainscale.inference.model_config import Config, read_config
 from brainscale.jobs.checkpoint_folder import CheckpointFolder, check_header
 from brainscale.jobs.folders import fold_folders
 from brainscale.jobs.metrics import read_metrics
@@ -128,7 +127,7 @@ def _checkpoint(folder: CheckpointFolder, step: int, verify: bool, problems: lis
                 storage.read_checked(url, block.checksum, block.start, block.end(kinds))
 
 
-def _verify_model(url: str, config: dict[str, Any], verify: bool, problems: list[str]) -> None:
+def _verify_model(url: str, config: Config, verify: bool, problems: list[str]) -> None:
     for name, checksum in config["checksums"].items() if verify else ():
         with _noted(problems):
             storage.read_checked(storage.join(url, name), checksum)

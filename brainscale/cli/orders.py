@@ -71,10 +71,8 @@ def _evaluate(order: Order, application: Application) -> None:
         outputs.claim(order.out, "evaluate")
 
 
-def _portable(order: Order) -> tuple[Order, str | dict[str, Any]]:
+def _portable(order: Order, out_folder: str) -> tuple[Order, str | dict[str, Any]]:
     """The order without relative paths, and the spec or the folder that the nodes have to reach."""
-    if not order.out:
-        raise UserError("--cluster needs --out, since the job's log is kept next to it.")
     if not isinstance(order.data, list) or len(order.data) != 1:
         raise UserError("--cluster takes one DATA: a store, a spec, a folder, or a pattern in quotes.")
     location = storage.absolute(order.data[0])
@@ -84,19 +82,21 @@ def _portable(order: Order) -> tuple[Order, str | dict[str, Any]]:
     spec = load_spec(location, order.overrides)
     source = spec.source.model_copy(update={"root": storage.absolute(spec.source.root)})
     # Nothing is stored, so the nodes need not reach the spec's own store.
-    spec = spec.model_copy(update={"source": source, "store": posixpath.dirname(order.out)})
+    spec = spec.model_copy(update={"source": source, "store": out_folder})
     return order.model_copy(update={"data": spec, "overrides": []}), spec.model_dump(mode="json")
 
 
 def submit(order: Order, file: str, overrides: list[str], sizes: dict[str, Any]) -> None:
     """`overrides` are the profile's. `sizes` are the keys of `compute` that the user gave."""
-    order, data = _portable(order)
-    assert order.out is not None
+    if not order.out:
+        raise UserError("--cluster needs --out, since the job's log is kept next to it.")
+    output, out_folder = f"{order.out}.job", posixpath.dirname(order.out)
+    order, data = _portable(order, out_folder)
     profile = load_profile(file, overrides)
-    places = {"MODEL": order.model, "DATA": data, "--out": posixpath.dirname(order.out)}
+    places = {"MODEL": order.model, "DATA": data, "--out": out_folder}
     with explained(file):
         details = order.model_dump(mode="json")
-        request, profile = prepare_application(details, places, f"{order.out}.job", profile, sizes)
+        request, profile = prepare_application(details, places, output, profile, sizes)
         refuse_secrets(submission.SCHEDULERS[profile.scheduler].render(request, profile))
     order.check_out()
     if locations.unmounted(request.job, profile):

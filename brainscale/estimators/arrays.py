@@ -131,7 +131,7 @@ class Arrays:
                 own = given
         if repetition_time is None:
             known = model.config["repetition_time"]
-            repetition_time = model.architecture.shape.repetition_time or (known and known[0])
+            repetition_time = model.architecture.shape.repetition_time or (known[0] if known else None)
         neighbours = model.config["spec"]["graph"]["neighbours"] * model.architecture.config.reads_graphs
         return cls.of(signals, own, repetition_time, neighbours, rows)
 

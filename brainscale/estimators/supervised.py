@@ -172,10 +172,11 @@ class _HeadEstimator(ArrayEstimator):
         units = start.units if start and on_its_units else Units(arrays.units.table, arrays.units.modality)
         spec = _series_spec(arrays)
         if start:  # X is cleaned as that model's data were, and on its units is read as they were too
-            kept = start.config["spec"] if on_its_units else ("clean", "graph", "float16")
-            spec |= {key: start.config["spec"][key] for key in kept} | {"lengths": [None]}
+            theirs = dict(start.config["spec"])
+            kept = theirs if on_its_units else ("clean", "graph", "float16")
+            spec |= {key: theirs[key] for key in kept} | {"lengths": [None]}
             spec["windows"] = spec["windows"] | {"per_sample": shape.windows}
-        about = {
+        about: Any = {  # a config without the keys that writing a folder adds
             "spec": spec,
             "settings": {"seed": seed, "finetune": {"head": head.settings()}},
             "repetition_time": arrays.repetition_time and [arrays.repetition_time] * 2,

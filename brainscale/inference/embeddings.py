@@ -72,7 +72,7 @@ def _encodings(application: Application, indices: np.ndarray) -> Iterator[tuple[
 def _shapes(application: Application) -> Pass[list[tuple[int, ...]]]:
     """Of one sample's two encodings."""
     return lambda indices: (
-        [tuple(each.shape[1:]) for each in encodings] for _, *encodings in _encodings(application, indices)
+        [brain.shape[1:], tuple(units.shape[1:])] for _, brain, units in _encodings(application, indices)
     )
 
 

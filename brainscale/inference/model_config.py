@@ -174,7 +174,7 @@ def _spelled(config: Config, seconds: float) -> str:
 
 def spelled_rates(config: Config) -> str:
     """The range that the model saw: in seconds for fMRI, and else in Hz."""
-    ends = sorted(set(config["repetition_time"]), reverse=config["spec"]["modality"] != "fmri")
+    ends = sorted(set(config["repetition_time"] or ()), reverse=config["spec"]["modality"] != "fmri")
     return " to ".join(dict.fromkeys(_spelled(config, seconds) for seconds in ends))
 
 

@@ -1,6 +1,6 @@
 """The keys of a model's config.json, and their types."""
 
-from typing import Any, Literal, NotRequired
+from typing import Any, NotRequired
 
 from pydantic import TypeAdapter, ValidationError
 from typing_extensions import TypedDict  # pydantic needs it before Python 3.12
@@ -55,7 +55,7 @@ class Config(TypedDict):
     # Only a head has the rest.
     classes: NotRequired[list[str] | None]
     positive: NotRequired[int | None]
-    level: NotRequired[Literal["subject", "sample", "unit"]]
+    level: NotRequired[str]
     names: NotRequired[list[str]]  # of the outputs of a user's task
     unlabelled: NotRequired[int]
     selected_by: NotRequired[list[str]]  # the columns of its `where`

@@ -4,10 +4,11 @@ import math
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from glob import has_magic
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -195,7 +196,7 @@ def plans_of_files(
     model: Trained, locations: Sequence[str], overrides: Sequence[str], other_units: bool
 ) -> Iterator[Reading]:
     """One for each data set that the files belong to."""
-    recorded = model.config["spec"]
+    recorded: Mapping[str, Any] = model.config["spec"]
     values = {key: recorded[key] for key in ("source", "clean", "windows", "graph", "float16")}
     values = resolve(escaped(values), overrides, "the model's spec")
     overridden = {override.partition("=")[0] for override in overrides}

@@ -35,7 +35,8 @@ def _weights(model: Any, description: Description) -> dict[str, Tensor]:
 def _check_replaceable(url: str) -> None:
     if storage.exists(url) and storage.info(url)["type"] != "directory":
         raise UserError(f"{url} is a file. Name a new folder.")
-    if storage.names(url) and not (read_config(url) or {}).get("saved"):
+    config = read_config(url)
+    if storage.names(url) and not (config and config.get("saved")):
         raise UserError(f"{url} exists, and `save_model` did not write it. Name a new folder.")
 
 

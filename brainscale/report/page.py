@@ -12,7 +12,7 @@ from brainscale.config.job import Job, Split
 from brainscale.config.loading import validate
 from brainscale.errors import BrainscaleError, UserError
 from brainscale.evaluation.splits import COLUMNS, partition
-from brainscale.inference.model_config import read_config
+from brainscale.inference.model_config import Config, read_config
 from brainscale.jobs.folders import PRETRAIN, fold_folders, is_finished
 from brainscale.jobs.labels import labelled_data
 from brainscale.jobs.metrics import Line, read_metrics, read_resumes
@@ -93,7 +93,7 @@ def _make_attribution(head: str, data: Cohorts) -> None:
         write_time_course(f"{head}/attribution", found.over_time)
 
 
-def _predictions_picture(heads: list[str], scores: dict[str, Any], config: dict[str, Any]) -> str:
+def _predictions_picture(heads: list[str], scores: dict[str, Any], config: Config) -> str:
     """Of the rows of these folds together."""
     pooled = {
         method: pd.concat([from_tsv(storage.read(f"{head}/{name}")) for head in heads], ignore_index=True)

@@ -1,6 +1,7 @@
 """A described cohort as the plan of a store, which the planning of a job takes as it takes any other."""
 
 import math
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -51,7 +52,7 @@ def without_own_columns(job: Job) -> Job:
     for name, head in job.finetune.items():
         if head.task in TASKS:
             target = head.target and (CLASS if head.task == "classification" else NUMBER)
-            unselected = {"where": {}, "merge": {}, "positive": None, "covariates": []}
+            unselected: dict[str, Any] = {"where": {}, "merge": {}, "positive": None, "covariates": []}
             heads[name] = head.model_copy(update=unselected | {"target": target, "disjoint": True})
     split = job.split
     if split is not None:

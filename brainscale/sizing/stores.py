@@ -8,7 +8,7 @@ from brainscale.shards.store import Store
 from brainscale.shards.tasks import Task, task_of
 
 # Seconds of one core, fitted to runs such as those of `benchmarks/estimates.py`.
-_PER_RECORDING, _PER_SAMPLE, _PER_BYTE = 0.005, 0.001, 2e-9
+_PER_RECORDING, _PER_SAMPLE, _PER_BYTE = 0.007, 0.001, 2e-9
 _PER_VALUE, _PER_FILTERED_VALUE = 2e-8, 1.3e-7
 # An image is decompressed whole, whatever its units. One that is only described is on MNI's 2 mm grid.
 _PER_VOXEL, _USUAL_GRID = 5e-9, (91, 109, 91)

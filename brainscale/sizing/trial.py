@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -57,12 +58,10 @@ def _write_samples(stages: list[SizedStage], folder: Path) -> tuple[str, int]:
         zarr=False,
     )
     (file := folder / "simulated").touch()
-    like = described.unbroken_recording("series", spans[-1].stop, shape.repetition_time)
+    unbroken = described.unbroken_recording("series", spans[-1].stop, shape.repetition_time)
+    simulated = replace(_Simulated(**vars(unbroken)), files=Files(str(file)))
     entries = [
-        Entry(
-            _Simulated(**vars(like) | {"path": name, "identity": name, "files": Files(str(file))}), spans, 0
-        )
-        for name in map(str, range(_PEOPLE))
+        Entry(replace(simulated, path=name, identity=name), spans, 0) for name in map(str, range(_PEOPLE))
     ]
     plan = described.plan_of(spec, Units(units.table, units.modality), entries, np.arange(_PEOPLE), 2)
     keys = [key for entry in entries for key in entry.sample_keys()]
@@ -91,7 +90,7 @@ def _short_job(stages: list[SizedStage], store: str, samples: int, output: Path)
         # So that a frozen encoder's outputs are kept here only if the whole cohort's would be.
         "encodings_mb": round(job.compute.encodings_mb * samples / len(stages[-1].plan.data)),
     }
-    changes = {"data": store, "output": str(output), "split": None, "track": []}
+    changes: dict[str, Any] = {"data": store, "output": str(output), "split": None, "track": []}
     sections = {"pretrain": pretrain, "finetune": heads, "compute": job.compute.model_copy(update=alone)}
     return job.model_copy(update=changes | sections)
 

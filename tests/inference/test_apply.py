@@ -10,7 +10,7 @@ import zarr
 
 import brainscale
 from brainscale import storage
-from brainscale.errors import UserError
+from brainscale.errors import DamagedError, UserError
 from tests.support.cohorts import (
     TINY_FST,
     build,
@@ -266,3 +266,12 @@ def test_model_recordings_and_output_can_all_be_on_s3(planted, bucket, minio_ser
     client.get(f"{bucket}/out.zarr", str(tmp_path / "out.zarr"), recursive=True)
     brain = zarr.open_group(tmp_path / "out.zarr", mode="r")["brain"][:]
     assert len(brain) == 40 and brain.any(1).all()
+
+
+def test_a_damaged_config_is_reported_with_its_key(reference, tmp_path):
+    shutil.copytree(reference / "finetune/plain/model", tmp_path / "model")
+    config = json.loads((path := tmp_path / "model/config.json").read_text())
+    del config["spec"]["windows"]
+    path.write_text(json.dumps(config))
+    with pytest.raises(DamagedError, match=r"config\.json is damaged at spec\.windows"):
+        brainscale.load_model(tmp_path / "model")
