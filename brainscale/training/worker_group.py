@@ -162,8 +162,13 @@ def _fit(group: WorkerGroup, mailbox: Any) -> None:
             resources_per_worker=group.needs,
             placement_strategy="STRICT_SPREAD" if group.one_per_node else placement,
         ),
-        # Only Ray Train's controller, which is on this node, writes there: the workers report no checkpoints.
-        run_config=ray.train.RunConfig(name=name, storage_path=str(group.folder / "train")),
+        run_config=ray.train.RunConfig(
+            name=name,
+            # Only Ray Train's controller, on this node, writes there: the workers report no checkpoints.
+            storage_path=str(group.folder / "train"),
+            # By default it repeats a failed start for ever, in silence and with as many workers.
+            failure_config=ray.train.FailureConfig(controller_failure_limit=0),
+        ),
     ).fit()
 
 

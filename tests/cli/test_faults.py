@@ -42,7 +42,9 @@ def test_a_run_on_ray_and_s3_outlives_its_own_death_a_rival_a_worker_and_a_signa
         tmp_path / "job.yaml", merged(job, compute={"launcher": "ray", "workers": 2, "zero_stage": 3})
     )
     with Background("pretrain", on_ray, "compute.workers=1") as running:
-        running.wait_for(running.workers, pause=0.2)
+        running.wait_for(running.workers)
+        running.workers()[0].kill()  # while Ray Train is still setting it up
+        running.wait_for(lambda: "A worker failed" in running.output)
         running.process.kill()
         running.finish()
 
