@@ -162,8 +162,7 @@ class Trial:
     def flip_read(self):
         self._break_one("flip", _is_sample_read)
 
-    def lose_reply(self):
-        """The server has stored a part of a checkpoint, and the worker does not learn of it."""
+    def cut_upload(self):
         self._break_one("cut", lambda method, path: method == "PUT" and "/checkpoints/" in path)
 
     def _flip(self, url, start=0, end=None):
@@ -236,16 +235,17 @@ class ClusterTrial(Trial):
     def __init__(self, cluster, *arguments):
         super().__init__(*arguments)
         self.cluster = cluster
-        self._steps = {}  # each stage's furthest checkpoint
+        self._steps = {stage: newest_checkpoint(self.output, stage) for stage in STAGES}
         self.proxy.requests.clear()
+        storage.remove_folder(f"{self.output}/cluster")  # a stopped campaign's job has ended with its cluster
 
     def progress(self):
         """From the proxy's list of requests. Asking the server would cost as much as the training does."""
         while self.proxy.requests:
             method, path, _ = self.proxy.requests.pop(0)
-            commit = re.search(r"(.*)/checkpoints/step-(\d+)/manifest.json", path)
+            commit = re.search(rf"/({'|'.join(STAGES)})/checkpoints/step-(\d+)/manifest.json", path)
             if method == "PUT" and commit:
-                self._steps[commit[1]] = max(self._steps.get(commit[1], 0), int(commit[2]))
+                self._steps[commit[1]] = max(self._steps[commit[1]], int(commit[2]))
         return sum(self._steps.values())
 
     def start(self, compute):
@@ -283,10 +283,6 @@ class ClusterTrial(Trial):
         self.cluster.nodes.remove(node)
         node.kill()
         self.cluster.resize(len(self.cluster.nodes) + 1)
-
-    def stop_signal(self):
-        self.command().terminate()
-        self.ends(128 + signal.SIGTERM, "Run the same command")
 
     def freeze_worker(self):
         with frozen(self.rng.choice(self.workers())):

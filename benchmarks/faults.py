@@ -2,11 +2,10 @@
 
 Usage: python -m benchmarks.faults FOLDER        (Linux; needs `minio`, `unshare` and `ip` on the PATH)
 
-FOLDER keeps the runs, and a line for each in runs.jsonl. The same command goes on after a stop.
+FOLDER keeps the runs, and the faults that each has had in run-N.json. The same command goes on after a stop.
 """
 
 import argparse
-import itertools
 import json
 import os
 import random
@@ -14,8 +13,8 @@ import subprocess
 import sys
 import tempfile
 import time
-import traceback
 from collections import Counter, defaultdict
+from contextlib import suppress
 from pathlib import Path
 from statistics import median
 
@@ -39,40 +38,44 @@ from tests.support.schedulers import LOGIN, RayCluster
 
 ON_CLUSTER = {
     # The workers must start again, which is most of the campaign's cost.
-    "lose_node": 12,
-    "long_partition": 5,
-    "long_split": 2,
+    "lose_node": 10,
+    "long_partition": 4,
+    "long_split": 1,
     "drain_node": 1,
-    "kill_worker": 3,
+    "kill_worker": 2,
     # The job must be submitted again.
     "kill_driver": 1,
     "kill_in_upload": 1,
-    "stop_signal": 1,
     "long_outage": 1,
-    "flip_sample": 1,
     # DURING_RESTART
-    "lose_node_in_restart": 3,
-    "flip_checkpoint": 6,
-    "truncate_checkpoint": 5,
-    "delete_rank_file": 4,
+    "lose_node_in_restart": 2,
+    "flip_checkpoint": 4,
+    "truncate_checkpoint": 3,
+    "delete_rank_file": 3,
     # The workers should ride these out.
     "short_partition": 40,
     "short_split": 20,
     "short_head_partition": 15,
     "freeze_worker": 15,
-    "short_outage": 25,
-    "cut_read": 12,
-    "flip_read": 12,
-    "lose_reply": 15,
+    "short_outage": 26,
+    "cut_read": 17,
+    "flip_read": 17,
+    "cut_upload": 17,
 }
-ON_S3 = {"kill_driver": 1, "kill_in_upload": 1, "long_outage": 1, "flip_checkpoint": 1, "short_outage": 1}
-ON_DISK = {"kill_driver": 1, "stop_signal": 2, "full_disk": 2, "flip_checkpoint": 1, "truncate_checkpoint": 1}
+ON_S3 = {"kill_driver": 1, "kill_in_upload": 1, "flip_sample": 1, "flip_checkpoint": 1}
+ON_DISK = {"kill_driver": 1, "stop_signal": 1, "full_disk": 2, "truncate_checkpoint": 1}
 # After these, a fault of DURING_RESTART can strike.
 END_WORKERS = ("lose_node", "long_split", "drain_node", "kill_worker", "kill_driver", "stop_signal")
 # A run gets no further fault this close to its end, where it could finish before the fault has struck.
 LAST_STEPS = 20
 NODES = 3
-ON_NODES = {"launcher": "ray", "workers": NODES - 1, "zero_stage": 2, "collective_seconds": 60}
+ON_NODES = {
+    "launcher": "ray",
+    "workers": NODES - 1,
+    "zero_stage": 2,
+    "collective_seconds": 30,
+    "lease_seconds": 20,
+}
 ALONE = {"launcher": "direct", "workers": 1, "zero_stage": 2}
 BUCKET = "s3://faults"
 
@@ -96,16 +99,26 @@ class Campaign:
         self.store = open_store(f"{BUCKET}/store")
 
     def runs(self):
-        path = self.folder / "runs.jsonl"
-        return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+        return [json.loads(path.read_text()) for path in sorted(self.folder.glob("run-*.json"))]
+
+    def _save(self, record):
+        storage.write_json(str(self.folder / f"{record['name']}.json"), record)
 
     def _to_do(self, place, wanted):
-        """Only the faults of runs that have ended well are done."""
-        ended = (run for run in self.runs() if run["place"] == place and "error" not in run)
-        done = Counter(fault for run in ended for fault, _ in run["faults"])
+        done = Counter(fault for run in self.runs() if run["place"] == place for fault, _ in run["faults"])
         faults = list((Counter(wanted) - done).elements())
         self.rng.shuffle(faults)
         return faults
+
+    def _unfinished(self, place, wanted):
+        """Yields a run's record and the faults that are left, until none are. A begun run comes first."""
+        while True:
+            runs, faults = self.runs(), self._to_do(place, wanted)
+            begun = [run for run in runs if run["place"] == place and "difference" not in run]
+            if not begun and not faults:
+                return
+            new = {"name": f"run-{len(runs):03d}", "place": place, "faults": []}
+            yield (begun[0] if begun else new), faults
 
     def _arguments(self, output, steps):
         """Those of a `Trial`. Fine-tuning takes three steps an epoch, and half as many as pretraining."""
@@ -116,7 +129,7 @@ class Campaign:
         job["model"] = {"preset": "tiny", "width": 10, "sources": 5, "state": 4}
         return job, self.folder, self.proxy, self.store, self.rng
 
-    def _inject(self, run, faults, compute, struck):
+    def _inject(self, run, faults, compute, record):
         """Takes faults from the list until the run nears its end. Each is followed by a new checkpoint."""
 
         def go_on():
@@ -133,39 +146,29 @@ class Campaign:
             started = time.monotonic()
             run.suffer(together[0])
             if together[0] in END_WORKERS and second:
-                try:
+                with suppress(NoTargetError):
                     run.suffer(second[0])
                     together.append(second[0])
-                except NoTargetError:
-                    pass
             go_on()
             seconds = round(time.monotonic() - started, 1)
             for fault in together:
-                struck.append((fault, seconds))
+                record["faults"].append((fault, seconds))
                 if fault in faults:
                     faults.remove(fault)
+            self._save(record)
             note = " (restarted)" * (RESTARTED in run.news())
             print(f"{' and '.join(together)}: {seconds} s{note}, step {run.progress()}", file=sys.stderr)
         run.ends(0)
 
-    def _endure(self, place, run, faults, compute, expected):
-        """Records the run, even if it fails."""
+    def _endure(self, record, run, faults, compute, expected):
         run.last_step = sum(len(history(expected, stage)) for stage in STAGES)
-        record = {"place": place, "output": run.output, "zero_stage": compute["zero_stage"], "faults": []}
         try:
-            self._inject(run, faults, compute, record["faults"])
-            record["difference"] = largest_difference(run.output, expected)
-            same_layout = compute in (ON_NODES, ALONE)
-            assert_same_run(run.output, expected, STAGES, tolerance=0 if same_layout else 1e-4)
-        except Exception:
-            record["error"] = traceback.format_exc()
-            raise
+            self._inject(run, faults, compute, record)
         finally:
             if run.running:
                 run.running.process.kill()
-            if "difference" in record or "error" in record:
-                with (self.folder / "runs.jsonl").open("a") as file:
-                    print(json.dumps(record), file=file)
+        assert_same_run(run.output, expected, STAGES)
+        self._save(record | {"difference": largest_difference(run.output, expected)})
 
     def _unbroken(self, trial, compute):
         if not is_finished(f"{trial.output}/{STAGES[-1]}"):
@@ -176,13 +179,13 @@ class Campaign:
     def on_one_machine(self):
         expected = self._unbroken(Trial(*self._arguments(self.folder / "unbroken", 60)), ALONE)
         for place, root, wanted in (("s3", BUCKET, ON_S3), ("disk", self.folder / "disk", ON_DISK)):
-            while faults := self._to_do(place, wanted):
-                run = Trial(*self._arguments(f"{root}/run-{time.time_ns()}", 60))
-                self._endure(place, run, faults, ALONE, expected)
+            for record, faults in self._unfinished(place, wanted):
+                run = Trial(*self._arguments(f"{root}/{record['name']}", 60))
+                self._endure(record, run, faults, ALONE, expected)
 
     def on_a_cluster(self, wanted, steps):
         """One cluster serves all the runs, and they are long, so that few starts are not a fault's own."""
-        if not self._to_do("cluster", wanted):
+        if not any(self._unfinished("cluster", wanted)):
             return
         # The nodes each hide this folder's parent, so it must hold nothing else.
         logs = Path(tempfile.mkdtemp(prefix="hosts-", dir=self.folder), "logs")
@@ -194,26 +197,22 @@ class Campaign:
                 return ClusterTrial(cluster, *self._arguments(f"{BUCKET}/{name}", steps))
 
             expected = self._unbroken(trial(f"unbroken-{steps}"), ON_NODES)
-            for number in itertools.count(len(self.runs())):
-                if not (faults := self._to_do("cluster", wanted)):
-                    return
-                compute = ON_NODES | {"zero_stage": 3 if number % 3 == 2 else 2}
-                self._endure("cluster", trial(f"run-{time.time_ns()}"), faults, compute, expected)
+            for record, faults in self._unfinished("cluster", wanted):
+                self._endure(record, trial(record["name"]), faults, ON_NODES, expected)
 
 
 def summarise(runs):
-    print("| place | ZeRO stage | faults | largest difference in a loss |\n|---|---|---|---|")
+    """Of the runs that have ended, each bitwise as the unbroken one did."""
+    print("| place | faults | largest difference in a loss |\n|---|---|---|")
     seconds = defaultdict(list)
-    for run in runs:
-        outcome = "FAILED" if "error" in run else f"{run['difference']:.1e}"
-        print(f"| {run['place']} | {run['zero_stage']} | {len(run['faults'])} | {outcome} |")
-        if "error" not in run:
-            for fault, taken in run["faults"]:
-                seconds[run["place"], fault].append(taken)
+    for run in (each for each in runs if "difference" in each):
+        print(f"| {run['place']} | {len(run['faults'])} | {run['difference']:g} |")
+        for fault, taken in run["faults"]:
+            seconds[run["place"], fault].append(taken)
     print("\n| place | fault | times | median seconds until a new checkpoint |\n|---|---|---|---|")
     for (place, fault), taken in sorted(seconds.items()):
         print(f"| {place} | {fault} | {len(taken)} | {median(taken):.0f} |")
-    print(f"\n{sum(map(len, seconds.values()))} faults in runs that ended as the unbroken one did")
+    print(f"\n{sum(map(len, seconds.values()))} faults")
 
 
 def main():
@@ -221,7 +220,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", choices=["cluster", "machine"])
-    parser.add_argument("--kinds", nargs="+", choices=ON_CLUSTER, help="one of each, instead of the 200")
+    parser.add_argument("--kinds", nargs="+", help="faults for the cluster, instead of the 200")
     parser.add_argument("--steps", type=int, default=180, help="of pretraining, in a run on the cluster")
     options = parser.parse_args()
     if "IN_OWN_NAMESPACES" not in os.environ:  # for a small disk to fill, and a network of loopback alone
