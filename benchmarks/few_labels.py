@@ -39,7 +39,7 @@ def head_and_network(data, start, pretrained, train, test, seed):
         random_state=seed,
     ).fit(data.rows(train), data.labels[train], data.groups[train])
     whole = classifier.predict_proba(data.rows(test))
-    classifier.model_.stack.set_shares(0, 1)
+    classifier.model_.network_only()
     return whole, classifier.predict_proba(data.rows(test))
 
 
@@ -47,6 +47,7 @@ def trials(data, count, start_of):
     """Each seed draws its own labelled groups."""
     for fold in np.unique(data.folds):
         test, others = np.flatnonzero(data.folds == fold), data.groups[data.folds != fold]
+        baselines = Baselines(data.store, data.indices[data.folds != fold])
         for seed in SEEDS:
             chosen = np.random.default_rng([seed, fold]).permutation(np.unique(others))[:count]
             train, start = np.flatnonzero(np.isin(data.groups, chosen)), start_of(fold)
@@ -55,7 +56,7 @@ def trials(data, count, start_of):
                 both = head_and_network(data, start, pretrained, train, test, seed)
                 found[f"{name}head"], found[f"{name}network"] = both
             fit, tested = data.indices[train], data.indices[test]
-            best, *_ = Baselines(data.store, fit).predict(data.target, fit, tested, data.all_groups)
+            best, *_ = baselines.predict(data.target, fit, tested, data.all_groups)
             yield fold, test, found | {"baseline": best.outputs}
 
 

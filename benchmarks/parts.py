@@ -35,7 +35,7 @@ def main(recipe):
         for fold in np.unique(data.folds):
             model = brainscale.load_model(f"runs/results/{recipe}/fold-{fold}/finetune/{name}/model")
             test = np.flatnonzero(data.folds == fold)
-            model.stack.set_shares(0, 1)
+            model.network_only()
             found.append([])
             for shares in (model.probe.shares.tolist(), (1, 0), (0, 1)):
                 model.probe.set_shares(*shares)

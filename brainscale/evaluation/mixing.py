@@ -34,32 +34,41 @@ class Labels:
         return (scipy.special.logsumexp(outputs, axis=1) - own) * weights / weights.sum()
 
 
-def _chances_to_be_best(losses: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """From predictors × samples, by the Bayesian bootstrap of groups (Yao et al. 2018, "pseudo-BMA+")."""
-    by_group = pd.DataFrame(losses.T).groupby(groups).sum().to_numpy()
+def _comparable(predictions: np.ndarray, labels: Labels) -> tuple[np.ndarray, Labels]:
+    """A sample of a class that a predictor never saw says nothing of its worth."""
+    if not labels.classes:
+        return predictions, labels
+    own = predictions[:, np.arange(len(labels.values)), labels.values.astype(int)]
+    usable = (own != UNSEEN_LOGIT).all(0)
+    return predictions[:, usable], labels[usable]
+
+
+def _unit(predictions: np.ndarray, labels: Labels) -> float:
+    """Over its mean, an absolute error is a log loss."""
+    return 1.0 if labels.classes else min(labels.losses(each).sum() for each in predictions) or 1.0
+
+
+def chances_to_be_best(predictions: np.ndarray, labels: Labels, odds: np.ndarray) -> np.ndarray:
+    """From predictors × samples × outputs and their prior odds. It resamples groups, as pseudo-BMA+ does."""
+    predictions, labels = _comparable(predictions, labels)
+    if len(np.unique(labels.values)) < 2:
+        return odds / odds.sum()
+    losses = np.stack([labels.losses(each) for each in predictions], 1) / _unit(predictions, labels)
+    by_group = pd.DataFrame(losses).groupby(labels.groups).sum().to_numpy()
     draws = np.random.default_rng(0).dirichlet(np.ones(len(by_group)), _DRAWS) * len(by_group)
-    return scipy.special.softmax(-evidence(groups) * draws @ by_group, axis=1).mean(0)
+    chances = odds * scipy.special.softmax(-evidence(labels.groups) * draws @ by_group, axis=1).mean(0)
+    return chances / chances.sum()
 
 
-def mixing_weights(predictions: np.ndarray, labels: Labels, prior: np.ndarray | None = None) -> np.ndarray:
-    """From predictors × samples × outputs. With little evidence, they stay near `prior`.
-
-    Unset, that is each predictor's chance to be the best, so that those which are about as good are averaged.
-    """
-    if labels.classes:  # a sample of a class that a predictor never saw says nothing of its worth
-        own = predictions[:, np.arange(len(labels.values)), labels.values.astype(int)]
-        usable = (own != UNSEEN_LOGIT).all(0)
-        predictions, labels = predictions[:, usable], labels[usable]
+def mixing_weights(predictions: np.ndarray, labels: Labels, prior: np.ndarray) -> np.ndarray:
+    """From predictors × samples × outputs. With little evidence, they stay near `prior`."""
+    predictions, labels = _comparable(predictions, labels)
     if len(predictions) == 1 or len(np.unique(labels.values)) < 2:
-        return np.full(len(predictions), 1 / len(predictions)) if prior is None else prior
-    alone = np.stack([labels.losses(each) for each in predictions])
-    # Over its mean, an absolute error is a log loss.
-    unit = 1.0 if labels.classes else alone.sum(1).min() or 1.0
-    centre = _chances_to_be_best(alone / unit, labels.groups) if prior is None else prior
-    strength = _PRIOR / evidence(labels.groups)
+        return prior
+    unit, strength = _unit(predictions, labels), _PRIOR / evidence(labels.groups)
 
     def loss(weights: np.ndarray) -> float:
         fit = labels.losses(np.tensordot(weights, predictions, 1)).sum() / unit
-        return fit + strength * ((weights - centre) ** 2).sum()
+        return fit + strength * ((weights - prior) ** 2).sum()
 
-    return scipy.optimize.minimize(loss, centre, bounds=[(0, None)] * len(centre), tol=1e-10).x
+    return scipy.optimize.minimize(loss, prior, bounds=[(0, None)] * len(prior), tol=1e-10).x

@@ -70,6 +70,14 @@ class Head(nn.Module):
             self.encoder.eval()
         return self
 
+    def network_only(self) -> Self:
+        """Switches off a linear path that was solved in closed form."""
+        if self.stack:
+            self.stack.set_shares(0, 1)
+        if self.probe:
+            self.probe.set_shares(*self.probe.shares_alone.tolist())
+        return self
+
     def unstack(self) -> Self:
         """Switches off the parts that were solved in closed form, which leaves the layers that train."""
         for part in filter(None, (self.probe, self.stack)):

@@ -36,9 +36,6 @@ from brainscale.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-# Of the linear path and the network.
-_SHARES = {"linear_only": (1.0, 0.0), "network_only": (0.0, 1.0)}
-
 
 @dataclass
 class FeatureCache:
@@ -74,7 +71,7 @@ def finetune(trainer: Trainer, stage: str, data: Cohorts, parts: Parts, cache: F
     about = _about(trainer, plan, start)
     _log_notes(plan, about)
 
-    if plan.architecture.stacked and plan.control in _SHARES:
+    if plan.architecture.stacked and plan.control in ("linear_only", "network_only"):
         _part_of_head(trainer, plan, about)
         return
 
@@ -149,7 +146,10 @@ def _part_of_head(trainer: Trainer, plan: StagePlan, about: dict[str, Any]) -> N
     if model is not head:  # which had no linear path
         model.fit(passes.average(plan.parts["train"]))
         _fit_stack(trainer, plan, model, None, partial(passes.rows, size=batch_size(model.spec)), {})
-    model.stack.set_shares(*_SHARES[plan.control])
+    if plan.control == "linear_only":
+        model.stack.set_shares(1, 0)
+    else:
+        model.network_only()
     criterion = Supervised(model, plan.task, plan.data, plan.parts["validation"])
     _test(trainer, plan, criterion, loader, Unpartitioned(ranks, job.compute.precision == "bf16"))
     trainer.export(plan, {name: value.cpu() for name, value in model.state_dict().items()}, about)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from brainscale.evaluation.linear import fit_linear, most_samples, thinned
-from brainscale.evaluation.mixing import UNSEEN_LOGIT, Labels, mixing_weights
+from brainscale.evaluation.mixing import UNSEEN_LOGIT, Labels, chances_to_be_best, mixing_weights
 from brainscale.evaluation.targets import Target
 from brainscale.models.heads import Head
 from brainscale.models.inputs import Batch
@@ -21,6 +21,8 @@ from brainscale.models.stack import ClosedForm
 Rows = Callable[[np.ndarray, Callable[[Batch], Tensor]], Tensor]
 _BACKGROUND_VALUES, _FEWEST_BACKGROUNDS = 2**23, 8
 _PROBE_VALUES = 2**25
+# Of the linear path and the probe. Where the two read the same, choosing between them only adds noise.
+_ODDS = np.array([4.0, 1.0])
 
 
 def draw_backgrounds(model: Head, rows: Rows, train: np.ndarray) -> None:
@@ -72,7 +74,7 @@ def _solve(part: ClosedForm, inputs: np.ndarray, labels: Labels) -> np.ndarray:
         for block, mean in zip(np.split(inputs, edges, 1), np.split(centre, edges), strict=True)
     ]
     predictions = np.stack([finite(fit.held_out) for fit in fits])
-    shares = mixing_weights(predictions, labels)
+    shares = mixing_weights(predictions, labels, chances_to_be_best(predictions, labels, np.ones(len(fits))))
     weight = np.concatenate([share * fit.weights for share, fit in zip(shares, fits, strict=True)])
     part.weight.copy_(torch.from_numpy(weight))
     part.bias.copy_(torch.from_numpy(shares @ np.stack([finite(fit.bias) for fit in fits]) - centre @ weight))
@@ -110,10 +112,6 @@ def fit_stack(
     def solved(part: ClosedForm, chosen: np.ndarray, inputs: np.ndarray) -> _Answers | None:
         return _Answers(chosen, _solve(part, inputs, labels[chosen])) if solves else None
 
-    def weights(first: _Answers, second: _Answers, prior: np.ndarray | None = None) -> np.ndarray:
-        shared, outputs = _side_by_side(first, second)
-        return mixing_weights(outputs, labels[shared], prior)
-
     trained = _Answers(labelled[:0], np.empty((0, model.architecture.outputs)))
     if network and len(parts["validation"]):
         held = np.sort(parts["validation"])
@@ -130,15 +128,30 @@ def fit_stack(
             known[chosen.tobytes()] = rows(chosen, partial(_linear_inputs, model)).numpy()
         linear = solved(stack, chosen, known[chosen.tobytes()])
 
-    # The parts in closed form have answered for all groups, and the trained layers only for a few.
-    first_alone = np.array([1.0, 0.0])
-    if probe and probed:
-        shares = weights(probed, trained, first_alone)
-        probe.set_shares(*shares)
-        shared, outputs = _side_by_side(probed, trained)
-        trained = _Answers(shared, _added(shares, outputs))
-    if stack and linear:
-        stack.set_shares(*weights(linear, trained, weights(linear, probed) if probed else first_alone))
+    if solves:
+        _weigh(model, linear, probed, trained, labels)
+
+
+def _weigh(
+    model: Head, linear: _Answers | None, probed: _Answers | None, trained: _Answers, labels: Labels
+) -> None:
+    """The parts in closed form have answered for all groups, and the trained layers only for a few."""
+
+    def with_trained(closed: _Answers) -> np.ndarray:
+        shared, outputs = _side_by_side(closed, trained)
+        return mixing_weights(outputs, labels[shared], np.array([1.0, 0.0]))
+
+    if model.probe and probed:
+        model.probe.set_shares(*with_trained(probed))
+        model.probe.shares_alone.copy_(model.probe.shares)
+    if model.stack and linear and model.probe and probed:
+        shared, outputs = _side_by_side(linear, probed)
+        chances = chances_to_be_best(outputs, labels[shared], _ODDS)
+        closed, layers = with_trained(_Answers(shared, _added(chances, outputs)))
+        model.stack.set_shares(closed * chances[0], 1)
+        model.probe.set_shares(closed * chances[1], layers)
+    elif model.stack and linear:
+        model.stack.set_shares(*with_trained(linear))
 
 
 def _linear_inputs(model: Head, batch: Batch) -> Tensor:

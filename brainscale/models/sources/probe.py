@@ -26,6 +26,7 @@ class Probe(ClosedForm):
     states: the expected state
     """
 
+    shares_alone: Tensor
     loadings: Tensor
     precision: Tensor
     whitening: Tensor
@@ -45,6 +46,8 @@ class Probe(ClosedForm):
         }
         super().__init__(sizes, outputs)
         self.shape, self.course = shape, course
+        # The shares that it and the trained layers would have without the linear path.
+        self.register_buffer("shares_alone", self.shares.clone())
         self.register_buffer("loadings", torch.zeros(units, sources))
         self.register_buffer("precision", torch.ones(units, 1))
         self.register_buffer("whitening", torch.eye(sources))
