@@ -13,6 +13,7 @@ import s3fs
 import brainscale
 from brainscale import storage
 from brainscale.errors import DamagedError, StorageError, UserError
+from brainscale.shards.cohorts import Cohorts
 from brainscale.shards.stream import Stream
 from tests.support.cohorts import build, merged, series_cohort, small_job, voxel_cohort
 from tests.support.commands import assert_same_run, newest_checkpoint, on_ranks, run
@@ -126,6 +127,21 @@ def test_read_ahead_and_cache_are_bounded(small_store, monkeypatch):
     assert 3000 < sum(sample.nbytes for sample in stream._cache.values()) <= 5000
     list(stream.read([list(stream._cache)]))
     assert len(fetched) == 24
+
+
+def test_samples_that_lie_close_in_a_shard_share_a_request(tmp_path, bucket, proxy):
+    store = build(series_cohort(tmp_path, subjects=2), store=f"{bucket}/store", windows={"length": 4})
+    both, group = Cohorts([store, store]), [13, 4, 0, 7, 2, 0, 11]
+    expected = [both[index] for index in group]
+    proxy.requests.clear()
+    (samples,) = Stream(both, 1, 0).read([group])
+    assert len(proxy.requests) == 3
+    for sample, alone in zip(samples, expected, strict=True):
+        assert sample.key == alone.key and (sample.signal == alone.signal).all()
+    row = store.samples.iloc[4]
+    storage.write(url := f"{store.url}/{row.shard}", storage.read(url)[: row.offset + 9])
+    with pytest.raises(DamagedError, match=f"{row.key}.*is cut short"):
+        list(Stream(both, 1, 0).read([group]))
 
 
 @pytest.mark.parametrize("fault", ["throttle", "fail", "drop", "cut", "hang", "flip"])

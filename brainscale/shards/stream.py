@@ -2,8 +2,8 @@
 
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from brainscale.shards.cohorts import Cohorts
 from brainscale.shards.sample import Sample
@@ -20,32 +20,44 @@ class Stream:
         self._cache: OrderedDict[int, Sample] = OrderedDict()
         self._lock = threading.Lock()
 
-    def _fetch(self, index: int) -> Sample:
-        if (sample := self._cache.get(index)) is not None:
-            return sample
-        sample = self.store[index]
+    def _fetch(self, run: list[int]) -> dict[int, Sample]:
+        if len(run) > 1:
+            samples = dict(zip(run, self.store.read_run(run), strict=True))
+        else:
+            samples = {run[0]: self._cache.get(run[0]) or self.store[run[0]]}
         with self._lock:
-            if index not in self._cache:
-                self._cache[index] = sample
-                self._room -= sample.nbytes
+            for index, sample in samples.items():
+                if index not in self._cache:
+                    self._cache[index] = sample
+                    self._room -= sample.nbytes
             while self._room < 0:
                 self._room += self._cache.popitem(last=False)[1].nbytes
-        return sample
+        return samples
+
+    def _begin(self, group: Sequence[int], pool: ThreadPoolExecutor) -> Callable[[], list[Sample]]:
+        """Starts to fetch a group. The function waits for it."""
+        # Handing a small cached sample to a thread would cost more than training on it.
+        found = {index: sample for index in group if (sample := self._cache.get(index))}
+        missing = set(group) - found.keys()
+        runs = self.store.runs(missing) if len(missing) > 1 else [[index] for index in missing]
+        coming = [pool.submit(self._fetch, run) for run in runs]
+
+        def finish() -> list[Sample]:
+            for each in coming:
+                found.update(each.result())
+            return [found[index] for index in group]
+
+        return finish
 
     def read(self, groups: Iterable[Sequence[int]]) -> Iterator[list[Sample]]:
         pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="stream")
-        ahead: deque[list[Sample | Future[Sample]]] = deque()
-
-        def next_group() -> list[Sample]:
-            return [each.result() if isinstance(each, Future) else each for each in ahead.popleft()]
-
+        ahead: deque[Callable[[], list[Sample]]] = deque()
         try:
             for group in groups:
-                # Handing a small cached sample to a thread would cost more than training on it.
-                ahead.append([self._cache.get(index) or pool.submit(self._fetch, index) for index in group])
+                ahead.append(self._begin(group, pool))
                 if len(ahead) > self._read_ahead:
-                    yield next_group()
+                    yield ahead.popleft()()
             while ahead:
-                yield next_group()
+                yield ahead.popleft()()
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
