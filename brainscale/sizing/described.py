@@ -12,6 +12,7 @@ from brainscale.config.job import Job
 from brainscale.config.spec import Source, Spec
 from brainscale.errors import UserError
 from brainscale.recordings import formats
+from brainscale.recordings.catalogue import MOST_RECORDINGS
 from brainscale.recordings.formats.common import (
     Files,
     Header,
@@ -25,14 +26,13 @@ from brainscale.recordings.tables import canonical
 from brainscale.recordings.timing import Stretch, Timeline
 from brainscale.shards.entries import Entry, Plan
 from brainscale.shards.labels import Tables
-from brainscale.shards.sampling import cut
+from brainscale.shards.sampling import MOST_SAMPLES, check_samples, cut, samples_on_grid
 from brainscale.shards.store import open_store
 from brainscale.tasks import TASKS
 
 # The columns that stand for the job's own.
 CLASS, NUMBER = "described_class", "described_number"
 _NOWHERE = "memory://described"
-_MOST_SAMPLES = 5_000_000
 _SYSTEMS, _BRAIN_MM = 7, 140
 
 
@@ -101,7 +101,7 @@ def _entry(spec: Spec, cohort: Cohort, recording: Recording) -> Entry:
     if windows.at == "events":
         if cohort.events is None:
             raise UserError("The spec's windows start at events. Give cohort.events, for each recording.")
-        within("The cohort", cohort.events, _MOST_SAMPLES, "events in a recording")
+        within("The cohort", cohort.events, MOST_SAMPLES, "events in a recording")
         # They fill the recording. Where they lie changes no size, so all are put where they must fit.
         duration = recording.time_points * recording.seconds_per_point("windows.at") / cohort.events
         events = pd.DataFrame({"onset": np.zeros(cohort.events), "duration": duration})
@@ -140,12 +140,10 @@ def plan_described(spec: Spec, cohort: Cohort) -> Plan:
     modality = cohort.modality or ("eeg" if family == "sensors" else "fmri")
     check_size("A recording of the cohort", cohort.time_points, cohort.units)
     recording = unbroken_recording(family, cohort.time_points, _seconds_per_point(spec, cohort, modality))
-    entry = _entry(spec, cohort, recording)
     count = cohort.people * cohort.recordings
-    if count * len(entry.spans) > _MOST_SAMPLES:
-        raise UserError(
-            f"The cohort has {count * len(entry.spans):,} samples, and the limit is {_MOST_SAMPLES:,}. "
-            "Set data.windows.max_per_recording, or use longer windows."
-        )
+    within("The cohort", count, MOST_RECORDINGS, "recordings")
+    check_samples(samples_on_grid(spec.windows, recording))
+    entry = _entry(spec, cohort, recording)
+    check_samples(count * len(entry.spans))
     subjects = np.arange(cohort.people).repeat(cohort.recordings)
     return plan_of(spec, _units(cohort.units, modality), [entry] * count, subjects, cohort.classes)
