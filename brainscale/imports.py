@@ -2,11 +2,13 @@
 
 import atexit
 import gc
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
+from importlib import import_module
 from inspect import unwrap
 from typing import Any
 
@@ -81,16 +83,24 @@ def _spare_compiler() -> None:
     library.optim.Adam.step = _until_compiler_loads(torch.no_grad()(unwrap(Adam.step)), Adam.step)
 
 
+def _import_without(module: str, unwanted: str) -> None:
+    """For a module that uses `unwanted` only where it is installed."""
+    if unwanted in sys.modules:
+        return
+    sys.modules[unwanted] = None  # type: ignore[assignment]
+    try:
+        import_module(module)
+    finally:
+        del sys.modules[unwanted]
+
+
 @contextmanager
 def for_training() -> Iterator[None]:
     """As `lasting`, around the first import of DeepSpeed. It leaves out what training does not use."""
     with lasting():
-        if _claimed and not {"deepspeed", "mlflow"} & sys.modules.keys():
+        if _claimed and "deepspeed" not in sys.modules:
             _spare_compiler()
-            # DeepSpeed's autotuner imports MLflow wherever that is installed.
-            sys.modules["mlflow"] = None  # type: ignore[assignment]
-            try:
-                import deepspeed  # noqa: F401
-            finally:
-                del sys.modules["mlflow"]
+            _import_without("deepspeed", "mlflow")  # for its autotuner
+            if os.environ.get("DS_ACCELERATOR") == "cpu":
+                _import_without("deepspeed.ops.triton_ops", "triton")
         yield
