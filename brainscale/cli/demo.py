@@ -21,8 +21,7 @@ def prepare_demo(folder: str) -> str:
     if not storage.exists(storage.join(cohort, "dataset_description.json")):
         simulate_cohort(cohort)
         log.info(f"Its patients' {' and '.join(AFFECTED)} networks fluctuate faster than its controls'")
-    # At its usual rate, the encoder tends to learn this few people by heart before it finds the effect.
-    head = {"target": "group", "positive": "patient", "encoder_lr": 1.5, "controls": True}
+    head = {"target": "group", "positive": "patient", "controls": True}
     files = {
         spec: {
             "store": storage.join(folder, "store"),
