@@ -61,7 +61,7 @@ def _colour_bar(axes: Axes, colours: Colours, label: str) -> None:
 def _peaks(table: pd.DataFrame, values: np.ndarray) -> pd.Series:
     """The strongest values by their coordinates, without the neighbours of stronger ones."""
     positions, strength = table[AXES].to_numpy(float), np.abs(values).astype(float)
-    peaks = {}
+    peaks: dict[str, float] = {}
     while len(peaks) < _STRONGEST and strength.max() > 0:
         row = strength.argmax()
         peaks[", ".join(str(round(each)) for each in positions[row])] = values[row]
