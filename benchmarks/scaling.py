@@ -1,14 +1,13 @@
-"""The real command's use of two cores, and how soon it starts.
+"""The real command's use of two cores.
 
 Usage: python -m benchmarks.scaling
 """
 
 import statistics
-import sys
 import tempfile
 import time
 
-from benchmarks.commands import COMMAND, PER_UNIT, finish, job_file, simulated_store, start
+from benchmarks.commands import PER_UNIT, finish, job_file, simulated_store, start
 from brainscale.jobs.metrics import read_metrics
 
 SAMPLES_PER_CORE, STEPS = 4, 6
@@ -29,36 +28,15 @@ def throughput(folder, store, name, runs, cores, **compute):
     return sum(SAMPLES_PER_CORE * cores / seconds for seconds in steps), steps[0]
 
 
-def seconds(*arguments, prefix=COMMAND):
+def seconds(*arguments):
     began = time.perf_counter()
-    finish(start(*arguments, prefix=prefix))
+    finish(start(*arguments))
     return time.perf_counter() - began
-
-
-def to_first_step(folder, store, number):
-    """Until the line that reports a run's only step."""
-    job = job_file(f"{folder}/start-{number}", store, model=PER_UNIT, pretrain={"steps": 1, "batch_size": 2})
-    began, process = time.perf_counter(), start("run", job)
-    next(line for line in process.stderr if line.startswith(b"pretrain 1/1"))
-    taken = time.perf_counter() - began
-    finish(process)
-    return taken
 
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        store = simulated_store(f"{folder}/small", 16, 200, 64)
-        print(f"brainscale --help: {statistics.median(seconds('--help') for _ in range(5)):.2f} s")
-        pairs = [
-            (
-                to_first_step(folder, store, number),
-                seconds("import torch, deepspeed", prefix=[sys.executable, "-c"]),
-            )
-            for number in range(4)
-        ]
-        ours, bare = map(statistics.median, zip(*pairs[1:], strict=True))
-        print(f"To the first step: {ours:.1f} s, {ours / bare:.2f} times the {bare:.1f} s of importing\n")
-
+        print(f"brainscale --help: {statistics.median(seconds('--help') for _ in range(5)):.2f} s\n")
         store = simulated_store(f"{folder}/large", 8, 11_776, 64)
         print("| on two cores | a step | samples/s | share |\n" + "|---" * 4 + "|")
         layouts = {

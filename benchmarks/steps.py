@@ -15,10 +15,12 @@ import torch
 
 from benchmarks import workloads
 from benchmarks.literal import LiteralFSTMamba, on_mambapy
+from brainscale.config.compute import Compute
 from brainscale.config.model import FSTMambaConfig
 from brainscale.models.fst_mamba import FSTMamba
+from brainscale.training.footprint import footprint
 
-VOXELS, COMPONENTS, FRAMES = 11_776, 53, 200
+VOXELS, WHOLE_BRAIN, COMPONENTS, FRAMES = 11_776, 235_000, 53, 200
 
 
 def masked_pretraining(samples, units, time_points):
@@ -69,13 +71,13 @@ def row(name, first, second):
 
 
 def default_against_per_unit():
+    both = [measure(each, 2, WHOLE_BRAIN, 64, rounds=1) for each in (masked_pretraining, pretraining)]
     print("| voxels | the default | per-unit | time ratio | memory ratio |\n" + "|---" * 5 + "|")
-    for voxels in (23_500, 235_000):
-        both = [measure(each, 2, voxels, 64, rounds=1) for each in (masked_pretraining, pretraining)]
-        row(f"{voxels:,}", *both)
-    print(
-        "\nThe last two processes peaked at {:.2f} and {:.2f} GiB".format(*(each[2] / 1024 for each in both))
-    )
+    row(f"{WHOLE_BRAIN:,}", *both)
+    print("\nThe processes peaked at {:.2f} and {:.2f} GiB".format(*(each[2] / 1024 for each in both)))
+    model = workloads.default_model(WHOLE_BRAIN, 64)
+    needs = footprint(model, model.encoder.specs, 2, Compute(), 2, 1, "cpu", keeps_best=False)
+    print(f"The default's step is estimated to add {needs.on_device(2) / 2**20:.0f} MiB")
 
 
 def per_unit_against_mambapy():

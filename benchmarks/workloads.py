@@ -49,7 +49,7 @@ def brainmamba(units, time_points, seed=0, **settings):
 
 
 def default_model(units, time_points):
-    shape = Shape(1, time_points, time_points, repetition_time=2.0)
+    shape = Shape(1, time_points, time_points, repetition_time=2.0, neighbours=30)
     config = sized(BrainMambaConfig(), shape)
     return build_model(Architecture("pretrained", shape, config, objective="masked"), [unit_set(units)])
 
@@ -59,7 +59,8 @@ def head(pretrained):
     (spec,), config = pretrained.encoder.specs, pretrained.config
     stacked = config.encoder == "sources"
     return build_model(
-        Architecture("brainmamba", spec.shape, config, outputs=2, stacked=stacked), [spec.units]
+        Architecture("brainmamba", spec.shape, config, outputs=2, stacked=stacked, has_probe=stacked),
+        [spec.units],
     )
 
 

@@ -1,16 +1,17 @@
 """Measures the memory of each worker for a model of 100 million parameters, on one CPU worker and on two.
 
-Usage: python benchmarks/zero_memory.py
+Usage: python -m benchmarks.zero_memory
 
 "Held" is every tensor alive between steps: parameters, gradients, AdamW's state and DeepSpeed's buckets.
+The peaks are of resident memory: once the model is built, after the steps, and after the export.
 """
 
 import gc
 import resource
 import tempfile
 import warnings
+from contextlib import nullcontext
 
-import psutil
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -18,11 +19,12 @@ from torch import nn
 from brainscale import Batch, Mamba
 from brainscale.config.compute import Compute
 from brainscale.config.job import Stage
+from brainscale.training.host_memory import paged_weights
 from brainscale.training.loader import Layout
 from brainscale.training.ranks import join_ranks, stay_on_loopback
+from brainscale.training.weights_file import write_weights
 
 WIDTH, LAYERS, STEPS = 1024, 15, 2
-LAYOUTS = [(1, 3), (2, 3), (2, 2)]  # workers and ZeRO stage; the first is the baseline
 
 
 class Stack(nn.Module):
@@ -47,7 +49,11 @@ def held_bytes():
     )
 
 
-def worker(rank, workers, stage, folder, results):
+def peak_bytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def worker(rank, workers, folder, results):
     stay_on_loopback()
     ranks = join_ranks(
         None, 1, store=dist.FileStore(f"{folder}/store", workers), rank=rank, world_size=workers
@@ -55,36 +61,40 @@ def worker(rank, workers, stage, folder, results):
     from brainscale.training.engine import Engine  # after join_ranks, which tells DeepSpeed its device
 
     torch.manual_seed(0)
-    engine = Engine(Stack(), Stage(batch_size=16), Compute(zero_stage=stage), Layout(1, 1), ranks)
+    libraries = peak_bytes()
+    with paged_weights() if workers > 1 else nullcontext():
+        model = Stack()
+    built = peak_bytes()
+    engine = Engine(model, Stage(batch_size=16), Compute(zero_stage=3), Layout(1, 1), ranks)
     for _ in range(STEPS):
         engine.backward(engine(Batch(torch.randn(1, 8, WIDTH), None, None, None)).square().mean())
+    trained, weights = peak_bytes(), engine.weights()
+    if rank:
+        for _ in weights.values:
+            pass
+    else:
+        write_weights(f"{folder}/model.safetensors", weights)
     parameters = sum(shape.numel() for shape in engine.shapes.values())
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    results.put((parameters, held_bytes(), psutil.Process().memory_info().rss, peak))
+    results.put((parameters, held_bytes(), libraries, built, trained, peak_bytes()))
 
 
-def measure(workers, stage):
+def measure(workers):
     """The largest of each figure over the workers."""
     results = torch.multiprocessing.get_context("spawn").SimpleQueue()
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(worker, (workers, stage, folder, results), workers)
+        torch.multiprocessing.spawn(worker, (workers, folder, results), workers)
     return [max(column) for column in zip(*(results.get() for _ in range(workers)), strict=True)]
 
 
 def main():
-    print(
-        "| workers | ZeRO stage | held | of one worker's | of 16 B a parameter | resident | peak resident |"
-    )
+    print("| workers | held | libraries | peak, built | peak, trained | peak, exported | of one worker's |")
     print("|---" * 7 + "|")
     alone = None
-    for workers, stage in LAYOUTS:
-        parameters, held, resident, peak = measure(workers, stage)
-        alone = alone or held
-        print(
-            f"| {workers} | {stage} | {held / 1e6:.0f} MB | {held / alone:.1%} | "
-            f"{held / 16 / parameters:.1%} | {resident / 1e6:.0f} MB | {peak / 1e6:.0f} MB |",
-            flush=True,
-        )
+    for workers in (1, 2):
+        parameters, *sizes = measure(workers)
+        alone = alone or sizes[-1]
+        cells = " | ".join(f"{size / 1e6:.0f} MB" for size in sizes)
+        print(f"| {workers} | {cells} | {sizes[-1] / alone:.1%} |", flush=True)
     print(f"\n{parameters:,} parameters")
 
 

@@ -60,8 +60,12 @@ class Description:
 
 
 def write_model(url: str, description: Description, weights: bytes) -> None:
+    storage.write(storage.join(url, "model.safetensors"), weights)
+    _write_description(url, description, storage.checksum(weights))
+
+
+def _write_description(url: str, description: Description, weights_checksum: str) -> None:
     files = {
-        "model.safetensors": weights,
         "units.parquet": description.units.table.to_parquet(index=False),
         "lookup.npz": description.units.lookup_bytes(),
     }
@@ -69,11 +73,12 @@ def write_model(url: str, description: Description, weights: bytes) -> None:
         files[f"units-{number}.parquet"] = units.table.to_parquet(index=False)
     for name, data in files.items():
         storage.write(storage.join(url, name), data)
+    checksums = {name: storage.checksum(data) for name, data in files.items()}
     config = dict(description.config) | {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "architecture": _ARCHITECTURE.dump_python(description.architecture, mode="json"),
-        "checksums": {name: storage.checksum(data) for name, data in files.items()},
+        "checksums": {"model.safetensors": weights_checksum} | checksums,
         "other_modalities": [units.modality for units in description.other_units],
         "settings": shared_settings(description.config["settings"]),
         "seen": description.seen.shared(),
@@ -89,17 +94,17 @@ def _units(table: bytes, lookup: bytes, spec: Expectations) -> Units:
 def export_model(
     url: str,
     architecture: Architecture,
-    weights: dict[str, Tensor],
+    weights_checksum: str,
     stores: list[Store],
     about: dict[str, Any],
     other_units: Sequence[UnitSet] = (),
 ) -> None:
-    """Writes a stage's model into its run. `stores` hold the first kind of input."""
+    """Completes a stage's model, whose weights are written. `stores` hold the first kind of input."""
     spec, seen = expectations(stores), about["seen"]
     units = _units(stores[0].table_bytes("units"), stores[0].table_bytes("lookup"), spec)
-    data = safetensors.torch.save(weights)
-    write_private(url, storage.checksum(data), {"people": seen.people(), "settings": about["settings"]})
-    write_model(url, Description(architecture, units, other_units, seen, about | {"spec": spec}), data)
+    write_private(url, weights_checksum, {"people": seen.people(), "settings": about["settings"]})
+    description = Description(architecture, units, other_units, seen, about | {"spec": spec})
+    _write_description(url, description, weights_checksum)
 
 
 def _may_import(name: str, allow_code: Allowed) -> bool:

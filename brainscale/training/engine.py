@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import deepspeed
@@ -17,12 +18,16 @@ from torch import Tensor, nn
 
 from brainscale.config.compute import Compute
 from brainscale.config.job import Stage
+from brainscale.training.host_memory import return_freed_memory
 from brainscale.training.loader import Layout
 from brainscale.training.optimizer import parameter_groups
 from brainscale.training.partitions import MOMENTS, Partition, adopt, assemble, partition_of, stepped_tensors
 from brainscale.training.ranks import Ranks
+from brainscale.training.weights_file import Weights
 
 _BUCKET_VALUES = 2**22, 2**26
+# From this many parameters on, a CPU's memory matters more than the time that it takes to map it again.
+_LARGE_MODEL = 2**25
 
 
 @cache
@@ -147,11 +152,15 @@ class Engine:
             "zero_optimization": _zero_options(compute, size, pinned=ranks.device.type == "cuda"),
         }
         module = _Autocast(model, ranks.device, compute.precision == "bf16")
+        if ranks.device.type == "cpu" and size >= _LARGE_MODEL:
+            return_freed_memory()
+        self._optimizer = torch.optim.AdamW(parameter_groups(model, stage), fused=True)
         if compute.zero_stage == 3:
             _prepare_for_zero3(model)
             for parameter in model.parameters(recurse=False):  # `run` may call a method other than `forward`
                 deepspeed.zero.register_external_parameter(module, parameter)
-        self._optimizer = torch.optim.AdamW(parameter_groups(model, stage), fused=True)
+            # One weight at a time. `initialize` would first broadcast them all, and so page them all in.
+            deepspeed.zero.Init(module=module, config_dict_or_path=config, dtype=torch.float32)
         self._engine = deepspeed.initialize(model=module, optimizer=self._optimizer, config=config)[0]
         # AdamW would make its state at the first step, too late for a checkpoint to be read into it.
         for tensor in stepped_tensors(self._engine):
@@ -202,17 +211,16 @@ class Engine:
         for state in self._optimizer.state.values():
             state["step"].fill_(step)
 
-    def weights(self) -> dict[str, Tensor]:
-        """The model's whole state dict on rank 0, and nothing on the others."""
+    def weights(self) -> Weights:
+        """The model's state dict. Each parameter is put together from the partitions when it is fetched."""
         saved = self.model.state_dict().keys()
-        weights = {
-            name: buffer.to("cpu", copy=True) for name, buffer in self.model.named_buffers() if name in saved
-        }
-        for name, partition in self.partitions().items():
-            whole = assemble(partition, "value", self.shapes[name], self.ranks)
-            if self.ranks.rank == 0:
-                weights[name] = whole.cpu()
-        return weights if self.ranks.rank == 0 else {}
+        buffers = {name: buffer for name, buffer in self.model.named_buffers() if name in saved}
+        like = {name: torch.empty(shape, device="meta") for name, shape in self.shapes.items()}
+        parameters = (
+            assemble(partition, "value", self.shapes[name], self.ranks)
+            for name, partition in self.partitions().items()
+        )
+        return Weights(buffers | like, chain(buffers.values(), parameters))
 
     def close(self) -> None:
         self._engine.destroy()

@@ -33,6 +33,7 @@ from brainscale.training.passes import Passes
 from brainscale.training.sampler import evaluation_batches
 from brainscale.training.stacking import Rows, draw_backgrounds, fit_stack
 from brainscale.training.trainer import Trainer
+from brainscale.training.weights_file import Weights
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +76,8 @@ def finetune(trainer: Trainer, stage: str, data: Cohorts, parts: Parts, cache: F
         _part_of_head(trainer, plan, about)
         return
 
-    model, transfer = _initial_model(plan, start)
+    with trainer.building():
+        model, transfer = _initial_model(plan, start)
     model.to(ranks.device).eval()
     passes = trainer.passes(data)
     if model.stack:
@@ -152,7 +154,7 @@ def _part_of_head(trainer: Trainer, plan: StagePlan, about: dict[str, Any]) -> N
         model.network_only()
     criterion = Supervised(model, plan.task, plan.data, plan.parts["validation"])
     _test(trainer, plan, criterion, loader, Unpartitioned(ranks, job.compute.precision == "bf16"))
-    trainer.export(plan, {name: value.cpu() for name, value in model.state_dict().items()}, about)
+    trainer.export(plan, Weights.of(model.state_dict()), about)
 
 
 def _initial_model(plan: StagePlan, start: Trained | None) -> tuple[Head, Transfer]:

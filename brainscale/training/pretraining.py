@@ -33,7 +33,8 @@ def pretrain(trainer: Trainer, data: Cohorts, parts: Parts) -> None:
     job, ranks = trainer.run.job, trainer.ranks
     plan = plan_pretraining(job, data, trainer.run.pretraining_data(data), parts)
     start = trainer.start(PRETRAIN)
-    model, fitted = _initial_model(plan, start)
+    with trainer.building():
+        model, fitted = _initial_model(plan, start)
     model.to(ranks.device).eval()
     passes = trainer.passes(plan.data)
     averages = [passes.average(indices) for indices in plan.train_by_kind]

@@ -3,7 +3,6 @@
 A block is up to `_BLOCK_VALUES` consecutive elements of one parameter, once for each kind of state.
 """
 
-import json
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +12,7 @@ import torch
 from brainscale import storage
 from brainscale.jobs.checkpoint_folder import Block, RankFile
 from brainscale.training.partitions import Partition
+from brainscale.training.weights_file import header_bytes
 
 # A rank that loads another layout reads at most this much too many, at each end of each partition.
 _BLOCK_VALUES = 2**18
@@ -24,17 +24,21 @@ def pack(partitions: dict[str, Partition], kinds: list[str]) -> tuple[bytearray,
 
     safetensors' own writer makes two: 387 MiB at its peak for 192 MiB of state, where this takes 194.
     """
-    blocks, header, size = [], {}, 0
+    header: dict[str, dict[str, object]] = {}
+    blocks, size = [], 0
     for name, partition in partitions.items():
         for offset in range(partition.offset, partition.offset + partition.count, _BLOCK_VALUES):
             count = min(_BLOCK_VALUES, partition.offset + partition.count - offset)
             blocks.append(Block(name, offset, count, size))
             for kind in kinds:
-                entry = {"dtype": "F32", "shape": [count], "data_offsets": [size, size := size + 4 * count]}
-                header[f"{name}/{kind}@{offset}"] = entry
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    head = len(text).to_bytes(8, "little") + text
+                offsets = [size, size + 4 * count]
+                header[f"{name}/{kind}@{offset}"] = {
+                    "dtype": "F32",
+                    "shape": [count],
+                    "data_offsets": offsets,
+                }
+                size += 4 * count
+    head = header_bytes(header)
     data = bytearray(len(head) + size)
     data[: len(head)] = head
     blocks = [block._replace(start=block.start + len(head)) for block in blocks]

@@ -84,10 +84,14 @@ def _trial_bytes(
             for _, micro_batches in loader(
                 [GlobalBatch(np.full(loader.layout.micro_batch_size, longest), 0)]
             ):
+                model.train()
                 criterion.step(trial, micro_batches)
+                # Validation can take more, where training reads only a stretch of each window.
+                model.eval()
+                with torch.no_grad():
+                    criterion.step(trial, micro_batches)
 
     buffers = {name: buffer.to("cpu", copy=True) for name, buffer in model.named_buffers()}
-    model.train()
     try:
         return peak_bytes(work, trial.device)
     except torch.OutOfMemoryError:

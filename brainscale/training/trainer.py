@@ -2,12 +2,11 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
+from brainscale import storage
 from brainscale.inference.building import Model
 from brainscale.inference.model_folder import Trained, export_model
 from brainscale.jobs import metrics
@@ -19,11 +18,13 @@ from brainscale.shards.stream import Stream
 from brainscale.training.checkpoints import BestWeights, Checkpoints
 from brainscale.training.criteria import Criterion
 from brainscale.training.engine import Engine
+from brainscale.training.host_memory import paged_weights
 from brainscale.training.loader import Layout, Loader
 from brainscale.training.loop import Monitor, is_over, train
 from brainscale.training.passes import Passes
 from brainscale.training.ranks import Ranks
 from brainscale.training.sizing import noting_lack_of_memory, sized
+from brainscale.training.weights_file import Weights, write_weights
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,11 @@ class Trainer:
         job = self.run.job
         return Passes(data, self.stream(data), self.ranks, job.training_seed, job.compute.precision == "bf16")
 
+    def building(self) -> AbstractContextManager[None]:
+        """Models are built inside this, so that a rank that is to hold a partition does not hold it all."""
+        is_partitioned = self.run.job.compute.zero_stage == 3 and self.ranks.size > 1
+        return paged_weights() if is_partitioned else nullcontext()
+
     def start(self, stage: str) -> Trained | None:
         """The model that a stage starts from. It may need only the classes that the job names itself."""
         job, url = self.run.job, self.run.start_url(stage)
@@ -54,7 +60,8 @@ class Trainer:
             job.model.encoder,
             *([job.pretrain.objective] if job.pretrain and job.pretrain.objective else []),
         ]
-        return Trained.load(url, named) if url else None
+        with self.building():
+            return Trained.load(url, named) if url else None
 
     def loader(
         self,
@@ -106,16 +113,14 @@ class Trainer:
             model.eval()
             yield engine if over else None
 
-    def export(self, plan: StagePlan, weights: dict[str, Tensor], about: dict[str, Any]) -> None:
-        if self.ranks.rank == 0:
-            about = about | {"settings": self.run.settings(plan.name)}
-            stores = [plan.data.stores[number] for number in plan.data.kinds[0].parts]
-            self.run.lease.check()
-            export_model(
-                self.run.url(plan.name, "model"),
-                plan.architecture,
-                weights,
-                stores,
-                about,
-                plan.unit_sets[1:],
-            )
+    def export(self, plan: StagePlan, weights: Weights, about: dict[str, Any]) -> None:
+        if self.ranks.rank:
+            for _ in weights.values:  # each needs this rank's partition
+                pass
+            return
+        url = self.run.url(plan.name, "model")
+        about = about | {"settings": self.run.settings(plan.name)}
+        stores = [plan.data.stores[number] for number in plan.data.kinds[0].parts]
+        self.run.lease.check()
+        checksum = write_weights(storage.join(url, "model.safetensors"), weights)
+        export_model(url, plan.architecture, checksum, stores, about, plan.unit_sets[1:])

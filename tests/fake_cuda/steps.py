@@ -12,6 +12,8 @@ from pathlib import Path
 import torch
 
 from brainscale.models.devices import sent
+from brainscale.models.sources import heads
+from brainscale.models.stack import ClosedForm
 from tests.fake_cuda.device import CUDA, OneRank, fake_gpu
 
 MISTAKES = {
@@ -47,6 +49,18 @@ def _step(path, precision):
     assert not missed, f"no gradient for {missed}"
 
 
+@torch.no_grad()
+def _evaluation(path):
+    """As a finished head is tested: with every part that is solved in closed form."""
+    model, criterion, micro_batches = torch.load(path, weights_only=False)
+    for part in model.modules():
+        if isinstance(part, ClosedForm):
+            part.set_shares(0.5, 0.5)
+    with fake_gpu() as gpu:
+        gpu.moved(model).eval()
+        criterion.step(OneRank("bf16"), [_on_device(replace(each, features=None)) for each in micro_batches])
+
+
 def _mistake(function):
     with fake_gpu():
         function(torch.empty(3, device=CUDA))
@@ -72,11 +86,13 @@ def _failure(function, *arguments):
 
 
 def main(folder):
+    heads._ROUNDS = 1  # the others would repeat the first
     failures = {name: _failure(_mistake, function) for name, function in MISTAKES.items()}
     found = {"mistakes": failures, "a large draw": _failure(_large_draw)}
     for path in Path(folder).glob("*.pt"):
         for precision in ("fp32", "bf16"):
             found[f"{path.stem} {precision}"] = _failure(_step, path, precision)
+        found[f"{path.stem} evaluation"] = _failure(_evaluation, path)
     print(json.dumps(found))
 
 

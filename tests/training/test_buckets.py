@@ -39,7 +39,8 @@ def trained(monkeypatch, **options):
         for signal in torch.randn(2, 2, 5, 8):
             engine.backward(100 * (engine(Batch(signal, None, None, None)) * signal).sum())
         norms.append(engine.gradient_norm())
-    weights = engine.weights()
+    state = engine.weights()
+    weights = dict(zip(state.like, state.values, strict=True))
     engine.close()
     return torch.tensor(norms), weights
 

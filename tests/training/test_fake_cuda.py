@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from brainscale.config.compute import Compute
+from brainscale.jobs.stages import shape_of
 from brainscale.training.direct_launcher import DirectLauncher
 from brainscale.training.sampler import GlobalBatch
 from tests.support.cohorts import TINY_FST, build, merged, series_cohort, small_job
@@ -24,26 +25,30 @@ PER_UNIT = {"preset": "tiny", "encoder": "per-unit", "width": 10, "state": 4}
 CLASSES, NUMBER = {"target": "group"}, {"task": "regression", "target": "age"}
 FST = CLASSES | {"model": "fst-mamba", "fst": TINY_FST | {"depths": [1, 1]}}
 ANOMALY = {"task": "unit-anomaly", "corrupt": 0.2}
-# The spec's windows, the model, and the heads. Each job pretrains with its encoder's default objective.
+# The spec's windows, whether they count as at events, the model, and the stages that are checked.
+# Each job pretrains with its encoder's default objective.
 JOBS = {
     "sources": (
         {},
+        False,
         SOURCES,
-        {"classes": CLASSES, "probe": NUMBER | {"mode": "probe"}, "fst": FST, "units": ANOMALY},
+        {"pretrain": None, "probe": NUMBER | {"mode": "probe"}, "fst": FST, "units": ANOMALY},
     ),
-    "sources-short": ({"length": 6, "per_sample": 2}, SOURCES, {"number": NUMBER}),
+    "sources-short": ({"length": 6, "per_sample": 2}, True, SOURCES, {"number": NUMBER}),
+    "sources-long": ({"length": 16}, True, SOURCES, {"classes": CLASSES}),
     "per-unit": (
         {"length": 8, "per_sample": 2},
+        False,
         PER_UNIT,
-        {"classes": CLASSES | {"mode": "full"}, "frozen": NUMBER, "units": ANOMALY},
+        {"pretrain": None, "classes": CLASSES | {"mode": "full"}, "frozen": NUMBER, "units": ANOMALY},
     ),
 }
-STEPS = [f"{job}.{stage}" for job, (*_, heads) in JOBS.items() for stage in ("pretrain", *heads)]
+STEPS = [f"{job}.{stage}" for job, (*_, stages) in JOBS.items() for stage in stages]
 
 
 def save_steps(name, root, folder):
     """Runs a job, and saves each stage as it stands before its first step. Only pretraining goes on."""
-    windows, model, heads = JOBS[name]
+    windows, at_events, model, stages = JOBS[name]
     spec = merged(series_cohort(root, subjects=12), source={"repetition_time": 2.0}, windows=windows)
     job = small_job(build(spec).url, root / "run", compute={"zero_stage": 0}, pretrain={"steps": 1})
     DirectLauncher(Compute(device="cpu", threads=1))
@@ -55,15 +60,20 @@ def save_steps(name, root, folder):
     def saving(trainer, plan, net, criterion, loader):
         ((_, micro_batches),) = loader([GlobalBatch(plan.train_by_kind[0][:2], 0)])
         step = net, replace(criterion, data=None) if plan.task else criterion, micro_batches
-        torch.save(step, folder / f"{name}.{plan.name.split('/')[-1]}.pt")
+        stage = plan.name.removeprefix("finetune/")
+        if stage in stages:
+            torch.save(step, folder / f"{name}.{stage}.pt")
         if plan.task:
             yield None
         else:
             with trained(trainer, plan, net, criterion, loader) as engine:
                 yield engine
 
-    with mock.patch.object(Trainer, "trained", saving):
-        run(job | {"model": model, "finetune": heads})
+    def shape(*arguments):
+        return replace(shape_of(*arguments), at_events=at_events)
+
+    with mock.patch.object(Trainer, "trained", saving), mock.patch("brainscale.jobs.stages.shape_of", shape):
+        run(job | {"model": model, "finetune": {key: head for key, head in stages.items() if head}})
 
 
 @pytest.fixture(scope="module")
@@ -79,10 +89,10 @@ def failures(tmp_path_factory):
     return json.loads(subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("kind", ["fp32", "bf16", "evaluation"])
 @pytest.mark.parametrize("step", STEPS)
-def test_a_step_stays_on_the_gpu_and_never_waits_for_it(failures, step, precision):
-    failure = failures[f"{step} {precision}"]
+def test_a_step_stays_on_the_gpu_and_never_waits_for_it(failures, step, kind):
+    failure = failures[f"{step} {kind}"]
     assert failure is None, failure
 
 
