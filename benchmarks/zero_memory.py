@@ -1,13 +1,15 @@
 """Measures the memory of each worker for a model of 100 million parameters, on one CPU worker and on two.
 
-Usage: python -m benchmarks.zero_memory
+Usage: python -m benchmarks.zero_memory [LAYERS]
 
 "Held" is every tensor alive between steps: parameters, gradients, AdamW's state and DeepSpeed's buckets.
-The peaks are of resident memory: once the model is built, after the steps, and after the export.
+The peaks are of resident memory: once the model is built, after the steps, after the export, and after the
+copy that a checkpoint makes. The 15 layers have 100 million parameters.
 """
 
 import gc
 import resource
+import sys
 import tempfile
 import warnings
 from contextlib import nullcontext
@@ -19,12 +21,15 @@ from torch import nn
 from brainscale import Batch, Mamba
 from brainscale.config.compute import Compute
 from brainscale.config.job import Stage
+from brainscale.training import rank_files
 from brainscale.training.host_memory import paged_weights
 from brainscale.training.loader import Layout
+from brainscale.training.partitions import MOMENTS
 from brainscale.training.ranks import join_ranks, stay_on_loopback
 from brainscale.training.weights_file import write_weights
 
-WIDTH, LAYERS, STEPS = 1024, 15, 2
+WIDTH, STEPS = 1024, 2
+LAYERS = int(sys.argv[1]) if sys.argv[1:] else 15
 
 
 class Stack(nn.Module):
@@ -75,7 +80,9 @@ def worker(rank, workers, folder, results):
     else:
         write_weights(f"{folder}/model.safetensors", weights)
     parameters = sum(shape.numel() for shape in engine.shapes.values())
-    results.put((parameters, held_bytes(), libraries, built, trained, peak_bytes()))
+    held, exported = held_bytes(), peak_bytes()
+    rank_files.pack(engine.partitions(), ["value", *MOMENTS])
+    results.put((parameters, held, libraries, built, trained, exported, peak_bytes()))
 
 
 def measure(workers):
@@ -87,14 +94,12 @@ def measure(workers):
 
 
 def main():
-    print("| workers | held | libraries | peak, built | peak, trained | peak, exported | of one worker's |")
-    print("|---" * 7 + "|")
-    alone = None
-    for workers in (1, 2):
-        parameters, *sizes = measure(workers)
-        alone = alone or sizes[-1]
-        cells = " | ".join(f"{size / 1e6:.0f} MB" for size in sizes)
-        print(f"| {workers} | {cells} | {sizes[-1] / alone:.1%} |", flush=True)
+    parameters, *alone = measure(1)
+    _, *shared = measure(2)
+    print("| | one worker | each of two | share |\n" + "|---" * 4 + "|")
+    names = ["Held", "Libraries", "Peak, built", "Peak, trained", "Peak, exported", "Peak, checkpointed"]
+    for name, one, two in zip(names, alone, shared, strict=True):
+        print(f"| {name} | {one / 1e6:.0f} MB | {two / 1e6:.0f} MB | {two / one:.1%} |")
     print(f"\n{parameters:,} parameters")
 
 

@@ -15,7 +15,7 @@ from brainscale.models.architecture import InputSpec
 from brainscale.models.memory import EDGE_BYTES, SIGNAL_BYTES, SampleMemory
 
 # Python, torch, DeepSpeed and the other libraries.
-_PROCESS_BYTES = 850 * 2**20
+_PROCESS_BYTES = 600 * 2**20
 # For each edge of a graph that is not read: of this step's samples and of the next.
 _HELD_EDGE_BYTES = 8
 # The rest of the memory is left for the estimate's error and, on a CPU, for other programs.
