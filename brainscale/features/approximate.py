@@ -8,6 +8,7 @@ says when the graph is good enough.
 
 from collections.abc import Iterable, Iterator
 from itertools import chain, cycle
+from typing import Any
 
 import numpy as np
 import scipy
@@ -166,7 +167,7 @@ def _follow(
             if count >= _SECOND_NEIGHBOURS:
                 break
         for other in chosen[:count]:
-            value = np.float32(0)
+            value: Any = np.float32(0)
             for time in range(scaled.shape[1]):
                 value += scaled[unit, time] * scaled[other, time]
             if value > floors[unit]:
