@@ -2,9 +2,7 @@
 
 import itertools
 import json
-import socket
 import subprocess
-import threading
 from pathlib import Path
 
 import pytest
@@ -12,7 +10,6 @@ import pytest
 from brainscale import open_store, storage
 from brainscale.errors import UserError
 from brainscale.storage import s3, survey
-from brainscale.storage.connections import Server
 from tests.support.cohorts import build, series_cohort, write
 from tests.support.minio import ACCESS_KEY, SECRET_KEY, Minio
 
@@ -143,20 +140,6 @@ def test_a_cohorts_requests_need_no_botocore_whatever_the_names(bucket, minio_se
         listed = storage.stamp(url)
     assert not through_botocore
     assert listed == storage.stamp(url) and minio_server.client().ls(folder)[-1].endswith(name)
-
-
-def test_a_response_in_chunks_is_joined_and_a_closed_connection_is_replaced():
-    def serve():
-        for _ in range(2):
-            with listener.accept()[0] as link:
-                link.recv(1000)
-                link.sendall(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
-                link.sendall(b"2\r\nab\r\nA\r\n0123\r\n6789\r\n0\r\n\r\n")
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        threading.Thread(target=serve, daemon=True).start()
-        server = Server(f"http://127.0.0.1:{listener.getsockname()[1]}", None, 60)
-        assert [server.request("GET", "/", {}) for _ in range(2)] == [(200, b"ab0123\r\n6789")] * 2
 
 
 def test_a_pattern_lists_only_the_folders_that_it_can_match(tmp_path, bucket, proxy, minio_server):

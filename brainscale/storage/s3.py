@@ -7,6 +7,8 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 from urllib.request import getproxies
 
+import urllib3
+
 from brainscale.errors import UserError
 
 if TYPE_CHECKING:
@@ -116,9 +118,13 @@ class Client:
             use_listings_cache=False,
             **({"profile": options.profile} if options.profile else {}),
         )
+        timeout = urllib3.Timeout(connect=self.fs.connect_timeout, read=self.fs.read_timeout)
+        pools = urllib3.PoolManager(
+            maxsize=_CONNECTIONS, timeout=timeout, retries=False, ca_certs=certificates
+        )
         # Behind a proxy, everything goes through botocore, which knows the rules for one.
         is_direct = not getproxies().keys() & {"http", "https"} and not options.requester_pays
-        self.direct = DirectRequests(self.fs, certificates, is_direct)
+        self.direct = DirectRequests(self.fs, pools if is_direct else None)
 
     def listing(self, folder: str, start: str = "") -> "Listing":
         found = self.direct.listing(folder, start)

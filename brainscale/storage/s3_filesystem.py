@@ -62,11 +62,10 @@ class S3FileSystem(s3fs.S3FileSystem):
         bucket, key, _ = self.split_path(path)
         sync(self.loop, self._call_s3, "delete_object", Bucket=bucket, Key=key, VersionId=version)
 
-    def current_keys(self) -> tuple[str, str, str | None]:
-        """The access key, the secret key and the session's token."""
+    def current_credentials(self) -> Any:
+        """The keys and the session's token, renewed if they were about to expire."""
         credentials = sync(self.loop, self.session.get_credentials)
-        keys = sync(self.loop, credentials.get_frozen_credentials)
-        return keys.access_key, keys.secret_key, keys.token
+        return sync(self.loop, credentials.get_frozen_credentials)
 
     def listing(self, folder: str, start: str) -> Listing:
         """What lies in a folder and has a name that starts so."""
