@@ -17,6 +17,7 @@ import ray
 import ray.train
 from ray import cloudpickle
 from ray.train.backend import Backend, BackendConfig
+from ray.train.v2.api.config import FailureConfig, RunConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from brainscale import imports, ray_runtime
@@ -162,12 +163,12 @@ def _fit(group: WorkerGroup, mailbox: Any) -> None:
             resources_per_worker=group.needs,
             placement_strategy="STRICT_SPREAD" if group.one_per_node else placement,
         ),
-        run_config=ray.train.RunConfig(
+        run_config=RunConfig(
             name=name,
             # Only Ray Train's controller, on this node, writes there: the workers report no checkpoints.
             storage_path=str(group.folder / "train"),
             # By default it repeats a failed start for ever, in silence and with as many workers.
-            failure_config=ray.train.FailureConfig(controller_failure_limit=0),
+            failure_config=FailureConfig(controller_failure_limit=0),
         ),
     ).fit()
 
