@@ -236,7 +236,7 @@ class SourceEncoder(Encoder):
             int((source.places.geometry(spec.units).shares.amax(1) == 1).sum()) for spec in self.specs
         )
         total = sum(len(spec.units) for spec in self.specs)
-        summary = f"Of {total} units, {known} are known to it, and the rest get weights from their positions."
+        summary = f"Of {total} units, {known} are known to it. Any others get weights from their positions."
         return Transfer(list(dict.fromkeys([*transfer.loaded, "places.offsets"])), transfer.fitted, summary)
 
     def memory(self, spec: InputSpec, device: str, trains: bool) -> SampleMemory:
