@@ -163,7 +163,7 @@ def _fit(group: WorkerGroup, mailbox: Any) -> None:
             resources_per_worker=group.needs,
             placement_strategy="STRICT_SPREAD" if group.one_per_node else placement,
         ),
-        run_config=RunConfig(
+        run_config=RunConfig(  # type: ignore[arg-type]  # Ray annotates it with the class of Train v1
             name=name,
             # Only Ray Train's controller, on this node, writes there: the workers report no checkpoints.
             storage_path=str(group.folder / "train"),
