@@ -40,7 +40,8 @@ def test_a_run_outlives_its_worker_a_signal_to_all_and_its_own_death(small_store
     stopped = newest_checkpoint(output)
     assert f"checkpointed at step {stopped} of 40" in running.output
     imported = set(re.findall(r"^import time:.*\| +(\S+)$", "".join([running.output, *logs]), re.MULTILINE))
-    assert "deepspeed" in imported and not imported & {"ray", "mlflow.version", "torch._dynamo"}
+    assert "deepspeed.runtime.engine" in imported
+    assert not imported & {"ray", "mlflow.version", "torch._dynamo"}
 
     with Background("pretrain", job) as running:
         running.wait_for(lambda: newest_checkpoint(output) > stopped, pause=0.01)
