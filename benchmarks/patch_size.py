@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 import brainscale
 from benchmarks.cohorts import cohort
 
-COHORTS, PEOPLE, PATCHES, SEEDS, POINTS = 6, 40, (10, 13), (0, 1), 150
+COHORTS, PEOPLE, PATCHES, SEEDS, POINTS = 4, 40, (10, 13), (0, 1), 150
 
 
 def auroc(data, people, encoder, patch, seed):
