@@ -36,7 +36,7 @@ def of_eigenvalues(matrices: Tensor, function: Callable[[Tensor], Tensor]) -> Te
     return (vectors * function(values)[..., None, :]) @ vectors.mT
 
 
-def _centred(series: Tensor, batch: Batch) -> Tensor:
+def centred_in_time(series: Tensor, batch: Batch) -> Tensor:
     mask = batch.in_time[:, None, None]
     return (series - masked_mean(series, mask, -1)[..., None]) * mask
 
@@ -66,7 +66,7 @@ class TangentSpace(nn.Module):
 
     def covariances(self, pooled: Tensor, batch: Batch) -> Tensor:
         """From batch × windows × regions × time to batch × windows × bands × regions × regions."""
-        centred = _centred(pooled, batch)
+        centred = centred_in_time(pooled, batch)
         if not self.bins:
             return (centred @ centred.mT / batch.lengths[:, None, None, None])[:, :, None]
         # Welch's method, on the frames that lie inside each sample, and at least its first.
@@ -144,7 +144,7 @@ class EvokedResponse(nn.Module):
     def fit(self, average: Average) -> None:
         def moments(batch: Batch) -> Tensor:
             signal, length = batch.masked_signal(), batch.lengths[0]
-            variance = _centred(signal, batch).square().sum(-1)
+            variance = centred_in_time(signal, batch).square().sum(-1)
             return (
                 torch.stack([signal.sum(-1).mean((0, 1)), variance.mean((0, 1)), batch.present[0] * length])
                 / length
@@ -155,7 +155,9 @@ class EvokedResponse(nn.Module):
         self.spread.copy_(variance.mean().sqrt().where(variance.any(), 1))
 
         def times_covariance(batch: Batch) -> Tensor:
-            series = (_centred(batch.masked_signal(), batch)[0] / self.spread).transpose(0, 1).flatten(1)
+            series = (
+                (centred_in_time(batch.masked_signal(), batch)[0] / self.spread).transpose(0, 1).flatten(1)
+            )
             return series @ (series.T @ basis.to(series.dtype)) / series.shape[1]
 
         # Subspace iteration, which never forms the units × units covariance.

@@ -8,7 +8,7 @@ from brainscale.models.inputs import Average, Batch
 from brainscale.models.sources.encoder import SourceEncoder
 from brainscale.models.sources.ridge import estimate_sources
 from brainscale.models.stack import Bins, ClosedForm, upper_cells
-from brainscale.models.whitening import of_eigenvalues, soft_log
+from brainscale.models.whitening import centred_in_time, of_eigenvalues, soft_log
 
 # Added to a covariance of the sources, as shares of their mean variance.
 _NOISE_RIDGE, _GRAPH_RIDGE, _WINDOW_RIDGE = 0.3, 0.3, 3.0
@@ -121,7 +121,6 @@ class Probe(ClosedForm):
 
 
 def _covariance(sources: Tensor, batch: Batch) -> Tensor:
-    """Within each window. The sources are zero in the padding."""
-    lengths = batch.lengths[:, None, None, None]
-    centred = (sources - sources.sum(3, keepdim=True) / lengths) * batch.in_time[:, None, None]
-    return centred @ centred.mT / lengths
+    """Within each window."""
+    centred = centred_in_time(sources, batch)
+    return centred @ centred.mT / batch.lengths[:, None, None, None]
