@@ -10,13 +10,9 @@ KEY=VALUE overrides a key of the job.
 import argparse
 import io
 import os
-import subprocess
 import sys
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +20,7 @@ import pandas as pd
 import psutil
 import yaml
 
+from benchmarks.meter import Meter, peak_bytes
 from brainscale import storage
 from brainscale.jobs.metrics import read_metrics, read_resumes
 from brainscale.recordings.tables import to_tsv
@@ -33,7 +30,6 @@ PARCELS, NETWORKS, TIME_POINTS = 200, 8, 64
 STEPS, KILLED_AFTER = 60, 20
 # In patients, two networks correlate by about this much more.
 EFFECT = 0.2
-POLL_SECONDS = 0.5
 PLAN = """
 import sys, time
 from brainscale.config.spec import load_spec
@@ -68,69 +64,6 @@ def simulate(root, count):
         name=[f"parcel-{number}" for number in range(PARCELS)], system=[f"network-{n}" for n in network]
     )
     storage.write(f"{root}/units.tsv", to_tsv(units))
-
-
-def peak_bytes(process):
-    lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
-    return sum(1024 * int(line.split()[1]) for line in lines if line.startswith("VmHWM"))
-
-
-def cpu_seconds(process):
-    return sum(process.cpu_times()[:2])
-
-
-@dataclass
-class Cost:
-    wall: float = 0.0
-    cpu: float = 0.0  # of the command and all that it started
-    server_cpu: float = 0.0
-    peak: int = 0  # bytes, of the largest of the command's processes
-
-
-@dataclass
-class Meter:
-    """Runs commands, and books what their processes use to stages."""
-
-    server: psutil.Process
-    folder: str | None = None
-    costs: dict[str, Cost] = field(default_factory=dict)
-
-    def run(self, stage, *arguments, kill_when=None, then=None):
-        """`then` is a condition, and the stage that begins once it holds. Returns the standard output."""
-        environment = os.environ | ({"PYTHONPATH": self.folder} if self.folder else {})
-        command = psutil.Popen(
-            [sys.executable, *arguments], cwd=self.folder, env=environment, stdout=subprocess.PIPE, text=True
-        )
-        clock, used = time.perf_counter(), {self.server: cpu_seconds(self.server)}
-        while True:
-            time.sleep(POLL_SECONDS)
-            # Until it is waited for, an ended command still shows its CPU time.
-            has_ended = command.status() == psutil.STATUS_ZOMBIE
-            cost, now = self.costs.setdefault(stage, Cost()), time.perf_counter()
-            cost.wall, clock = cost.wall + now - clock, now
-            self._book(cost, [command, *command.children(recursive=True)], used)
-            if has_ended:
-                break
-            if then and then[0]():
-                stage, then = then[1], None
-            if kill_when and kill_when():
-                command.kill()
-        output = command.communicate()[0]
-        assert command.returncode == (-9 if kill_when else 0), f"{stage} ended with {command.returncode}"
-        return output
-
-    def _book(self, cost, processes, used):
-        for process in processes:
-            with suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
-                before, used[process] = used.get(process, 0), cpu_seconds(process)
-                cost.cpu += used[process] - before
-                cost.peak = max(cost.peak, peak_bytes(process))
-        before, used[self.server] = used[self.server], cpu_seconds(self.server)
-        cost.server_cpu += used[self.server] - before
-
-    def brainscale(self, stage, *arguments, **options):
-        output = self.run(stage, "-m", "brainscale", *arguments, **options)
-        print(output, *(f"{name}: {cost}" for name, cost in self.costs.items()), sep="\n", file=sys.stderr)
 
 
 def write_files(folder, bucket):

@@ -1,106 +1,57 @@
-"""Measures the memory of each worker for a model of 100 million parameters, on one CPU worker and on two.
+"""The peak resident memory of a ZeRO-3 worker, with one CPU worker and with two.
 
-Usage: python -m benchmarks.zero_memory [LAYERS]
+Usage: python -m benchmarks.zero_memory [KEY=VALUE ...]
 
-"Held" is every tensor alive between steps: parameters, gradients, AdamW's state and DeepSpeed's buckets.
-The peaks are of resident memory: once the model is built, after the steps, after the export, and after the
-copy that a checkpoint makes. The 15 layers have 100 million parameters.
+It runs the real commands on the default encoder, at 101 million parameters. Each stage builds or loads its
+model, takes a few steps, writes a checkpoint and exports. KEY=VALUE overrides a key of the job.
 """
 
-import gc
-import resource
+import math
 import sys
 import tempfile
-import warnings
-from contextlib import nullcontext
 
-import torch
-import torch.distributed as dist
-from torch import nn
+import psutil
 
-from brainscale import Batch, Mamba
-from brainscale.config.compute import Compute
-from brainscale.config.job import Stage
-from brainscale.training import rank_files
-from brainscale.training.host_memory import paged_weights
-from brainscale.training.loader import Layout
-from brainscale.training.partitions import MOMENTS
-from brainscale.training.ranks import join_ranks, stay_on_loopback
-from brainscale.training.weights_file import write_weights
+from benchmarks.commands import job_file, simulated_store
+from benchmarks.meter import Meter, peak_bytes
+from brainscale.jobs.checkpoint_folder import CheckpointFolder
 
-WIDTH, STEPS = 1024, 2
-LAYERS = int(sys.argv[1]) if sys.argv[1:] else 15
+MODEL = {"preset": "large", "width": 992}
+STEPS = {"steps": 3, "batch_size": 2}
+HEAD = {"epochs": 1, "batch_size": 2, "target": "group"}
 
 
-class Stack(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layers = nn.Sequential(*(Mamba(WIDTH) for _ in range(LAYERS)))
+class WorkerMeter(Meter):
+    """Leaves out the command's own process, which is no worker."""
 
-    def forward(self, batch):
-        tokens = batch.signal
-        for layer in self.layers:
-            tokens = tokens + layer(tokens)
-        return tokens
+    def peak_of(self, process):
+        return 0 if process.ppid() == psutil.Process().pid else peak_bytes(process)
 
 
-def held_bytes():
-    gc.collect()
-    with warnings.catch_warnings(action="ignore"):
-        tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, nn.Parameter)]
-        tensors += [each.grad for each in tensors if each.grad is not None]
-    return sum(
-        {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}.values()
+def measure(folder, store, workers, overrides):
+    meter, output = WorkerMeter(), f"{folder}/run-{workers}"
+    compute = {"launcher": "auto", "workers": workers, "zero_stage": 3}
+    sections = {"model": MODEL, "compute": compute}
+    meter.brainscale(
+        "Pretraining", "pretrain", job_file(output, store, pretrain=STEPS, **sections), *overrides
     )
-
-
-def peak_bytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-
-
-def worker(rank, workers, folder, results):
-    stay_on_loopback()
-    ranks = join_ranks(
-        None, 1, store=dist.FileStore(f"{folder}/store", workers), rank=rank, world_size=workers
-    )
-    from brainscale.training.engine import Engine  # after join_ranks, which tells DeepSpeed its device
-
-    torch.manual_seed(0)
-    libraries = peak_bytes()
-    with paged_weights() if workers > 1 else nullcontext():
-        model = Stack()
-    built = peak_bytes()
-    engine = Engine(model, Stage(batch_size=16), Compute(zero_stage=3), Layout(1, 1), ranks)
-    for _ in range(STEPS):
-        engine.backward(engine(Batch(torch.randn(1, 8, WIDTH), None, None, None)).square().mean())
-    trained, weights = peak_bytes(), engine.weights()
-    if rank:
-        for _ in weights.values:
-            pass
-    else:
-        write_weights(f"{folder}/model.safetensors", weights)
-    parameters = sum(shape.numel() for shape in engine.shapes.values())
-    held, exported = held_bytes(), peak_bytes()
-    rank_files.pack(engine.partitions(), ["value", *MOMENTS])
-    results.put((parameters, held, libraries, built, trained, exported, peak_bytes()))
-
-
-def measure(workers):
-    """The largest of each figure over the workers."""
-    results = torch.multiprocessing.get_context("spawn").SimpleQueue()
-    with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(worker, (workers, folder, results), workers)
-    return [max(column) for column in zip(*(results.get() for _ in range(workers)), strict=True)]
+    for name, mode in (("Fine-tuning all weights", "full"), ("Fine-tuning on a frozen encoder", "frozen")):
+        head = HEAD | {"mode": mode, "init": f"{output}/pretrain/model"}
+        job = job_file(f"{output}-{mode}", store, finetune={"group": head}, **sections)
+        meter.brainscale(name, "finetune", job, *overrides)
+    checkpoints = CheckpointFolder(f"{output}/pretrain")
+    shapes = checkpoints.manifest(checkpoints.steps()[0]).shapes.values()
+    return meter.costs, sum(map(math.prod, shapes))
 
 
 def main():
-    parameters, *alone = measure(1)
-    _, *shared = measure(2)
-    print("| | one worker | each of two | share |\n" + "|---" * 4 + "|")
-    names = ["Held", "Libraries", "Peak, built", "Peak, trained", "Peak, exported", "Peak, checkpointed"]
-    for name, one, two in zip(names, alone, shared, strict=True):
-        print(f"| {name} | {one / 1e6:.0f} MB | {two / 1e6:.0f} MB | {two / one:.1%} |")
-    print(f"\n{parameters:,} parameters")
+    with tempfile.TemporaryDirectory() as folder:
+        store = simulated_store(folder, 8, 200, 32)
+        (alone, parameters), (shared, _) = (measure(folder, store, n, sys.argv[1:]) for n in (1, 2))
+    print(f"| {parameters:,} parameters | one worker | each of two | share |\n" + "|---" * 4 + "|")
+    for name in alone:
+        one, two = alone[name].peak, shared[name].peak
+        print(f"| {name} | {one / 1e6:,.0f} MB | {two / 1e6:,.0f} MB | {two / one:.1%} |")
 
 
 if __name__ == "__main__":

@@ -67,6 +67,10 @@ class Compute(Section):
             raise ValueError("offload needs ZeRO. Set zero_stage to 1, 2 or 3.")
         return self
 
+    def splits_weights(self, workers: int) -> bool:
+        """Whether each of these workers holds only a part of the weights."""
+        return self.zero_stage == 3 and workers > 1
+
     @property
     def worker_range(self) -> tuple[int, int]:
         """The fewest and the most."""

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import safetensors.torch
+import safetensors
 import torch
 from pydantic import TypeAdapter
-from torch import Tensor, nn
+from torch import nn
 
 from brainscale import storage
 from brainscale.config.job import Finetune
@@ -39,6 +39,7 @@ from brainscale.shards.store import Store
 from brainscale.tasks import TASKS, task_class
 from brainscale.tasks.base import Task
 
+_WEIGHTS = "model.safetensors"
 _ARCHITECTURE = TypeAdapter(Architecture)
 # Whether a user's classes may be imported, or the import paths that may.
 Allowed = bool | Collection[str]
@@ -60,7 +61,7 @@ class Description:
 
 
 def write_model(url: str, description: Description, weights: bytes) -> None:
-    storage.write(storage.join(url, "model.safetensors"), weights)
+    storage.write(storage.join(url, _WEIGHTS), weights)
     _write_description(url, description, storage.checksum(weights))
 
 
@@ -78,7 +79,7 @@ def _write_description(url: str, description: Description, weights_checksum: str
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "architecture": _ARCHITECTURE.dump_python(description.architecture, mode="json"),
-        "checksums": {"model.safetensors": weights_checksum} | checksums,
+        "checksums": {_WEIGHTS: weights_checksum} | checksums,
         "other_modalities": [units.modality for units in description.other_units],
         "settings": shared_settings(description.config["settings"]),
         "seen": description.seen.shared(),
@@ -121,17 +122,28 @@ def _require_allowed(url: str, name: str, allow_code: Allowed) -> None:
         )
 
 
-def _from_version_1(state: dict[str, Tensor], module: Model) -> dict[str, Tensor]:
-    """The whitening lay beside the encoder, and was there even where nothing read it."""
+def _from_version_1(name: str, module: Model) -> str:
+    """The whitening lay beside the encoder."""
     owner = "encoder.frontend." if module.encoder else "own_frontend."
-    wanted = module.state_dict()
-    renamed = {}
-    for name, value in state.items():
-        if not name.startswith("frontend."):
-            renamed[name] = value
-        elif (moved := owner + name.removeprefix("frontend.")) in wanted:
-            renamed[moved] = value
-    return renamed
+    return owner + name.removeprefix("frontend.") if name.startswith("frontend.") else name
+
+
+def _load_weights(url: str, config: Config, module: Model, prefix: str) -> None:
+    """Of the names that start with `prefix`. One at a time, so that loading takes no second copy."""
+    own, state = module.state_dict(), {}
+    with (
+        storage.checked_copy(storage.join(url, _WEIGHTS), config["checksums"][_WEIGHTS]) as path,
+        safetensors.safe_open(path, "pt", backend="pread") as file,
+    ):
+        for stored in file.offset_keys():
+            name = _from_version_1(stored, module) if config["format_version"] == 1 else stored
+            # Version 1 kept the whitening even where nothing read it.
+            if name.startswith(prefix) and (name == stored or name in own):
+                value = file.get_tensor(stored)
+                state[name] = (
+                    own[name].copy_(value) if name in own and own[name].shape == value.shape else value
+                )
+    module.load_state_dict(state)  # which checks the names and shapes, and runs the modules' hooks
 
 
 @dataclass(frozen=True)
@@ -205,12 +217,11 @@ class Trained:
         unit_sets = [UnitSet(units.table, units.modality)]
         for number, modality in enumerate(config["other_modalities"], 1):
             unit_sets.append(UnitSet(pd.read_parquet(io.BytesIO(read(f"units-{number}.parquet"))), modality))
-        state = safetensors.torch.load(read("model.safetensors"))
+        prefix = ""
         if architecture.objective and not _may_import(architecture.objective, allow_code):
-            architecture = replace(architecture, objective=None, options={})
-            state = {name: value for name, value in state.items() if name.startswith("encoder.")}
+            architecture, prefix = replace(architecture, objective=None, options={}), "encoder."
         module = build_model(architecture, unit_sets)
-        module.load_state_dict(_from_version_1(state, module) if config["format_version"] == 1 else state)
+        _load_weights(url, config, module, prefix)
         return cls(url, config, architecture, units, module.eval(), allow_code, unit_sets[1:])
 
 

@@ -12,7 +12,7 @@ import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from glob import escape, has_magic
 from pathlib import Path
@@ -205,6 +205,22 @@ def local_copies(urls: list[str]) -> Iterator[list[str]]:
             with _access(url, "read") as (fs, path):
                 fs.get_file(path, copy)
         yield paths
+
+
+@contextmanager
+def checked_copy(url: str, expected: str) -> Iterator[str]:
+    """`read_checked` for a large file: the path of a local copy, or of the file itself."""
+    for _ in range(2):
+        with ExitStack() as stack:
+            try:
+                (path,) = stack.enter_context(local_copies([url]))
+                problem = None if file_checksum(path) == expected else "fails its checksum"
+            except FileNotFoundError:
+                problem = "is missing"
+            if problem is None:
+                yield path
+                return
+    raise DamagedError(f"{url} {problem}")
 
 
 def write(url: str, data: bytes | bytearray, *, exclusive: bool = False) -> str | None:

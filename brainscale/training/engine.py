@@ -21,12 +21,12 @@ from brainscale.config.job import Stage
 from brainscale.training.host_memory import return_freed_memory
 from brainscale.training.loader import Layout
 from brainscale.training.optimizer import parameter_groups
+from brainscale.training.paging import moved
 from brainscale.training.partitions import MOMENTS, Partition, adopt, assemble, partition_of, stepped_tensors
 from brainscale.training.ranks import Ranks
 from brainscale.training.weights_file import Weights
 
 _BUCKET_VALUES = 2**22, 2**26
-# From this many parameters on, a CPU's memory matters more than the time that it takes to map it again.
 _LARGE_MODEL = 2**25
 
 
@@ -65,18 +65,28 @@ def _hide_frozen(model: nn.Module) -> None:
                 module.register_buffer(name, parameter.detach())
 
 
-def _zero_options(compute: Compute, parameters: int, pinned: bool) -> dict[str, Any]:
+def _is_frugal(parameters: int, device: torch.device) -> bool:
+    """Whether a CPU's memory matters more than the time that it takes to map it again."""
+    return device.type == "cpu" and parameters >= _LARGE_MODEL
+
+
+def _zero_options(compute: Compute, parameters: int, device: torch.device) -> dict[str, Any]:
     # DeepSpeed's defaults take gigabytes, whatever the model's size. A small model still fits one bucket.
     least, most = _BUCKET_VALUES
     bucket = min(2 * parameters, max(least, parameters // 32), most)
+    # A threshold of 0 asks for the least memory, so nothing is kept for reuse either.
+    reuse = 4 * bucket if compute.persistence_threshold else 0
+    # gloo holds several copies of what is under way, and a CPU has no idle time in which to gather.
+    is_frugal, pinned = _is_frugal(parameters, device), device.type == "cuda"
     return {
         "stage": compute.zero_stage,
         "reduce_bucket_size": bucket,
         "allgather_bucket_size": bucket,
-        "stage3_prefetch_bucket_size": bucket,
+        # ZeRO-3 copies the gradients of a sub-group to update it, and by default all are in one.
+        "sub_group_size": bucket,
+        "stage3_prefetch_bucket_size": 0 if is_frugal else bucket,
         "stage3_param_persistence_threshold": compute.persistence_threshold,
-        # A threshold of 0 asks for the least memory, so nothing is kept for reuse either.
-        "stage3_max_reuse_distance": 4 * bucket if compute.persistence_threshold else 0,
+        "stage3_max_reuse_distance": 0 if is_frugal else reuse,
         **({"offload_optimizer": {"device": "cpu", "pin_memory": pinned}} if compute.offload else {}),
     }
 
@@ -136,7 +146,7 @@ class Engine:
         self, model: nn.Module, stage: Stage, compute: Compute, layout: Layout, ranks: Ranks
     ) -> None:
         _set_up_deepspeed()
-        self.model, self.ranks = model.to(ranks.device), ranks
+        self.model, self.ranks = moved(model, ranks.device), ranks
         _hide_frozen(model)
         if ranks.device.type == "cuda":
             _repeat_bitwise()
@@ -149,10 +159,10 @@ class Engine:
             "gradient_clipping": stage.clip,
             # torch's fused AdamW is vectorised on the CPU too, and DeepSpeed's would have to be compiled.
             "zero_force_ds_cpu_optimizer": False,
-            "zero_optimization": _zero_options(compute, size, pinned=ranks.device.type == "cuda"),
+            "zero_optimization": _zero_options(compute, size, ranks.device),
         }
         module = _Autocast(model, ranks.device, compute.precision == "bf16")
-        if ranks.device.type == "cpu" and size >= _LARGE_MODEL:
+        if is_frugal := _is_frugal(size, ranks.device):
             return_freed_memory()
         self._optimizer = torch.optim.AdamW(parameter_groups(model, stage), fused=True)
         if compute.zero_stage == 3:
@@ -162,6 +172,8 @@ class Engine:
             # One weight at a time. `initialize` would first broadcast them all, and so page them all in.
             deepspeed.zero.Init(module=module, config_dict_or_path=config, dtype=torch.float32)
         self._engine = deepspeed.initialize(model=module, optimizer=self._optimizer, config=config)[0]
+        if is_frugal:  # the partitions were copied into one tensor
+            return_freed_memory()
         # AdamW would make its state at the first step, too late for a checkpoint to be read into it.
         for tensor in stepped_tensors(self._engine):
             moments = {moment: torch.zeros_like(tensor) for moment in MOMENTS}

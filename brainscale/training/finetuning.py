@@ -29,6 +29,7 @@ from brainscale.tasks.base import Parts
 from brainscale.training.criteria import Supervised
 from brainscale.training.engine import Engine, Unpartitioned
 from brainscale.training.loader import Loader
+from brainscale.training.paging import placed
 from brainscale.training.passes import Passes
 from brainscale.training.sampler import evaluation_batches
 from brainscale.training.stacking import Rows, draw_backgrounds, fit_stack
@@ -78,7 +79,9 @@ def finetune(trainer: Trainer, stage: str, data: Cohorts, parts: Parts, cache: F
 
     with trainer.building():
         model, transfer = _initial_model(plan, start)
-    model.to(ranks.device).eval()
+    source = _source_of_features(plan, model, start, transfer)
+    del start  # or its weights would stay for the whole stage
+    placed(model, ranks.device).eval()
     passes = trainer.passes(data)
     if model.stack:
         cache.fit_whitening(model, passes, train)
@@ -88,7 +91,7 @@ def finetune(trainer: Trainer, stage: str, data: Cohorts, parts: Parts, cache: F
         model.fit(passes.average(train), transfer.fitted)
     features = None
     if model.is_frozen and not task.changes_samples:
-        known = cache.of(_source_of_features(plan, model, start, transfer))
+        known = cache.of(source)
         used = np.concatenate(list(plan.parts.values()))
         features = (
             known if passes.add_features(model, used, known, job.compute.encodings_mb * 2**20) else None
@@ -140,10 +143,11 @@ def _part_of_head(trainer: Trainer, plan: StagePlan, about: dict[str, Any]) -> N
     folder = trainer.run.url(f"finetune/{plan.task.name}")
     if not ranks.exchange(ranks.rank == 0 and is_finished(folder))[0]:  # as after --max-steps
         return
-    head = Trained.load(storage.join(folder, "model")).require_head()
-    model = head if head.stack else build_model(plan.architecture, plan.unit_sets, plan.seed)
+    head = trainer.load(storage.join(folder, "model")).require_head()
+    with trainer.building():
+        model = head if head.stack else build_model(plan.architecture, plan.unit_sets, plan.seed)
     assert isinstance(model, Head) and model.stack is not None
-    model.to(ranks.device).eval()
+    placed(model, ranks.device).eval()
     loader = trainer.loader(plan, model)
     if model is not head:  # which had no linear path
         model.fit(passes.average(plan.parts["train"]))
@@ -162,14 +166,12 @@ def _initial_model(plan: StagePlan, start: Trained | None) -> tuple[Head, Transf
     assert isinstance(model, Head)
     if start is None:
         return model, Transfer([], fitted=False)
-    random = {}
-    if plan.control == "random_encoder":
-        learnt = {f"encoder.{name}" for name in (model.encoder.learnt() if model.encoder else [])}
-        learnt |= dict(model.named_parameters()).keys()
-        random = {name: value.clone() for name, value in model.state_dict().items() if name in learnt}
     transfer = carry_over(start, model, same_cleaning(start.config["spec"], plan.data.spec))
     if plan.control == "random_encoder":  # which keeps the head's whitening, and loses only learnt weights
-        model.load_state_dict(random, strict=False)
+        learnt = {f"encoder.{name}" for name in (model.encoder.learnt() if model.encoder else [])}
+        learnt |= dict(model.named_parameters()).keys()
+        random = build_model(plan.architecture, plan.unit_sets, plan.seed).state_dict()
+        model.load_state_dict({name: random[name] for name in learnt}, strict=False)
         return model, replace(transfer, loaded=[])
     log.info(f"{plan.name} {transfer.summary}")
     return model, transfer

@@ -13,6 +13,7 @@ from brainscale.config.compute import Compute
 from brainscale.inference.building import Model
 from brainscale.models.architecture import InputSpec
 from brainscale.models.memory import EDGE_BYTES, SIGNAL_BYTES, SampleMemory
+from brainscale.training.paging import LEAST_PAGED_BYTES
 
 # Python, torch, DeepSpeed and the other libraries.
 _PROCESS_BYTES = 600 * 2**20
@@ -56,10 +57,14 @@ def footprint(
     keeps_best: bool,
 ) -> Footprint:
     parameters = sum(each.numel() for each in model.parameters() if each.requires_grad)
-    fixed = sum(each.nbytes for each in (*model.buffers(), *model.parameters()) if not each.requires_grad)
+    frozen = [each.nbytes for each in model.parameters() if not each.requires_grad]
+    if compute.splits_weights(workers):
+        frozen = [max(frozen, default=0), *(size for size in frozen if size < LEAST_PAGED_BYTES)]
+    fixed = sum(frozen) + sum(each.nbytes for each in model.buffers())
     saved = 16 if keeps_best else 12
     # ZeRO partitions the optimizer's float32 copy and moments, then the gradients, then the weights.
-    whole, partitioned = [(16, 0), (8, 12), (4, 16), (0, 24)][compute.zero_stage]
+    # Stage 3 updates the weights without a copy, and its buckets take about 2 bytes a parameter.
+    whole, partitioned = [(16, 0), (8, 12), (4, 16), (0, 18)][compute.zero_stage]
     state = parameters * (whole + (partitioned + saved) / workers) + fixed
     stored = max(_input_bytes(spec, 2, 4) for spec in specs)
     per_worker = math.ceil(batch_size / workers)

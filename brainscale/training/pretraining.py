@@ -23,6 +23,7 @@ from brainscale.shards.cohorts import Cohorts, same_cleaning
 from brainscale.tasks.base import Parts
 from brainscale.training.criteria import SelfSupervised
 from brainscale.training.engine import Engine
+from brainscale.training.paging import placed
 from brainscale.training.passes import Passes
 from brainscale.training.trainer import Trainer
 
@@ -35,7 +36,9 @@ def pretrain(trainer: Trainer, data: Cohorts, parts: Parts) -> None:
     start = trainer.start(PRETRAIN)
     with trainer.building():
         model, fitted = _initial_model(plan, start)
-    model.to(ranks.device).eval()
+    history = _history(trainer, plan, data, start)
+    del start  # or its weights would stay for the whole stage
+    placed(model, ranks.device).eval()
     passes = trainer.passes(plan.data)
     averages = [passes.average(indices) for indices in plan.train_by_kind]
     for spec, average in zip(plan.specs, averages, strict=True):
@@ -47,7 +50,7 @@ def pretrain(trainer: Trainer, data: Cohorts, parts: Parts) -> None:
         if engine:
             for spec, indices in zip(plan.specs, plan.train_by_kind, strict=True):
                 model.encoder.finish(spec, partial(_rows, passes, engine, spec, indices))
-            trainer.export(plan, engine.weights(), _history(trainer, plan, data, start))
+            trainer.export(plan, engine.weights(), history)
 
 
 def _rows(

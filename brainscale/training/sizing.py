@@ -20,6 +20,7 @@ from brainscale.jobs.stages import StagePlan
 from brainscale.training.criteria import Criterion
 from brainscale.training.footprint import USABLE, footprint, worker_memory
 from brainscale.training.loader import Layout, Loader
+from brainscale.training.paging import standing_in
 from brainscale.training.ranks import Ranks
 from brainscale.training.sampler import GlobalBatch
 
@@ -93,7 +94,8 @@ def _trial_bytes(
 
     buffers = {name: buffer.to("cpu", copy=True) for name, buffer in model.named_buffers()}
     try:
-        return peak_bytes(work, trial.device)
+        with standing_in(model, trial.device):
+            return peak_bytes(work, trial.device)
     except torch.OutOfMemoryError:
         return np.inf
     finally:

@@ -18,9 +18,9 @@ from brainscale.shards.stream import Stream
 from brainscale.training.checkpoints import BestWeights, Checkpoints
 from brainscale.training.criteria import Criterion
 from brainscale.training.engine import Engine
-from brainscale.training.host_memory import paged_weights
 from brainscale.training.loader import Layout, Loader
 from brainscale.training.loop import Monitor, is_over, train
+from brainscale.training.paging import paged_weights
 from brainscale.training.passes import Passes
 from brainscale.training.ranks import Ranks
 from brainscale.training.sizing import noting_lack_of_memory, sized
@@ -50,18 +50,19 @@ class Trainer:
 
     def building(self) -> AbstractContextManager[None]:
         """Models are built inside this, so that a rank that is to hold a partition does not hold it all."""
-        is_partitioned = self.run.job.compute.zero_stage == 3 and self.ranks.size > 1
-        return paged_weights() if is_partitioned else nullcontext()
+        return paged_weights() if self.run.job.compute.splits_weights(self.ranks.size) else nullcontext()
+
+    def load(self, url: str) -> Trained:
+        """The model may need only the classes that the job names itself."""
+        job = self.run.job
+        objective = [job.pretrain.objective] if job.pretrain and job.pretrain.objective else []
+        with self.building():
+            return Trained.load(url, [job.model.encoder, *objective])
 
     def start(self, stage: str) -> Trained | None:
-        """The model that a stage starts from. It may need only the classes that the job names itself."""
-        job, url = self.run.job, self.run.start_url(stage)
-        named = [
-            job.model.encoder,
-            *([job.pretrain.objective] if job.pretrain and job.pretrain.objective else []),
-        ]
-        with self.building():
-            return Trained.load(url, named) if url else None
+        """The model that a stage starts from."""
+        url = self.run.start_url(stage)
+        return self.load(url) if url else None
 
     def loader(
         self,

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from brainscale import storage
+from brainscale.training.paging import release
 
 
 @dataclass(frozen=True)
@@ -52,5 +53,6 @@ def write_weights(url: str, weights: Weights) -> str:
         for name, value in zip(weights.like, weights.values, strict=True):
             file.seek(len(header) + starts[name])
             file.write(value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            release(value)
         file.flush()
         return storage.file_checksum(file.name)

@@ -13,6 +13,8 @@ from brainscale.training.direct_launcher import DirectLauncher
 from brainscale.training.loader import Layout
 from tests.models.test_blocks import use_blocks
 from tests.models.test_sources import model, timed
+from tests.support.cohorts import small_job
+from tests.support.commands import assert_same_run, run
 from tests.support.models import sample
 
 
@@ -54,3 +56,14 @@ def test_under_bf16_the_gradients_of_a_weights_many_uses_are_summed_in_float32()
         engine.backward(outputs.float().sum())
         assert outputs.dtype == torch.bfloat16
         assert engine.gradient_norm() == 920  # in bf16, the sum would stop at 256
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_zero3_in_many_sub_groups_trains_and_resumes_as_in_one(
+    small_store, reference, tmp_path, monkeypatch, offload
+):
+    monkeypatch.setattr("brainscale.training.engine._BUCKET_VALUES", (2**9, 2**9))
+    job = small_job(small_store.url, tmp_path, compute={"zero_stage": 3, "offload": offload})
+    run(job, "pretrain", 3)
+    run(job, "pretrain")
+    assert_same_run(tmp_path, reference, ["pretrain"], 1e-4)
