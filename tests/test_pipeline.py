@@ -10,7 +10,7 @@ from brainscale.config.job import load_job
 from brainscale.errors import UserError
 from brainscale.pipeline import run_job
 from tests.support.cohorts import build, merged, series_cohort, small_job, write
-from tests.support.commands import assert_like_reference, run
+from tests.support.commands import assert_same_run, run
 
 HEAD = {"target": "group", "epochs": 1}
 
@@ -44,7 +44,7 @@ def test_a_run_keeps_its_store_version_and_its_job_file_resumes_it(begun, refere
     assert len(build(begun["data"])) == 25
     shutil.rmtree(tmp_path / "raw")
     run_job(load_job(f"{tmp_path}/run/job.yaml", ["pretrain.checkpoint_every=7", "compute.cache_mb=0"]))
-    assert_like_reference(tmp_path / "run", reference)
+    assert_same_run(tmp_path / "run", reference)
 
 
 def test_a_new_head_changes_neither_the_split_nor_finished_work(small_store, reference, tmp_path):

@@ -16,7 +16,7 @@ from brainscale.errors import DamagedError, StorageError, UserError
 from brainscale.shards.cohorts import Cohorts
 from brainscale.shards.stream import Stream
 from tests.support.cohorts import build, merged, series_cohort, small_job, voxel_cohort
-from tests.support.commands import assert_like_reference, newest_checkpoint, on_ranks, run
+from tests.support.commands import assert_same_run, newest_checkpoint, on_ranks, run
 from tests.support.minio import SECRET_KEY
 
 
@@ -36,7 +36,7 @@ def test_recordings_store_run_and_model_all_live_in_a_bucket(tmp_path, bucket, m
     job = small_job(spec, f"{bucket}/run", compute={"zero_stage": 0})
     run(job, "pretrain", 3)
     run(job)
-    assert_like_reference(f"{bucket}/run", reference)
+    assert_same_run(f"{bucket}/run", reference)
     assert storage.read(f"{bucket}/run/pretrain/metrics.jsonl").count(b"\n") == 10
     assert brainscale.load_model(f"{bucket}/run/finetune/fst/model").classes == ["a", "b"]
     client = minio_server.client()

@@ -147,6 +147,7 @@ class Engine:
     ) -> None:
         _set_up_deepspeed()
         self.model, self.ranks = moved(model, ranks.device), ranks
+        self._linear = nn.functional.linear
         _hide_frozen(model)
         if ranks.device.type == "cuda":
             _repeat_bitwise()
@@ -236,3 +237,5 @@ class Engine:
 
     def close(self) -> None:
         self._engine.destroy()
+        # ZeRO-3 leaves its own in place. That rounds otherwise, so the next stage would differ after a resume.
+        nn.functional.linear = self._linear

@@ -167,9 +167,3 @@ def assert_same_run(output, expected, stages=("pretrain", "finetune/plain", "fin
         reference = weights(expected, stage)
         for name, value in weights(output, stage).items():
             np.testing.assert_allclose(value, reference[name], rtol=0, atol=10 * tolerance, err_msg=name)
-
-
-def assert_like_reference(output, reference):
-    """The reference ran earlier in this process. Other tests in between can move FST-Mamba's last bit."""
-    assert_same_run(output, reference, ["pretrain", "finetune/plain"])
-    assert_same_run(output, reference, ["finetune/fst"], 1e-5)

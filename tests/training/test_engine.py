@@ -67,3 +67,9 @@ def test_zero3_in_many_sub_groups_trains_and_resumes_as_in_one(
     run(job, "pretrain", 3)
     run(job, "pretrain")
     assert_same_run(tmp_path, reference, ["pretrain"], 1e-4)
+
+
+def test_zero3_leaves_torchs_linear_layer_as_it_was():
+    with engine_of(nn.Linear(3, 2), zero_stage=3) as engine:
+        engine.backward(engine(torch.ones(2, 3)).sum())
+    assert nn.functional.linear is torch._C._nn.linear
