@@ -29,7 +29,7 @@ from tests.support.proxy import Proxy
 
 DELAY, ROUNDS, BATCH = 0.03, 5, 16
 # Units, time points per sample, samples per recording (and so per shard), recordings.
-SIZES = [(530, 9, 32, 24), (2048, 200, 32, 12), (4096, 1000, 8, 8)]
+SIZES = [(530, 9, 32, 24), (530, 9, 32, 240), (2048, 200, 32, 12), (4096, 1000, 8, 8)]
 
 
 def _serve(upstream, ports, stop):
@@ -105,19 +105,21 @@ def compare(server, bucket, port, delay):
     theirs, own = np.median(rounds, axis=0)
     cpu = " | ".join(f"{1000 * each[1]:.2f} + {1000 * each[2]:.2f}" for each in (theirs, own))
     print(
-        f"| {store.samples['size'][0] / 1e6:.2f} MB | {1000 * delay:.0f} ms | {1 / theirs[0]:.0f} "
-        f"| {1 / own[0]:.0f} | {theirs[0] / own[0]:.2f} | {cpu} |"
+        f"| {store.samples['size'][0] / 1e6:.2f} MB | {store.samples.shard.nunique()} "
+        f"| {1000 * delay:.0f} ms | {1 / theirs[0]:.0f} | {1 / own[0]:.0f} "
+        f"| {theirs[0] / own[0]:.2f} | {cpu} |"
     )
 
 
 def main():
     print(
-        "| sample | added per request | stock WebDataset, samples/s | ours, samples/s | ratio "
-        "| stock's CPU ms a sample, reader + MinIO | ours |\n|---|---|---|---|---|---|---|"
+        "| sample | shards | added per request | stock WebDataset, samples/s | ours, samples/s | ratio "
+        "| stock's CPU ms a sample, reader + MinIO | ours |\n|---|---|---|---|---|---|---|---|"
     )
     with tempfile.TemporaryDirectory() as name, Minio(Path(name)) as server, ExitStack() as stack:
         if sys.argv[1:] == ["small"]:
-            compare(server, public_store(server, Path(name), *SIZES[0]), server.port, 0)
+            for index, size in enumerate(SIZES[:2]):
+                compare(server, public_store(server, Path(name, str(index)), *size), server.port, 0)
             return
         slow = stack.enter_context(delayed(server))
         buckets = [public_store(server, Path(name, str(index)), *size) for index, size in enumerate(SIZES)]

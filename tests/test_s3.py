@@ -10,6 +10,7 @@ import pytest
 from brainscale import open_store, storage
 from brainscale.errors import UserError
 from brainscale.storage import s3, survey
+from brainscale.storage.connections import Connections, Request
 from tests.support.cohorts import build, series_cohort, write
 from tests.support.minio import ACCESS_KEY, SECRET_KEY, Minio
 
@@ -59,7 +60,10 @@ def test_a_public_bucket_is_sharded_into_another_servers_over_tls(
         assert store.fingerprint == build(spec).fingerprint and open_store(url)[2].key == store.samples.key[2]
         assert (store.spec["store"], store.spec["source"]["root"]) == (url, root)
         assert SECRET_KEY not in json.dumps(store.manifest)
-        assert s3.client(url)[0].direct.read("own/store/manifest.json", 0, 1) == b"{"
+        assert storage.filesystem(url)[0].direct.read("own/store/manifest.json", 0, 1) == b"{"
+        for trusted in (f"{certificates}/public.crt", None):
+            (answer,) = Connections(1, 5, 5, trusted).send([Request(f"https://127.0.0.1:{lab.port}", {})])
+            assert bool(answer) == bool(trusted)
         assert "authorization" in headers and "x-amz-trailer" not in headers
 
 

@@ -201,3 +201,15 @@ def test_access_problems_name_their_cause_before_any_work(tmp_path, bucket, prox
     with pytest.raises(UserError, match=message):
         run(small_job(series_cohort(tmp_path), output))
     assert [method for method, *_ in proxy.requests].count("PUT") <= 1 and not list(tmp_path.glob("store/*"))
+
+
+@pytest.mark.parametrize("fault", [None, "fail", "cut", "flip"])
+def test_of_a_bundle_of_small_samples_only_what_fails_is_read_again(remote_store, proxy, small_store, fault):
+    store = brainscale.open_store(remote_store)
+    assert store.bundles(range(20)) == [[*range(8)], [*range(8, 16)], [*range(16, 20)]]
+    assert small_store.bundles(range(3)) == [[0], [1], [2]]
+    faults = iter([None, None, fault])
+    proxy.fault, proxy.requests = lambda *_: next(faults, None), []
+    for index, sample in enumerate(store.read_bundle([*range(8)])):
+        np.testing.assert_array_equal(sample.signal, small_store[index].signal)
+    assert len(proxy.requests) == 8 + bool(fault)

@@ -161,17 +161,17 @@ class Cohorts:
         part = np.searchsorted(self._starts, index, "right") - 1
         return self.stores[part][index - self._starts[part]]
 
-    def runs(self, indices: Iterable[int]) -> list[list[int]]:
-        """As `Store.runs`."""
+    def bundles(self, indices: Iterable[int]) -> list[list[int]]:
+        """As `Store.bundles`."""
         rising, found = np.sort(list(indices)), []
         by_store = np.split(rising, np.searchsorted(rising, self._starts[1:-1]))
         for store, start, own in zip(self.stores, self._starts.tolist(), by_store, strict=False):
-            found += [[start + index for index in run] for run in store.runs((own - start).tolist())]
+            found += [[start + index for index in bundle] for bundle in store.bundles((own - start).tolist())]
         return found
 
-    def read_run(self, run: list[int]) -> list[Sample]:
-        part = np.searchsorted(self._starts, run[0], "right") - 1
-        return self.stores[part].read_run([index - self._starts[part] for index in run])
+    def read_bundle(self, bundle: list[int]) -> list[Sample]:
+        part = np.searchsorted(self._starts, bundle[0], "right") - 1
+        return self.stores[part].read_bundle([index - self._starts[part] for index in bundle])
 
     def repetition_times(self, indices: np.ndarray) -> np.ndarray:
         """Seconds per time point of each sample, or NaN."""

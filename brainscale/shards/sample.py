@@ -63,7 +63,7 @@ def _array(data: memoryview) -> np.ndarray:
     return np.frombuffer(data[_NPY_HEADER:], dtype).reshape(shape).copy()
 
 
-def decode(key: str, data: bytes, repetition_time: float = math.nan) -> Sample:
+def decode(key: str, data: bytes | memoryview, repetition_time: float = math.nan) -> Sample:
     """Of bytes that have passed their checksum. Runs and unpickles nothing."""
     members, rest = [], memoryview(data)
     while rest:

@@ -3,15 +3,15 @@
 import copy
 import io
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow
 
 from brainscale import storage
-from brainscale.errors import DamagedError, StorageError, UserError
+from brainscale.errors import DamagedError, UserError
 from brainscale.shards.arrays import read_array
 from brainscale.shards.labels import Tables, Tabulated
 from brainscale.shards.sample import Sample, decode
@@ -20,8 +20,8 @@ FORMAT, FORMAT_VERSION = "brainscale-store", 2
 # The columns that are ours. All others are the user's labels.
 RECORDING_COLUMNS = ["time_points", "array", "missing_units"]
 SAMPLE_COLUMNS = ["key", "recording", "start", "length", "shard", "offset", "size", "checksum"]
-# In bytes. A request costs a server more than sending this gap does, and longer runs are better in parallel.
-_LONGEST_GAP, _LONGEST_RUN = 2**20, 2**21
+# In bytes. A request costs a server more than sending this gap does, and more data is worth another thread.
+_LONGEST_GAP, _LARGEST_BUNDLE = 2**19, 2**21
 
 
 def version_url(store_url: str, fingerprint: str) -> str:
@@ -48,8 +48,10 @@ class Store(Tabulated):
         self.units, recordings, samples = map(self._table, ("units", "recordings", "samples"))
         read_spare = partial(_table_bytes, url, manifest["tables"].get("labels"))
         self.tables = Tables(recordings, samples, manifest.get("spare_columns", []), read_spare)
-        self._keys, self._shards = samples.key.array, samples.shard.array
-        self._checksums = samples.checksum.array
+        # pandas takes ten times as long to give one value.
+        self._keys, self._shards, self._checksums = map(
+            pyarrow.array, (samples.key, samples.shard, samples.checksum)
+        )
         self._starts = samples.offset.to_numpy()
         self._ends = self._starts + samples["size"].to_numpy()
         self._seconds = recordings.repetition_time.to_numpy(float)[samples.recording.to_numpy()]
@@ -73,22 +75,35 @@ class Store(Tabulated):
         return len(self.tables.narrow_samples)
 
     def _shard_url(self, index: int) -> str:
-        return storage.join(self.url, self._shards[index])
+        return storage.join(self.url, self._shards[index].as_py())
 
     def __getitem__(self, index: int) -> Sample:
-        key, start, end = self._keys[index], int(self._starts[index]), int(self._ends[index])
+        key, start, end = self._keys[index].as_py(), int(self._starts[index]), int(self._ends[index])
         try:
-            data = storage.read_checked(self._shard_url(index), self._checksums[index], start, end)
+            data = storage.read_checked(self._shard_url(index), self._checksums[index].as_py(), start, end)
         except DamagedError as error:
             raise DamagedError(
                 f"Sample {key} cannot be read: {error}. Restore that shard, or delete it and shard again."
             ) from error
         return decode(key, data, float(self._seconds[index]))
 
-    def runs(self, indices: Iterable[int]) -> list[list[int]]:
-        """The indices, in rising runs of samples that lie close enough in one shard to share a request."""
+    def bundles(self, indices: Iterable[int]) -> list[list[int]]:
+        """The indices, rising, in bundles for a thread each to read. Small samples cost less in company."""
+        bundles: list[list[int]] = []
+        requests = size = 0
+        for run in self._runs(sorted(indices)):
+            own = self._ends[run[-1]] - self._starts[run[0]]
+            requests, size = requests + 1, size + own
+            if not bundles or requests > storage.side_by_side(self.url) or size > _LARGEST_BUNDLE:
+                bundles.append([])
+                requests, size = 1, own
+            bundles[-1] += run
+        return bundles
+
+    def _runs(self, indices: list[int]) -> list[list[int]]:
+        """Of samples that lie close enough in one shard to share a request."""
         runs: list[list[int]] = []
-        for index in sorted(indices):
+        for index in indices:
             if runs and self._is_in_reach(runs[-1], index):
                 runs[-1].append(index)
             else:
@@ -98,22 +113,24 @@ class Store(Tabulated):
     def _is_in_reach(self, run: list[int], index: int) -> bool:
         return bool(
             0 <= self._starts[index] - self._ends[run[-1]] <= _LONGEST_GAP
-            and self._ends[index] - self._starts[run[0]] <= _LONGEST_RUN
+            and self._ends[index] - self._starts[run[0]] <= _LARGEST_BUNDLE
             and self._shards[index] == self._shards[run[0]]
         )
 
-    def read_run(self, run: list[int]) -> list[Sample]:
-        """Of one of `runs`. A damaged sample is read again alone, which names the fault."""
-        first, data = int(self._starts[run[0]]), b""
-        with suppress(FileNotFoundError, StorageError):
-            data = storage.read(self._shard_url(run[0]), first, int(self._ends[run[-1]]))
-        samples = []
-        for index in run:
-            own = data[self._starts[index] - first : self._ends[index] - first]
-            if storage.checksum(own) == self._checksums[index]:
-                samples.append(decode(self._keys[index], own, float(self._seconds[index])))
-            else:
-                samples.append(self[index])
+    def read_bundle(self, bundle: list[int]) -> list[Sample]:
+        """Of one of `bundles`. A damaged sample is read again alone, which names the fault."""
+        runs, samples = self._runs(bundle), []
+        ranges = [
+            (self._shards[run[0]].as_py(), int(self._starts[run[0]]), int(self._ends[run[-1]]))
+            for run in runs
+        ]
+        for run, (_, first, _), data in zip(runs, ranges, storage.read_ranges(self.url, ranges), strict=True):
+            for index in run:
+                own = memoryview(data)[self._starts[index] - first : self._ends[index] - first]
+                if storage.checksum(own) == self._checksums[index].as_py():
+                    samples.append(decode(self._keys[index].as_py(), own, float(self._seconds[index])))
+                else:
+                    samples.append(self[index])
         return samples
 
     def recording(self, index: int) -> np.ndarray:

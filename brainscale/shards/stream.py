@@ -20,11 +20,11 @@ class Stream:
         self._cache: OrderedDict[int, Sample] = OrderedDict()
         self._lock = threading.Lock()
 
-    def _fetch(self, run: list[int]) -> dict[int, Sample]:
-        if len(run) > 1:
-            samples = dict(zip(run, self.store.read_run(run), strict=True))
+    def _fetch(self, bundle: list[int]) -> dict[int, Sample]:
+        if len(bundle) > 1:
+            samples = dict(zip(bundle, self.store.read_bundle(bundle), strict=True))
         else:
-            samples = {run[0]: self._cache.get(run[0]) or self.store[run[0]]}
+            samples = {bundle[0]: self._cache.get(bundle[0]) or self.store[bundle[0]]}
         with self._lock:
             for index, sample in samples.items():
                 if index not in self._cache:
@@ -39,8 +39,8 @@ class Stream:
         # Handing a small cached sample to a thread would cost more than training on it.
         found = {index: sample for index in group if (sample := self._cache.get(index))}
         missing = set(group) - found.keys()
-        runs = self.store.runs(missing) if len(missing) > 1 else [[index] for index in missing]
-        coming = [pool.submit(self._fetch, run) for run in runs]
+        bundles = self.store.bundles(missing) if len(missing) > 1 else [[index] for index in missing]
+        coming = [pool.submit(self._fetch, bundle) for bundle in bundles]
 
         def finish() -> list[Sample]:
             for each in coming:

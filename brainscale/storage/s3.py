@@ -3,11 +3,9 @@
 import os
 import re
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 from urllib.request import getproxies
-
-import urllib3
 
 from brainscale.errors import UserError
 
@@ -22,6 +20,8 @@ OPTIONS = rf"{_OPTION}(?:\+{_OPTION})*@"
 # botocore's waits double from up to a second, so these attempts ride out about a minute's outage.
 _ATTEMPTS = 8
 _CONNECTIONS = 32
+# How many small requests a thread makes at once.
+SIDE_BY_SIDE = 8
 _ACCOUNT = (
     *("AWS_ENDPOINT_URL", "AWS_PROFILE", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"),
     *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
@@ -37,6 +37,7 @@ class Options:
     requester_pays: bool = False
 
 
+@lru_cache(2**12)
 def split(url: str) -> tuple[Options, str]:
     """A URL's options, and its bucket and key."""
     scheme, rest = url.split("://", 1)
@@ -83,6 +84,7 @@ def _profile(name: str) -> dict[str, Any]:
 
 class Client:
     def __init__(self, options: Options) -> None:
+        from brainscale.storage.connections import Connections
         from brainscale.storage.s3_direct import DirectRequests
         from brainscale.storage.s3_filesystem import S3FileSystem
 
@@ -118,16 +120,13 @@ class Client:
             use_listings_cache=False,
             **({"profile": options.profile} if options.profile else {}),
         )
-        timeout = urllib3.Timeout(connect=self.fs.connect_timeout, read=self.fs.read_timeout)
-        pools = urllib3.PoolManager(
-            maxsize=_CONNECTIONS, timeout=timeout, retries=False, ca_certs=certificates
-        )
+        connections = Connections(_CONNECTIONS, self.fs.connect_timeout, self.fs.read_timeout, certificates)
         # Behind a proxy, everything goes through botocore, which knows the rules for one.
         is_direct = not getproxies().keys() & {"http", "https"} and not options.requester_pays
-        self.direct = DirectRequests(self.fs, pools if is_direct else None)
+        self.fs.direct = DirectRequests(self.fs, connections if is_direct else None)
 
     def listing(self, folder: str, start: str = "") -> "Listing":
-        found = self.direct.listing(folder, start)
+        found = self.fs.direct.listing(folder, start)
         if found is None:
             found = self.fs.listing(folder, start)
         found.pop("", None)  # the object by which some tools mark a folder

@@ -1,21 +1,22 @@
 """The requests that a large cohort makes by the ten thousand, at a fraction of botocore's CPU time.
 
-botocore still finds the endpoint, the region and the credentials, and signs. urllib3 sends each request once.
+botocore still finds the endpoint, the region and the credentials, and signs. libcurl sends each request once.
 Any failure gives None, and botocore's client then retries or explains it.
 """
 
 import time
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from http import HTTPStatus
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qs, quote, urlencode, urlsplit
 from xml.etree import ElementTree
 
-import urllib3
 from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
+
+from brainscale.storage.connections import Connections, Request, Response
 
 if TYPE_CHECKING:
     from brainscale.storage.s3_filesystem import Listing, S3FileSystem
@@ -35,7 +36,6 @@ _ANSWERS = (
 class _Route:
     """How a bucket is reached."""
 
-    pool: urllib3.HTTPConnectionPool
     origin: str
     root: str  # the path before a key
     signer: S3SigV4Auth | None
@@ -49,58 +49,61 @@ class _Route:
 
 
 class DirectRequests:
-    """`path` is a bucket and a key. Without `pools`, it makes no request."""
+    """`path` is a bucket and a key. Without `connections`, it makes no request."""
 
-    def __init__(self, fs: "S3FileSystem", pools: urllib3.PoolManager | None) -> None:
-        self._fs, self._pools = fs, pools
+    def __init__(self, fs: "S3FileSystem", connections: Connections | None) -> None:
+        self._fs, self._connections = fs, connections
         self._route = lru_cache(64)(lambda bucket, period: self._find_route(bucket))
         self._signed_get = lru_cache(2**12)(lambda route, target: route.signature("GET", target))
         self._failed_in: float | None = None
 
     def _find_route(self, bucket: str) -> _Route:
-        assert self._pools is not None
         example = urlsplit(self._fs.sign(f"{bucket}/key"))
         signer = None
         if credential := parse_qs(example.query).get("X-Amz-Credential"):
             region = credential[0].split("/")[-3]
             signer = S3SigV4Auth(self._fs.current_credentials(), "s3", region)
         origin = f"{example.scheme}://{example.netloc}"
-        return _Route(
-            self._pools.connection_from_url(origin), origin, example.path.removesuffix("key"), signer
-        )
+        return _Route(origin, example.path.removesuffix("key"), signer)
 
-    def _request(
+    def _signed(
         self, path: str, headers: dict[str, str], query: str = "", body: bytes | None = None
-    ) -> urllib3.BaseHTTPResponse | None:
-        """A PUT if there is a body, and otherwise a GET."""
-        period = time.time() // _PERIOD_SECONDS
-        if self._pools is None or period == self._failed_in:
-            return None
+    ) -> Request:
         bucket, _, key = path.partition("/")
-        route = self._route(bucket, period)
+        route = self._route(bucket, time.time() // _PERIOD_SECONDS)
         target = route.root + quote(key) + (f"?{query}" if query else "")
-        method = "GET" if body is None else "PUT"
-        signature = self._signed_get(route, target) if body is None else route.signature(method, target, body)
-        with suppress(urllib3.exceptions.HTTPError):
-            response = route.pool.urlopen(
-                method, target, body, headers | signature, redirect=False, decode_content=False
-            )
-            if response.status in _ANSWERS:
-                return response
-        self._failed_in = period
-        return None
+        signature = self._signed_get(route, target) if body is None else route.signature("PUT", target, body)
+        return Request(route.origin + target, headers | signature, body)
+
+    def _send(self, requests: Sequence[tuple[Any, ...]]) -> list[Response | None]:
+        """Each is the arguments of `_signed`."""
+        period = time.time() // _PERIOD_SECONDS
+        if self._connections is None or period == self._failed_in:
+            return [None] * len(requests)
+        responses = self._connections.send([self._signed(*each) for each in requests])
+        if not all(each and each.status in _ANSWERS for each in responses):
+            self._failed_in = period
+        return responses
 
     def read(self, path: str, start: int | None, end: int | None) -> bytes | None:
-        if start and not end:
-            return None
-        response = self._request(path, {"range": f"bytes={start or 0}-{end - 1}"} if end else {})
-        expected = HTTPStatus.PARTIAL_CONTENT if end else HTTPStatus.OK
-        if response is not None and response.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-            return b""  # as a local file gives past its end
-        return response.data if response is not None and response.status == expected else None
+        if end:
+            return self.read_ranges([(path, start or 0, end)])[0]
+        (response,) = [None] if start else self._send([(path, {})])
+        return response.data if response and response.status == HTTPStatus.OK else None
+
+    def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes | None]:
+        """Each is a path, a start and an end."""
+
+        def data(response: Response | None) -> bytes | None:
+            if response and response.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+                return b""  # as a local file gives past its end
+            return response.data if response and response.status == HTTPStatus.PARTIAL_CONTENT else None
+
+        requests = [(path, {"range": f"bytes={start}-{end - 1}"}) for path, start, end in ranges]
+        return list(map(data, self._send(requests)))
 
     def write(self, path: str, data: bytes) -> bool:
-        response = self._request(path, {}, body=data)
+        (response,) = self._send([(path, {}, "", data)])
         return response is not None and response.status == HTTPStatus.OK
 
     def listing(self, folder: str, start: str) -> "Listing | None":
@@ -109,7 +112,7 @@ class DirectRequests:
         request = {"delimiter": "/", "list-type": "2", "prefix": key + start}
         found: Listing = {}
         while True:
-            response = self._request(bucket, {}, urlencode(sorted(request.items()), quote_via=quote))
+            (response,) = self._send([(bucket, {}, urlencode(sorted(request.items()), quote_via=quote))])
             if response is None or response.status != HTTPStatus.OK:
                 return None
             try:

@@ -6,6 +6,8 @@ from typing import Any
 import s3fs
 from fsspec.asyn import sync
 
+from brainscale.storage.s3_direct import DirectRequests
+
 _EXPIRED = {"ExpiredToken", "TokenRefreshRequired", "InvalidToken", "InvalidTokenId"}
 _CONFLICT_WAITS = (0.1, 0.2, 0.5, 1, 2, 4)
 _UPLOADS = 10
@@ -20,6 +22,8 @@ def _code(error: OSError) -> str:
 
 
 class S3FileSystem(s3fs.S3FileSystem):
+    direct: DirectRequests
+
     async def _call_s3(self, method: str, *defaults: Any, **arguments: Any) -> Any:
         waits, renewed = list(_CONFLICT_WAITS), False
         while True:

@@ -237,5 +237,5 @@ class Engine:
 
     def close(self) -> None:
         self._engine.destroy()
-        # ZeRO-3 leaves its own in place. That rounds otherwise, so the next stage would differ after a resume.
+        # ZeRO-3 leaves its own in place. That rounds otherwise, so a resume would change the next stage.
         nn.functional.linear = self._linear
