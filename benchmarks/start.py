@@ -34,11 +34,10 @@ def importing(code):
 
 
 def first_step(job, output, *overrides):
-    """The schedule has one step, because the last step of a stage is always printed."""
     started = time.perf_counter()
-    arguments = [*COMMAND, "run", job, f"output={output}", "pretrain.steps=1", *overrides]
+    arguments = [*COMMAND, "run", job, f"output={output}", *overrides]
     with psutil.Popen(arguments, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True) as process:
-        assert any(line.startswith("pretrain 1/1") for line in process.stderr), "The run failed."
+        assert any(line.startswith("pretrain 1/") for line in process.stderr), "The run failed."
         seconds = time.perf_counter() - started, cpu_seconds(process)
         process.terminate()
         process.communicate()
@@ -64,9 +63,9 @@ def main():
                 on_ray = first_step(job, f"{folder}/ray-{repeat}", "compute.launcher=ray")
                 times.setdefault("run, under Ray", []).append(on_ray)
     medians = {name: list(map(statistics.median, zip(*each, strict=True))) for name, each in times.items()}
-    base_wall, base_cpu = medians["import torch, deepspeed"]
     for name, (wall, cpu) in medians.items():
-        print(f"{name:<26}{wall:6.1f} s ({wall / base_wall:.2f})  CPU {cpu:5.1f} s ({cpu / base_cpu:.2f})")
+        ratios = " and ".join(f"{wall / medians[each][0]:.2f}" for each in IMPORTS)
+        print(f"{name:<26}{wall:6.2f} s, {ratios} times the two imports. CPU {cpu:.1f} s")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """A progress bar on a terminal, and occasional plain lines in a log."""
 
 import logging
+import math
 import time
 from datetime import timedelta
 from typing import Self
@@ -15,10 +16,10 @@ _SECONDS_BETWEEN_LINES = 15
 
 
 class ProgressBar:
-    def __init__(self, label: str, total: int) -> None:
+    def __init__(self, label: str, total: int, logs_first: bool = False) -> None:
         self._label, self._total = label, total
         self._first: tuple[float, int] | None = None
-        self._logged = time.monotonic()
+        self._logged = -math.inf if logs_first else time.monotonic()
         name, detail = (
             TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[detail]}")
         )

@@ -82,7 +82,10 @@ def _train(command: _Command) -> None:
     try:
         ranks = _get_ready(command.receive())
         with imports.for_training():
+            from brainscale import kernels
             from brainscale.training.worker import run_stages
+
+            kernels.warm_up(ranks.device)  # while the command plans the job
         task: Task = command.receive()
     except Exception:
         traceback.print_exc()  # as the rank's log does from here on
