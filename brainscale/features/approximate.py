@@ -3,11 +3,11 @@
 Each unit is compared first with the units nearby, and then with the regions that resemble its own. After that
 come, in turn, its neighbours' neighbours and the units that resemble the same pivots, which are units drawn
 at random. Most of this is done for small groups, as matrix products. A sample of units, searched exactly,
-says when the graph is good enough.
+says when the graph is good enough, and which of those ways do not suit the recording.
 """
 
-from collections.abc import Iterable, Iterator
-from itertools import chain, cycle
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,8 +27,13 @@ _CANDIDATES = 1024
 _SECOND_NEIGHBOURS, _PAIRS_PER_SINGLE = 48, 12
 # Comparing this share of units² pairs takes about two thirds of the exact search's time.
 _MOST_PAIRS = 0.16
+# A round is made of parts, which each reach all over the brain, in stretches of tiles that share the cache.
+_PARTS, _STRETCH = 8, 32
+# Each of the first two is given up if it is on course to find less than this share of what is missing.
+_OPTIONAL_ROUNDS, _LEAST_GAIN = 2, 0.1
 _BLOCK, _RUN = 1024, 32
 
+Rounds = Iterator[Iterable[Callable[[], None]]]
 Groups = Iterable[tuple[np.ndarray, np.ndarray]]
 
 
@@ -45,13 +50,39 @@ def search(scaled: np.ndarray, k: int, positions: np.ndarray | None) -> np.ndarr
     centres = np.array([positions[tile].mean(0) for tile in tiles])
     nearby = scipy.spatial.KDTree(positions, balanced_tree=False).query(centres, max(_NEARBY, 2 * k))[1]
     graph = _Graph(scaled, k, zip(tiles, nearby, strict=True))
-    later = [lambda: graph.follow(tiles, nearby), lambda: graph.compare(_around_pivots(scaled, rng))]
-    rounds = chain([lambda: graph.compare(_similar_tiles(scaled, tiles, nearby))], cycle(later))
+    work = _improve(graph, _rounds(graph, scaled, tiles, nearby, rng), float(exact.mean()))
     while not _is_good_enough(graph.values[sample].sum(1), exact):
         if graph.pairs > _MOST_PAIRS * count**2:
             return None
-        next(rounds)()
+        next(work)
     return graph.indices
+
+
+def _improve(graph: "_Graph", rounds: Rounds, goal: float) -> Iterator[None]:
+    """Does a part of a round at a time. `goal` is a unit's mean summed correlation in the exact graph."""
+    for number, parts in enumerate(rounds):
+        for part in parts:
+            before = graph.mean_sum()
+            part()
+            yield
+            if number < _OPTIONAL_ROUNDS and _PARTS * (graph.mean_sum() - before) < _LEAST_GAIN * (
+                goal - before
+            ):
+                break
+
+
+def _rounds(
+    graph: "_Graph", scaled: np.ndarray, tiles: list[np.ndarray], nearby: np.ndarray, rng: np.random.Generator
+) -> Rounds:
+    """Similar tiles, and then neighbours' neighbours and pivots in turn."""
+    part_of = np.arange(len(tiles)) // min(_STRETCH, max(1, len(tiles) // _PARTS**2)) % _PARTS
+    parts = [np.flatnonzero(part_of == part) for part in range(_PARTS)]
+    similar = _similar_tiles(scaled, tiles, nearby)
+    yield (partial(graph.compare, similar(part)) for part in parts)
+    while True:
+        yield (partial(graph.follow, [tiles[number] for number in part], nearby[part]) for part in parts)
+        groups = list(_around_pivots(scaled, rng))
+        yield (partial(graph.compare, groups[part::_PARTS]) for part in range(_PARTS))
 
 
 def _exact_sums(scaled: np.ndarray, sample: np.ndarray, k: int) -> np.ndarray:
@@ -79,18 +110,24 @@ def _tiles(coordinates: np.ndarray, units: np.ndarray) -> list[np.ndarray]:
     return _tiles(coordinates, units[order[:middle]]) + _tiles(coordinates, units[order[middle:]])
 
 
-def _similar_tiles(scaled: np.ndarray, tiles: list[np.ndarray], nearby: np.ndarray) -> Groups:
-    """Distant partners are mostly whole regions, such as the other hemisphere's, and so show in the means."""
+def _similar_tiles(
+    scaled: np.ndarray, tiles: list[np.ndarray], nearby: np.ndarray
+) -> Callable[[np.ndarray], Groups]:
+    """For the tiles of some numbers. Distant partners are mostly whole regions, and so show in the means."""
     means = np.array([scaled[tile].sum(0) for tile in tiles])
     means -= means.mean(0)  # a global signal tells no regions apart
     means /= np.linalg.norm(means, axis=1, keepdims=True).clip(min=1e-12)
     tile_of = np.empty(len(scaled), np.int64)
     tile_of[np.concatenate(tiles)] = np.repeat(np.arange(len(tiles)), list(map(len, tiles)))
-    for start in range(0, len(tiles), _TILE):
-        for number, similarity in enumerate(means[start : start + _TILE] @ means.T, start):
-            similarity[tile_of[nearby[number]]] = -np.inf
-            best = np.argpartition(similarity, -_SIMILAR_TILES)[-_SIMILAR_TILES:]
-            yield tiles[number], np.concatenate([tiles[other] for other in np.sort(best)])
+
+    def groups(numbers: np.ndarray) -> Groups:
+        for block in np.array_split(numbers, 1 + len(numbers) // _TILE):
+            for number, similarity in zip(block, means[block] @ means.T, strict=True):
+                similarity[tile_of[nearby[number]]] = -np.inf
+                best = np.argpartition(similarity, -_SIMILAR_TILES)[-_SIMILAR_TILES:]
+                yield tiles[number], np.concatenate([tiles[other] for other in np.sort(best)])
+
+    return groups
 
 
 def _around_pivots(scaled: np.ndarray, rng: np.random.Generator) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -124,6 +161,9 @@ class _Graph:
             _begin(block, members, candidates, floors, self.values, self.indices)
         self._floors = self.values[:, -1].copy()
 
+    def mean_sum(self) -> float:
+        return float(self.values.sum()) / len(self.values)
+
     def _correlations(self, members: np.ndarray, candidates: np.ndarray) -> np.ndarray:
         self.pairs += len(members) * len(candidates)
         return self._scaled.take(members, axis=0) @ self._scaled.take(candidates, axis=0).T
@@ -153,7 +193,8 @@ def _follow(
 ) -> int:
     """Returns the number of pairs that it tried. `met` holds the last unit that each was a candidate for."""
     everyone, tried = len(scaled), 0
-    chosen = np.empty(_SECOND_NEIGHBOURS + indices.shape[1], np.int32)
+    chosen = np.empty(_SECOND_NEIGHBOURS + indices.shape[1] + 3, np.int32)
+    products = np.empty(len(chosen), np.float32)
     met[near] = everyone
     for unit in members:
         for known in indices[unit]:
@@ -166,10 +207,19 @@ def _follow(
                     count += 1
             if count >= _SECOND_NEIGHBOURS:
                 break
-        for other in chosen[:count]:
-            value: Any = np.float32(0)
-            for time in range(scaled.shape[1]):
-                value += scaled[unit, time] * scaled[other, time]
+        # Four at a time, since the time goes in waiting for their rows from memory.
+        chosen[count : count + 3] = unit
+        for at in range(0, count, 4):
+            own, a, b = scaled[unit], scaled[chosen[at]], scaled[chosen[at + 1]]
+            c, d = scaled[chosen[at + 2]], scaled[chosen[at + 3]]
+            sums: Any = np.float32(0), np.float32(0), np.float32(0), np.float32(0)
+            for t in range(len(own)):
+                x = own[t]
+                sums = sums[0] + x * a[t], sums[1] + x * b[t], sums[2] + x * c[t], sums[3] + x * d[t]
+            for i in range(4):
+                products[at + i] = sums[i]
+        for at in range(count):
+            other, value = chosen[at], products[at]
             if value > floors[unit]:
                 floors[unit] = insert(values, indices, unit, value, other)
             if value > floors[other]:
