@@ -2,7 +2,7 @@
 
 Usage: python -m benchmarks.biobank [RECORDINGS ...] [--released FOLDER] [KEY=VALUE ...]
 
-It needs `minio` on the PATH, and 0.2 MB of temporary disk for each recording. The sizes are 4,000 and 40,000
+It needs `minio` on the PATH, and 0.25 MB of temporary disk for each recording. The sizes are 4,000 and 40,000
 by default. FOLDER is a checkout of another release, of which only sharding and planning are measured.
 KEY=VALUE overrides a key of the job.
 """
@@ -10,6 +10,7 @@ KEY=VALUE overrides a key of the job.
 import argparse
 import io
 import os
+import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,7 @@ import pandas as pd
 import psutil
 import yaml
 
+from benchmarks.commands import COMMAND
 from benchmarks.meter import Meter, peak_bytes
 from brainscale import storage
 from brainscale.jobs.metrics import read_metrics, read_resumes
@@ -98,8 +100,8 @@ def train(meter, job, overrides, run):
     for stage in ("pretrain", "finetune/group"):
         lines = pd.DataFrame(read_metrics(f"{run}/{stage}"))
         print(
-            f"{stage}: {len(lines)} steps, with a median of {lines.seconds.median():.3f} s and "
-            f"{lines.samples_per_second.median():.0f} samples/s."
+            f"{stage}: {len(lines)} steps in {lines.seconds.sum():.1f} s, with a median of "
+            f"{lines.seconds.median():.3f} s and {lines.samples_per_second.median():.0f} samples/s."
         )
     scores = storage.read_json(f"{run}/finetune/group/scores.json")
     print(
@@ -108,13 +110,34 @@ def train(meter, job, overrides, run):
     )
 
 
+def apply(meter, bucket, count):
+    model, store = f"{bucket}/run/finetune/group/model", f"{bucket}/store"
+    for workers in ("1", "2"):
+        out = ["--out", f"{bucket}/predicted-{workers}.tsv", "--workers", workers]
+        meter.brainscale(f"predict, {workers} worker(s)", "predict", model, store, *out)
+    one, two = (pd.read_table(io.BytesIO(storage.read(f"{bucket}/predicted-{n}.tsv"))) for n in (1, 2))
+    assert len(one) == count
+    pd.testing.assert_frame_equal(one, two, atol=1e-5)
+    meter.brainscale("embed, 2 workers", "embed", model, store, "--out", f"{bucket}/codes", "--workers", "2")
+
+
+def estimate(job, overrides, count):
+    """What `doctor` and `inspect` say of the cohort before it exists."""
+    cohort = [f"cohort.people={count}", f"cohort.units={PARCELS}", f"cohort.time_points={TIME_POINTS}"]
+    for command in ("doctor", "inspect"):
+        subprocess.run([*COMMAND, command, job, *overrides, *cohort], check=True)
+
+
 def measure(count, overrides, released):
     with tempfile.TemporaryDirectory() as name, Minio(Path(name)) as server:
         os.environ.update(server.environment())
         bucket, meter = server.new_bucket(), Meter(psutil.Process(server.process.pid), released)
-        simulate(f"{bucket}/raw", count)
         spec, job = write_files(Path(name), bucket)
         print(f"\n{count:,} recordings")
+        if not released:
+            os.environ["XDG_CACHE_HOME"] = name
+            estimate(job, overrides, count)
+        simulate(f"{bucket}/raw", count)
         meter.brainscale("shard", "shard", spec)
         sizes = storage.sizes(f"{bucket}/store")
         print(f"The store has {len(sizes):,} files and {sum(sizes.values()):,} bytes.")
@@ -122,6 +145,7 @@ def measure(count, overrides, released):
         print(f"Planning it again takes {seconds:.2f} CPU s, without the imports.")
         if not released:
             train(meter, job, overrides, f"{bucket}/run")
+            apply(meter, bucket, count)
         print(f"MinIO peaks at {peak_bytes(meter.server) / 2**30:.2f} GiB.\n")
     print("| stage | wall, s | CPU, s | MinIO's CPU, s | largest process, GiB |\n|---|---|---|---|---|")
     for stage, cost in meter.costs.items():

@@ -46,7 +46,7 @@ def _stage_lines(stage: SizedStage, sample_bytes: float) -> Iterator[str]:
         if size < stage.share:
             whole = decimal(stage.memory(stage.share))
             yield f"    or {whole}, with its {stage.share} samples of a step at once"
-        yield f"  host memory per worker: about {decimal(needs.host)}"
+        yield f"  host memory per worker: about {decimal(stage.host_memory)}"
     yield f"  checkpoint: about {decimal(needs.checkpoint)}"
     read = round(sample_bytes * plan.config.samples_per_step)
     measured = rates.step_seconds(stage)

@@ -4,6 +4,7 @@ One eigendecomposition gives the fit at every penalty, where scikit-learn's sear
 The tests check both methods against scikit-learn's.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -49,6 +50,12 @@ def most_samples(width: int, classes: int) -> int:
     if width > _LARGEST_SIDE:
         return min(_LARGEST_SIDE, _MOST_WIDE // width)
     return _MOST_NARROW // (width + len(PENALTIES) * classes)
+
+
+def fit_bytes(samples: int, widths: Sequence[int]) -> int:
+    """An estimate, for blocks of features that are fitted in turn: two copies of them all in float32, and
+    four of the largest block's coordinates in float64."""
+    return samples * (8 * sum(widths) + 32 * min(samples, max(widths)))
 
 
 def evidence(groups: np.ndarray) -> float:

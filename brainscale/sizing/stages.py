@@ -20,11 +20,13 @@ from brainscale.jobs.plan import plan_job
 from brainscale.jobs.record import read_record
 from brainscale.jobs.run import stage_names
 from brainscale.jobs.stages import StagePlan, plan_head, plan_pretraining
+from brainscale.models.heads import Head
 from brainscale.shards.plan import Plan, plan_store
 from brainscale.shards.store import Store, open_store
 from brainscale.sizing import described
 from brainscale.training.footprint import Footprint, footprint, worker_memory
 from brainscale.training.loader import Layout
+from brainscale.training.stacking import solving_bytes
 
 # Of a step, the share that its forward pass takes.
 _FORWARD = 1 / 3
@@ -93,9 +95,25 @@ class SizedStage:
             size = 1
         return Layout.of(self.plan.config.samples_per_step, self.workers, size).micro_batch_size
 
+    @property
+    def _solving_bytes(self) -> int:
+        plan, model = self.plan, self._model
+        if plan.task is None or not isinstance(model, Head):
+            return 0
+        labelled = len(plan.parts["train"]) + len(plan.parts["validation"])
+        return solving_bytes(model, labelled, len(plan.task.target.classes or []))
+
+    @property
+    def host_memory(self) -> int:
+        """Of a GPU worker's process."""
+        return self.footprint.host + self._solving_bytes
+
     def memory(self, samples: int) -> int:
-        """Of a GPU, or of a CPU worker's whole process."""
-        return self.footprint.on_device(samples) + (self.footprint.host if self.device == "cpu" else 0)
+        """Of a GPU, or of a CPU worker's whole process. A head is solved after its steps."""
+        needs = self.footprint
+        if self.device != "cpu":
+            return needs.on_device(samples)
+        return max(needs.host + needs.on_device(samples), self.host_memory + needs.state)
 
     @property
     def kept_bytes(self) -> int:

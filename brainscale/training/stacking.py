@@ -9,12 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from brainscale.evaluation.linear import fit_linear, most_samples, thinned
+from brainscale.evaluation.linear import fit_bytes, fit_linear, most_samples, thinned
 from brainscale.evaluation.mixing import UNSEEN_LOGIT, Labels, chances_to_be_best, mixing_weights
 from brainscale.evaluation.targets import Target
 from brainscale.models.heads import Head
 from brainscale.models.inputs import Batch
 from brainscale.models.sources.heads import SourceHead
+from brainscale.models.sources.probe import Probe
 from brainscale.models.stack import ClosedForm
 
 # Gives a function's row for each of these samples, on the CPU.
@@ -81,6 +82,18 @@ def _solve(part: ClosedForm, inputs: np.ndarray, labels: Labels) -> np.ndarray:
     return _added(shares, predictions)
 
 
+def _most_fitted(part: ClosedForm, classes: int) -> int:
+    most = min(most_samples(size, classes) for size in part.sizes.values())
+    return min(most, _PROBE_VALUES // len(part.weight)) if isinstance(part, Probe) else most
+
+
+def solving_bytes(model: Head, labelled: int, classes: int) -> int:
+    """An estimate of the host memory that `fit_stack` adds, on the rank that solves."""
+    parts = filter(None, (model.probe, model.stack))
+    sizes = (fit_bytes(min(labelled, _most_fitted(each, classes)), [*each.sizes.values()]) for each in parts)
+    return max(sizes, default=0)
+
+
 @torch.no_grad()
 def fit_stack(
     model: Head,
@@ -104,8 +117,8 @@ def fit_stack(
     labels = Labels(target.values - centre, len(target.classes or []), groups, balance)
     labelled = np.concatenate([parts["train"], parts["validation"]])
 
-    def chosen_for(part: ClosedForm, most: int) -> np.ndarray:
-        most = min(most, *(most_samples(size, labels.classes) for size in part.sizes.values()))
+    def chosen_for(part: ClosedForm) -> np.ndarray:
+        most = _most_fitted(part, labels.classes)
         # Without balance, the classes must keep their shares, and so are thinned like numbers.
         return thinned(target if balance else replace(target, classes=None), labelled, most)
 
@@ -118,10 +131,10 @@ def fit_stack(
         trained = _Answers(held, rows(held, network).double().numpy() - centre)
     probed = linear = None
     if probe:
-        chosen = chosen_for(probe, _PROBE_VALUES // len(probe.weight))
+        chosen = chosen_for(probe)
         probed = solved(probe, chosen, rows(chosen, model.probe_inputs).numpy())
     if stack:
-        chosen = chosen_for(stack, len(labelled))
+        chosen = chosen_for(stack)
         known = {} if known is None else known
         if chosen.tobytes() not in known:
             known.clear()
