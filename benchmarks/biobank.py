@@ -1,10 +1,9 @@
 """The whole job on a simulated biobank in MinIO: each stage's time, and the largest process's memory.
 
-Usage: python -m benchmarks.biobank [RECORDINGS ...] [--released FOLDER] [KEY=VALUE ...]
+Usage: python -m benchmarks.biobank [RECORDINGS ...] [KEY=VALUE ...]
 
 It needs `minio` on the PATH, and 0.25 MB of temporary disk for each recording. The sizes are 4,000 and 40,000
-by default. FOLDER is a checkout of another release, of which only sharding and planning are measured.
-KEY=VALUE overrides a key of the job.
+by default. KEY=VALUE overrides a key of the job.
 """
 
 import argparse
@@ -128,24 +127,22 @@ def estimate(job, overrides, count):
         subprocess.run([*COMMAND, command, job, *overrides, *cohort], check=True)
 
 
-def measure(count, overrides, released):
+def measure(count, overrides):
     with tempfile.TemporaryDirectory() as name, Minio(Path(name)) as server:
         os.environ.update(server.environment())
-        bucket, meter = server.new_bucket(), Meter(psutil.Process(server.process.pid), released)
+        bucket, meter = server.new_bucket(), Meter(psutil.Process(server.process.pid))
         spec, job = write_files(Path(name), bucket)
         print(f"\n{count:,} recordings")
-        if not released:
-            os.environ["XDG_CACHE_HOME"] = name
-            estimate(job, overrides, count)
+        os.environ["XDG_CACHE_HOME"] = name
+        estimate(job, overrides, count)
         simulate(f"{bucket}/raw", count)
         meter.brainscale("shard", "shard", spec)
         sizes = storage.sizes(f"{bucket}/store")
         print(f"The store has {len(sizes):,} files and {sum(sizes.values()):,} bytes.")
         seconds = float(meter.run("plan, unchanged", "-c", PLAN, spec))
         print(f"Planning it again takes {seconds:.2f} CPU s, without the imports.")
-        if not released:
-            train(meter, job, overrides, f"{bucket}/run")
-            apply(meter, bucket, count)
+        train(meter, job, overrides, f"{bucket}/run")
+        apply(meter, bucket, count)
         print(f"MinIO peaks at {peak_bytes(meter.server) / 2**30:.2f} GiB.\n")
     print("| stage | wall, s | CPU, s | MinIO's CPU, s | largest process, GiB |\n|---|---|---|---|---|")
     for stage, cost in meter.costs.items():
@@ -157,13 +154,12 @@ def measure(count, overrides, released):
 def main():
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("words", nargs="*")
-    parser.add_argument("--released")
     arguments = parser.parse_intermixed_args()
     sys.stdout.reconfigure(line_buffering=True)
     os.environ["MINIO_SCANNER_SPEED"] = "slowest"  # or its own rounds would be booked to the stages
     counts = [int(word) for word in arguments.words if word.isdecimal()] or [4000, 40_000]
     overrides = [word for word in arguments.words if not word.isdecimal()]
-    first, *others = (measure(count, overrides, arguments.released) for count in counts)
+    first, *others = (measure(count, overrides) for count in counts)
     for count, costs in zip(counts[1:], others, strict=True):
         print(f"\nWith {count / counts[0]:g} times the recordings, the CPU time grows by these factors:")
         for stage, cost in costs.items():

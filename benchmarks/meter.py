@@ -1,6 +1,5 @@
 """The time and the memory of a command and of all that it starts."""
 
-import os
 import subprocess
 import sys
 import time
@@ -35,15 +34,11 @@ class Meter:
     """Runs commands, and books what their processes use to stages."""
 
     server: psutil.Process | None = None
-    folder: str | None = None
     costs: dict[str, Cost] = field(default_factory=dict)
 
     def run(self, stage, *arguments, kill_when=None, then=None):
         """`then` is a condition, and the stage that begins once it holds. Returns the standard output."""
-        environment = os.environ | ({"PYTHONPATH": self.folder} if self.folder else {})
-        command = psutil.Popen(
-            [sys.executable, *arguments], cwd=self.folder, env=environment, stdout=subprocess.PIPE, text=True
-        )
+        command = psutil.Popen([sys.executable, *arguments], stdout=subprocess.PIPE, text=True)
         clock, used = time.perf_counter(), {self.server: self._server_seconds()}
         while True:
             time.sleep(POLL_SECONDS)

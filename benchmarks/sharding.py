@@ -1,6 +1,6 @@
 """Sharding at whole-brain and cohort size, on simulated data.
 
-Usage: python -m benchmarks.sharding [clean] [graph] [approximate] [cohort] [plan] [open]   (all by default)
+Usage: python -m benchmarks.sharding [clean] [graph] [approximate] [cohort] [open]   (all by default)
 """
 
 import multiprocessing
@@ -179,22 +179,6 @@ def approximate(folder):
         )
 
 
-def planning(folder, recordings=4000):
-    from brainscale.shards.writer import write_store
-    from tests.support.cohorts import build, plan, series_cohort
-
-    spec = series_cohort(folder / "planning", recordings)
-    build(spec)
-    for title in ("Unchanged", "Without the saved plan"):
-        start = time.process_time()
-        planned = plan(spec)
-        middle = time.process_time()
-        write_store(planned, None)
-        print(f"{title}: {recordings:,} recordings are planned in {middle - start:.2f} CPU s,")
-        print(f"  and found to be sharded in {time.process_time() - middle:.2f} more.")
-        Path(spec["store"], "receipts/plan.zip").unlink()
-
-
 def shard_cohort(folder, recordings):
     from brainscale.ray_runtime import RayRuntime
     from brainscale.shards.writer import write_store
@@ -262,7 +246,6 @@ def main():
         "graph": graph,
         "approximate": approximate,
         "cohort": cohort,
-        "plan": planning,
         "open": opening,
     }
     chosen = sys.argv[1:] or list(parts)

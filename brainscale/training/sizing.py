@@ -1,6 +1,7 @@
 """The micro-batch size: estimated on a CPU, measured on a GPU, and halved after a failure."""
 
 import logging
+import re
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,6 +28,8 @@ from brainscale.training.sampler import GlobalBatch
 log = logging.getLogger(__name__)
 
 _FILE = "out-of-memory.json"
+# NCCL, Triton and the driver, cuBLAS, and torch on a CPU raise a plain RuntimeError with these words.
+_OUT_OF_MEMORY = re.compile(r"out of memory|_ALLOC_FAILED|can't allocate memory")
 
 
 class _Failure(BaseModel):
@@ -63,6 +66,10 @@ class _Trial:
         loss.backward()
 
 
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int | None:
     """What `work` adds to a GPU's memory at its peak. None on a CPU, where a trial could be fatal."""
     if device.type != "cuda":
@@ -96,7 +103,9 @@ def _trial_bytes(
     try:
         with standing_in(model, trial.device):
             return peak_bytes(work, trial.device)
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:
+        if not _is_out_of_memory(error):
+            raise
         return np.inf
     finally:
         model.eval().zero_grad()
@@ -160,7 +169,9 @@ def noting_lack_of_memory(loader: Loader, compute: Compute, stage_url: str) -> I
     memory, size = _memory(loader.ranks), loader.layout.micro_batch_size
     try:
         yield
-    except (torch.OutOfMemoryError, MemoryError) as error:
+    except (RuntimeError, MemoryError) as error:
+        if not _is_out_of_memory(error):
+            raise
         if size == 1:
             raise UserError(
                 "A worker ran out of memory with one sample at a time. Use shorter windows, fewer units, a "

@@ -8,7 +8,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
+import zarr
 
 from brainscale import storage
 from brainscale.clusters.submission import find
@@ -57,16 +59,25 @@ def brainscale(slurm, monkeypatch, capsys):
 
 
 @pytest.fixture
-def submit(brainscale, small_store, schedule, scratch, tmp_path):
+def profile(scratch, tmp_path):
+    def write(**changes):
+        values = {"scheduler": "slurm", "nodes": 2, "cpus": 1, "memory": "6G", "time": "1h"}
+        values |= {"interface": "lan", "scratch": str(scratch), "shared": [str(tmp_path.parent)], **changes}
+        return save_yaml(tmp_path / "slurm.yaml", values)
+
+    return write
+
+
+@pytest.fixture
+def submit(brainscale, small_store, schedule, profile, tmp_path):
     def submit(name, *overrides, values=None, **changes):
         """Returns the job's number and output, or with --dry-run its script."""
         output = tmp_path / name
         job = small_job(small_store.url, output, pretrain=schedule)
         job = save_yaml(tmp_path / "job.yaml", merged(job, **(values or {})))
-        profile = {"scheduler": "slurm", "nodes": 2, "cpus": 1, "memory": "6G", "time": "1h"}
-        profile |= {"interface": "lan", "scratch": str(scratch), "shared": [str(tmp_path.parent)], **changes}
-        profile = save_yaml(tmp_path / "slurm.yaml", profile)
-        printed = brainscale("submit", job, "--cluster", profile, "--stage", "pretrain", *overrides)
+        printed = brainscale(
+            "submit", job, "--cluster", profile(**changes), "--stage", "pretrain", *overrides
+        )
         return printed if "--dry-run" in overrides else (printed.split()[-1], output)
 
     return submit
@@ -179,6 +190,16 @@ def test_a_job_that_ends_well_cleans_up(slurm, brainscale, submit, local_run, sc
     monkeypatch.setenv("PATH", "")  # a machine that has no way to that Slurm
     elsewhere = brainscale("status", output)
     assert "unknown here" in elsewhere and "job: finished" in elsewhere and "step 60" in elsewhere
+
+
+def test_two_nodes_embed_as_one_process_does(brainscale, profile, small_store, reference, tmp_path):
+    arguments = ["embed", reference / "finetune/plain/model", small_store.url, "--out"]
+    brainscale(*arguments, tmp_path / "spread", "--cluster", profile())
+    code, log = exit_code(tmp_path / "spread.job")
+    assert code == 0 and "Starting 2 CPU worker(s)" in log, log
+    brainscale(*arguments, tmp_path / "alone")
+    spread, alone = (zarr.open_group(tmp_path / name, mode="r") for name in ("spread", "alone"))
+    np.testing.assert_allclose(spread["brain"][:], alone["brain"][:], atol=1e-5)
 
 
 def test_a_failed_job_shows_its_error_and_exit_code(slurm, brainscale, submit):

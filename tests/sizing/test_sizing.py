@@ -106,3 +106,15 @@ def test_time_and_reads_follow_from_the_rate_of_a_gpu_that_another_machine_measu
 def test_a_description_that_does_not_settle_the_samples_is_refused(job, arguments, message):
     with pytest.raises(UserError, match=message):
         invoke("inspect", job, *arguments)
+
+
+def test_a_heads_memory_grows_with_the_samples_that_it_is_solved_on_up_to_their_limit(tmp_path):
+    values = {"data": str(tmp_path / "store"), "output": str(tmp_path / "run"), "compute": {"cache_mb": 0}}
+    job = validate(Job, values | {"finetune": {"ill": {"target": "ill", "batch_size": 8}}}, "job")
+
+    def memory(people):
+        (stage,) = SizedJob(job, Cohort(people=people, units=200, time_points=64)).stages()
+        return stage.host_memory - stage.footprint.host
+
+    # The linear path reads 20,100 connections, of at most 4,096 samples.
+    assert memory(100) < 4 * 4096 * 20_100 < memory(8000) == memory(9000) < 2**31

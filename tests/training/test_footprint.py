@@ -89,3 +89,27 @@ def test_a_start_after_running_out_of_memory_takes_half(small_store, reference, 
     run(job, "pretrain")
     assert sizes == [4, 7, 3]
     assert_same_run(tmp_path, reference, ["pretrain"], 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("message", "halves"),
+    [
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", True),
+        ("NCCL error: unhandled cuda error. Last error:\nCuda failure 2 'out of memory'", True),
+        (None, True),
+        ("NCCL error: remote process exited", False),
+    ],
+)
+def test_a_lack_of_memory_is_noted_whichever_library_meets_it(
+    small_store, tmp_path, monkeypatch, message, halves
+):
+    def failing(*_):
+        if message:
+            raise RuntimeError(message)
+        torch.empty(2**60, dtype=torch.uint8)
+
+    sizes_of(monkeypatch)  # which imports DeepSpeed for the CPU
+    monkeypatch.setattr("brainscale.training.engine.Engine.backward", failing)
+    with pytest.raises(RuntimeError):
+        run(small_job(small_store.url, tmp_path), "pretrain")
+    assert (tmp_path / "pretrain/out-of-memory.json").exists() == halves

@@ -13,7 +13,7 @@ from brainscale.models.devices import sent
 from brainscale.models.edges import weighted_rows
 
 # Rates that differ by less than this share count as equal.
-_SAME_RATE = 0.01
+SAME_RATE = 0.01
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def step_ratio(time_step: float | None, seconds: np.ndarray, typical: float | No
     if time_step is None:
         return np.ones(len(seconds))
     ratio = time_step / np.nan_to_num(seconds, nan=typical or time_step)
-    return np.where(np.abs(ratio - 1) < _SAME_RATE, 1.0, ratio)
+    return np.where(np.abs(ratio - 1) < SAME_RATE, 1.0, ratio)
 
 
 def row_products(matrix: Tensor, rows: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from brainscale.models.architecture import Shape
+from brainscale.models.sources.series import SAME_RATE
 from brainscale.models.stack import Bins
 from brainscale.models.whitening import of_eigenvalues
 
@@ -63,7 +64,7 @@ class States(nn.Module):
     def suits(self, other: "States") -> bool:
         """Whether the two describe windows of one length and rate."""
         ours, theirs = self.shape.repetition_time, other.shape.repetition_time
-        same_rate = ours is None or theirs is None or abs(ours / theirs - 1) < 0.01
+        same_rate = ours is None or theirs is None or abs(ours / theirs - 1) < SAME_RATE
         return same_rate and self.bins == other.bins and self.keys.shape == other.keys.shape
 
     def course(self, sources: Tensor) -> Tensor:
