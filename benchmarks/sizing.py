@@ -41,7 +41,7 @@ def estimate(job):
     text = subprocess.run([*COMMAND, "inspect", job], capture_output=True, text=True, check=True).stdout
     sizes = [
         float(size) * 1000 ** " kMG".index(unit)
-        for size, unit in re.findall(r"about ([\d.]+) ([kMG])B", text)
+        for size, unit in re.findall(r"(?:memory per worker|checkpoint): about ([\d.]+) ([kMG])B", text)
     ]
     return int(re.search(r"to train: ([\d,]+)", text)[1].replace(",", "")), *sizes
 

@@ -53,9 +53,9 @@ def most_samples(width: int, classes: int) -> int:
 
 
 def fit_bytes(samples: int, widths: Sequence[int]) -> int:
-    """An estimate, for blocks of features that are fitted in turn: two copies of them all in float32, and
-    four of the largest block's coordinates in float64."""
-    return samples * (8 * sum(widths) + 32 * min(samples, max(widths)))
+    """An estimate, for blocks of features that are fitted in turn: three copies of them all in float32, and
+    five of the largest block's coordinates in float64."""
+    return samples * (12 * sum(widths) + 40 * min(samples, max(widths)))
 
 
 def evidence(groups: np.ndarray) -> float:

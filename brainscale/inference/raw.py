@@ -22,6 +22,7 @@ from brainscale.inference.unit_matching import units_to_read
 from brainscale.recordings import bids, formats
 from brainscale.recordings.catalogue import find_recordings
 from brainscale.recordings.formats.common import Units
+from brainscale.recordings.joins import fields_of
 from brainscale.recordings.recording import find_files
 from brainscale.recordings.spaces import common_space
 from brainscale.recordings.tables import find_column
@@ -125,7 +126,7 @@ def _check_repetition_times(
 ) -> None:
     """A number in the training spec may have been there to correct the files, or may not hold for these."""
     stated = spec.source.repetition_time
-    for row in catalogue.to_dict("records"):
+    for row in fields_of(catalogue, spec.source):
         with formats.blamed_on(url := dataset.url(row["path"])):
             files = find_files(dataset, spec, row, family)
             in_header = formats.reader(family).read_header(spec, files, units).seconds_per_point

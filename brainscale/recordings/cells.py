@@ -20,8 +20,9 @@ MOST_BYTES = 2**30
 _MOST_WORKBOOK_BYTES = 2**28
 _WORKBOOK, _OLD_WORKBOOK, _GZIP = b"PK\3\4", b"\xd0\xcf\x11\xe0", b"\x1f\x8b"
 
-# Each row's line number and cells.
-Rows = list[tuple[int, list[str]]]
+# Its line number and its cells.
+Row = tuple[int, list[str]]
+Rows = list[Row]
 
 
 def decode(data: bytes) -> str | None:
@@ -60,12 +61,18 @@ def read_text(url: str) -> str:
     return as_text(read_bytes(url), url)
 
 
+def each_row(utf8: bytes, separator: str, keep_empty: bool = False) -> Iterator[Row]:
+    """One by one, from bytes, since a StringIO takes four for each character."""
+    lines = io.TextIOWrapper(io.BytesIO(utf8), "utf-8", newline=None)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    for row in reader:
+        cells = list(map(str.strip, row))
+        if keep_empty or any(cells):
+            yield reader.line_num, cells
+
+
 def split_rows(text: str, separator: str, keep_empty: bool = False) -> Rows:
-    reader = csv.reader(
-        io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True, strict=True
-    )
-    rows = ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
-    return [(line, cells) for line, cells in rows if keep_empty or any(cells)]
+    return list(each_row(text.encode(), separator, keep_empty))
 
 
 def is_workbook(data: bytes) -> bool:
@@ -88,7 +95,7 @@ def sheets(data: bytes, url: str) -> list[Rows]:
     return [rows for rows in found if rows]
 
 
-def _rows(sheet: Any) -> Iterator[tuple[int, list[str]]]:
+def _rows(sheet: Any) -> Iterator[Row]:
     sheet.reset_dimensions()  # a sheet can claim any size
     count = 0
     for line, values in enumerate(sheet.iter_rows(values_only=True), 1):

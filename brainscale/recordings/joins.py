@@ -37,6 +37,7 @@ _FURTHER_KEYS = {
 }
 # Joins the parts of a key.
 _AND = ", "
+_MOST_FIELDS = 50
 
 
 def _entity_key(value: str) -> str:
@@ -208,6 +209,17 @@ def per_folder(dataset: bids.Dataset, source: Source, table: pd.DataFrame, kind:
         )
     rows_found = pd.DataFrame(found, index=table.index, dtype="str")
     return without_codes(rows_found, source.missing, dataset.notes, f"the {kind} tables")
+
+
+def placeholders(source: Source) -> list[str]:
+    return re.findall(r"{(\w+)}", source.model_dump_json())
+
+
+def fields_of(table: pd.DataFrame, source: Source) -> list[dict[str, Any]]:
+    """Each recording's cells, to find its files by. Of a wide table's later columns, only the named."""
+    named = placeholders(source)
+    kept = [name for place, name in enumerate(table.columns) if place < _MOST_FIELDS or name in named]
+    return table[kept].to_dict("records")
 
 
 def add_columns(table: pd.DataFrame, extra: pd.DataFrame) -> pd.DataFrame:

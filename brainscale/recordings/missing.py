@@ -14,7 +14,7 @@ _LONG_CODES = [int(digit * length) for digit in "789" for length in range(3, 8)]
 _CODES = [*_LONG_CODES, *(-code for code in _LONG_CODES), -88, -77, -9, -8, -7, -1]
 # What SAS, Stata and people write for no number.
 _SIGNS = [".", "-", "--", "?", "\N{EN DASH}", "\N{EM DASH}"]
-_SUSPECT = re.compile(r"[-.?\N{EN DASH}\N{EM DASH}]+|([-\N{MINUS SIGN}][1789]+|[789]{3,}|99)(\.[09]*)?")
+_SUSPECT = "[-.?\N{EN DASH}\N{EM DASH}]+|([-\N{MINUS SIGN}][1789]+|[789]{3,}|99)([.][09]*)?"
 # In such a column, 999 is a name like any other.
 _IDENTIFIERS = re.compile(r"(^|_)(id|family|fold|site|subject|scan|sample|index)$|\wid$")
 # So few other values do not show what is far from them.
@@ -38,8 +38,10 @@ def _is_far(code: float, others: np.ndarray) -> bool:
 def _usual_codes(cells: pd.Series) -> pd.Series:
     """Which cells hold one, in a column of numbers."""
     signs = cells.isin(_SIGNS)
-    values = pd.to_numeric(cells.str.replace("\N{MINUS SIGN}", "-"), errors="coerce").astype(float)
-    if 2 * values.count() <= cells[~signs].count():
+    which, distinct = cells.factorize(use_na_sentinel=False)
+    numbers = pd.to_numeric(distinct.str.replace("\N{MINUS SIGN}", "-"), errors="coerce").to_numpy(float)
+    values = pd.Series(numbers[which], cells.index)
+    if 2 * values.count() <= cells.count() - signs.sum():
         # Among words, only these are beyond doubt.
         return values.isin([-999, -9999, -99999])
     suspects = values.isin(_CODES)
@@ -56,18 +58,21 @@ def without_codes(table: pd.DataFrame, listed: Listed, notes: Notes, origin: str
         return table
     by_column = {canonical(name): codes for name, codes in listed.items()} if isinstance(listed, dict) else {}
     blanked = {}
-    for name, column in zip(table.columns.tolist(), table.to_numpy(object).T, strict=True):
+    for name, column in table.items():
         codes = listed if isinstance(listed, list) else by_column.get(canonical(name))
-        distinct = {cell for cell in column if isinstance(cell, str)}
-        if codes == [] or not (codes or any(map(_SUSPECT.fullmatch, distinct))):
+        distinct = pd.Index(column.unique(), "str").dropna()
+        if codes == [] or not (codes or distinct.str.fullmatch(_SUSPECT).any()):
             continue
-        keys = set(map(label_key, codes or ()))
-        cells = table[name].mask(table[name].isin([cell for cell in distinct if label_key(cell) in keys]))
+        cells = column
+        if keys := set(map(label_key, codes or ())):
+            blanked[name] = cells = column.mask(
+                column.isin([each for each in distinct if label_key(each) in keys])
+            )
         usual = _usual_codes(cells)
         if usual.any():
             notes.say(
                 f"In {origin}, {name} has {' and '.join(sorted(cells[usual].unique()))}, taken for missing. "
                 f"If that is a value, set source.missing={{{name}: []}}."
             )
-        blanked[name] = cells.mask(usual)
+            blanked[name] = cells.mask(usual)
     return pd.DataFrame(dict(table.items()) | blanked, copy=False) if blanked else table

@@ -10,6 +10,7 @@ import pandas as pd
 from brainscale.config.spec import Source
 from brainscale.errors import UserError
 from brainscale.recordings import bids, confounds
+from brainscale.recordings.joins import fields_of
 from brainscale.recordings.tables import find_column, label_key, numbers, require_column
 
 MOTION = "mean_fd"
@@ -58,7 +59,7 @@ def select(table: pd.DataFrame, source: Source, dataset: bids.Dataset) -> Select
     for name, conditions in sorted(source.where.items(), key=lambda item: item[0] == MOTION):
         if name == MOTION and not find_column(table, name):
             with ThreadPoolExecutor(_READ_THREADS) as pool:
-                motion = dict(zip(table.path, pool.map(motion_of, table.to_dict("records")), strict=True))
+                motion = dict(zip(table.path, pool.map(motion_of, fields_of(table, source)), strict=True))
             failures = {path: found for path, found in motion.items() if isinstance(found, str)}
             table = table[~table.path.isin(failures)]
             if table.empty:

@@ -5,17 +5,20 @@ import io
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from brainscale import storage
 from brainscale.errors import UserError
 from brainscale.recordings import numerals
-from brainscale.recordings.cells import Rows, as_text, is_workbook, read_bytes, sheets, split_rows
+from brainscale.recordings.cells import Row, Rows, as_text, each_row, is_workbook, read_bytes, sheets
 
 MISSING = {"", "n/a", "na", "n.a.", "<na>", "nan", "null", "#n/a", "#null!"}
 # In the columns that name conditions, these are a null trial and a syllable.
@@ -23,6 +26,10 @@ _CONDITIONS = {"null", "Null", "NULL", "na", "Na"}
 # BIDS caps ages, because a higher one could identify the person.
 _CAPPED_AGE = r"^(?:>=? ?(89|90)|(89|90) ?\+)$"
 _WORKBOOK = "workbook"
+_TEXT = pa.large_string()
+# A row counts as so many cells more, so that a wrong separator, which leaves lines whole, reads few of them.
+_BLOCK_CELLS, _CELLS_OF_A_ROW = 2**21, 500
+_LONGEST_NAME = 1000
 _CODE, _NUMERAL = re.compile(r"0\d|\d{16}"), re.compile(r"\W*\d")
 
 
@@ -38,7 +45,8 @@ def canonical(name: str) -> str:
 def _from_header(rows: Rows, key: Sequence[str]) -> Rows:
     """Without a key, the header is the first row that is about as full as those below it."""
     if key:
-        headers = (i for i, (_, cells) in enumerate(rows) if any(canonical(cell) in key for cell in cells))
+        names = ((cell for cell in cells if len(cell) <= _LONGEST_NAME) for _, cells in rows)
+        headers = (i for i, cells in enumerate(names) if any(canonical(cell) in key for cell in cells))
     else:
         filled = [sum(map(bool, cells)) for _, cells in rows]
         usual = Counter(filled).most_common(1)
@@ -46,29 +54,42 @@ def _from_header(rows: Rows, key: Sequence[str]) -> Rows:
     return rows[next(headers, len(rows)) :]
 
 
-def _read_rows(url: str, key: Sequence[str]) -> tuple[Rows, str]:
-    """The header and the rows below it, and what separated their cells."""
+def _block(rows: Iterator[Row]) -> Rows:
+    """The next rows, as many as are cheap to hold as Python's strings. It is all of an ordinary table."""
+    block, cells = [], 0
+    for row in rows:
+        block.append(row)
+        cells += len(row[1]) + _CELLS_OF_A_ROW
+        if cells > _BLOCK_CELLS:
+            break
+    return block
+
+
+def _read_rows(url: str, key: Sequence[str]) -> tuple[Iterator[Row], str]:
+    """The header and the rows below it, and what separates their cells. The first block decides on both."""
     data, problem = read_bytes(url), ""
-    found: list[tuple[Rows, str]] = []
+    found: list[tuple[Rows, Iterator[Row], str]] = []
     if is_workbook(data):
         tables = (_from_header(rows, key) for rows in sheets(data, url))
-        found = [(rows, _WORKBOOK) for rows in tables if rows][:1]
-    text = "" if is_workbook(data) else as_text(data, url)
-    for separator in "\t;,| " if text else "":
-        if separator == " " and any(len(rows[0][1]) > 1 for rows, _ in found):
+        found += [(rows, iter(()), _WORKBOOK) for rows in islice(filter(None, tables), 1)]
+    data = b"" if is_workbook(data) else as_text(data, url).encode()
+    for separator in "\t;,| " if data else "":
+        if separator == " " and any(len(rows[0][1]) > 1 for rows, *_ in found):
             break
         try:
-            if rows := _from_header(split_rows(text, separator), key):
-                found.append((rows, separator))
+            rest = each_row(data, separator)
+            if rows := _from_header(_block(rest), key):
+                found.append((rows, rest, separator))
         except csv.Error as error:
             problem = f" Its quotes may not pair up ({error})."
     if not found:
         wanted = f"no column named {' or '.join(key)}" if key else "no rows"
         raise NoSuchColumnError(f"{url} has {wanted}.{problem}")
     # A title can hold the key as a word, but only the real header is as wide as the rows below it.
-    return max(
+    rows, rest, separator = max(
         found, key=lambda option: sum(len(cells) == len(option[0][0][1]) > 1 for _, cells in option[0])
     )
+    return chain(rows, rest), separator
 
 
 def read_table(url: str, key: Sequence[str] = (), conditions: Sequence[str] = ()) -> pd.DataFrame:
@@ -78,63 +99,76 @@ def read_table(url: str, key: Sequence[str] = (), conditions: Sequence[str] = ()
     is renamed to the first name. `conditions` names the columns in which `null` is a label.
     """
     rows, separator = _read_rows(url, key)
-    columns = _columns(rows, url, conditions)
+    try:
+        table = _table(rows, url, conditions)
+    except csv.Error as error:
+        raise UserError(f"{url} cannot be read. Its quotes may not pair up ({error}).") from error
     if separator != _WORKBOOK:
-        columns = _with_plain_numbers(columns, separator)
-    table = pd.DataFrame(columns, index=[line for line, _ in rows[1:]], dtype="str")
+        table = _with_plain_numbers(table, separator)
     present = (column for name in key if (column := find_column(table, name)))
     return table.rename(columns={next(present): key[0]}) if key else table
 
 
-Columns = dict[str, list[str | None]]
-
-
-def _columns(rows: Rows, url: str, conditions: Sequence[str]) -> Columns:
-    (_, header), *body = rows
+def _table(rows: Iterator[Row], url: str, conditions: Sequence[str]) -> pd.DataFrame:
+    """Block by block into Arrow, since a biobank's table has a hundred million cells."""
+    _, header = next(rows)
     named = Counter(canonical(name) for name in header if name)
     if repeated := [name for name, count in named.items() if count > 1]:
         raise UserError(f"{url} has two columns named {repeated[0]}. Rename one.")
     width = max(i for i, name in enumerate(header) if name) + 1
-    for line, cells in body:
-        if any(cells[width:]):
-            raise UserError(
-                f"{url}, line {line}, has more cells than the header's {width}. "
-                "Quote values that hold the separator."
-            )
+    has_conditions = np.array([canonical(name) in conditions for name in header[:width]])
+    lines: list[int] = []
+    parts: list[list[pa.Array]] = [[] for _ in range(width)]
+    while block := _block(rows):
+        flat: list[str] = []
+        for line, cells in block:
+            if any(cells[width:]):
+                raise UserError(
+                    f"{url}, line {line}, has more cells than the header's {width}. "
+                    "Quote values that hold the separator."
+                )
+            lines.append(line)
+            flat += cells[:width] + [""] * (width - len(cells))
+        count = len(block)
+        by_column = pa.array(flat, _TEXT).take(np.arange(len(flat)).reshape(count, width).T.ravel())
+        known = pc.invert(pc.is_in(pc.ascii_lower(by_column), pa.array(MISSING)))
+        if has_conditions.any():
+            is_word = pc.is_in(by_column, pa.array(_CONDITIONS))
+            known = pc.or_(known, pc.and_(is_word, has_conditions.repeat(count)))
+        by_column = pc.if_else(known, by_column, None)
+        for index, own in enumerate(parts):
+            own.append(by_column.slice(index * count, count))
+    columns = {name: pa.chunked_array(own, _TEXT) for name, own in zip(header, parts, strict=False) if name}
+    return pa.table(columns).to_pandas().set_axis(lines)
 
-    def column(index: int, name: str) -> list[str | None]:
-        words = _CONDITIONS if canonical(name) in conditions else ()
-        cells = (row[index] if index < len(row) else "" for _, row in body)
-        return [cell if cell in words or cell.casefold() not in MISSING else None for cell in cells]
 
-    return {name: column(index, name) for index, name in enumerate(header) if name}
-
-
-def _with_plain_numbers(columns: Columns, separator: str) -> Columns:
+def _with_plain_numbers(table: pd.DataFrame, separator: str) -> pd.DataFrame:
     """A file has one locale, so one column can show what `1,203` or `1.203` means in another."""
-    if separator != ";" and not any("," in cell for cells in columns.values() for cell in cells if cell):
-        return columns
-    distinct = {name: set(filter(None, cells)) for name, cells in columns.items()}
-    numeric = {
-        name: cells
-        for name, cells in distinct.items()
-        if all(numerals.fits(cell, ".") or numerals.fits(cell, ",") for cell in cells)
-    }
-    marks = {name: numerals.decimal_marks(cells) for name, cells in numeric.items()}
+
+    def distinct(name: str) -> list[str]:
+        return table[name].dropna().unique().tolist()
+
+    def is_numeric(name: str) -> bool:
+        return all(numerals.fits(cell, ".") or numerals.fits(cell, ",") for cell in distinct(name))
+
+    with_commas = {name for name, cells in table.items() if cells.str.contains(",", regex=False).any()}
+    # A column with no commas may well have been written by a program, unless semicolons show a locale.
+    doubtful = list(filter(is_numeric, table.columns if separator == ";" else with_commas))
+    if not doubtful:
+        return table
+    numeric = doubtful if separator == ";" else filter(is_numeric, table.columns)
+    marks = {name: numerals.decimal_marks(distinct(name)) for name in numeric}
     shared = set().union(*marks.values())
-
-    def rewritten(name: str, cells: list[str | None]) -> list[str | None]:
-        own = marks.get(name) or shared
-        has_commas = any("," in cell for cell in distinct[name])
+    rewritten = {}
+    for name in doubtful:
+        own = marks[name] or shared
         # Semicolons separate cells where the comma marks decimals.
-        if separator == ";" and has_commas and not marks.get(name) and own != {"."}:
+        if separator == ";" and name in with_commas and not marks[name] and own != {"."}:
             own = {","}
-        # Elsewhere a column with no commas may well have been written by a program.
-        if name not in numeric or len(own) != 1 or not (has_commas or separator == ";"):
-            return cells
-        return [cell and numerals.plain(cell, min(own)) for cell in cells]
-
-    return {name: rewritten(name, cells) for name, cells in columns.items()}
+        if len(own) == 1:
+            plain = {cell: numerals.plain(cell, min(own)) for cell in distinct(name)}
+            rewritten[name] = table[name].map(plain).astype("str")
+    return pd.DataFrame(dict(table.items()) | rewritten, copy=False)
 
 
 def find_column(table: pd.DataFrame, name: str) -> str | None:

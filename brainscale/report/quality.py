@@ -108,6 +108,7 @@ def write_quality_page(url: str, out: str) -> str:
     out = storage.absolute(out)
     outputs.check_replaceable(out, "report")
     store = open_store(url)
+    store = store.with_labels(filter(_MOTION.search, store.tables.spare))
     measures, lacking = measures_of(store)
     flagged = outlying(measures)
     paths, units = store.recordings.path, pictures.units_of(store)

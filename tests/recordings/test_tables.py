@@ -122,3 +122,19 @@ def test_text_that_we_write_is_no_formula_and_reads_back():
     table = pd.DataFrame({"group": ["=1+1", "@x", "-1", "-cmd", "a\tb", "NA"]})
     assert to_tsv(table).decode().splitlines()[1:5] == ["'=1+1", "'@x", "-1", "'-cmd"]
     pd.testing.assert_frame_equal(from_tsv(to_tsv(table)), table)
+
+
+def test_a_table_of_many_blocks_is_read_as_one(tmp_path, monkeypatch):
+    rows = [f"sub-{n};1.20{n % 10};{'NA' if n % 3 else 'null'}" + ";2,5" * (n == 38) for n in range(40)]
+    text = "A title\nparticipant_id;volume;trial;late\n" + "\n\n".join(rows)
+    path = write(tmp_path / "table.csv", text)
+    whole = read_table(path, ["participant_id"], ["trial"])
+    monkeypatch.setattr("brainscale.recordings.tables._BLOCK_CELLS", 2500)
+    pd.testing.assert_frame_equal(table := read_table(path, ["participant_id"], ["trial"]), whole)
+    # The one decimal comma, in the last block, shows that the points of the first set thousands apart.
+    assert table.loc[3].tolist()[:3] == ["sub-0", "1200", "null"] and table.late.dropna().to_dict() == {
+        79: "2.5"
+    }
+    assert table.trial.count() == 14
+    with pytest.raises(UserError, match="quotes may not pair up"):
+        read_table(write(tmp_path / "cut.csv", text + '\nsub-40;"1'), ["participant_id"])

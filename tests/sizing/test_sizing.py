@@ -116,5 +116,5 @@ def test_a_heads_memory_grows_with_the_samples_that_it_is_solved_on_up_to_their_
         (stage,) = SizedJob(job, Cohort(people=people, units=200, time_points=64)).stages()
         return stage.host_memory - stage.footprint.host
 
-    # The linear path reads 20,100 connections, of at most 4,096 samples.
-    assert memory(100) < 4 * 4096 * 20_100 < memory(8000) == memory(9000) < 2**31
+    # The linear path reads 8,256 connections, of at most 4,096 samples.
+    assert memory(100) < 4 * 4096 * 8256 < memory(8000) == memory(9000) < 2**31
