@@ -1,6 +1,7 @@
 """A recording's events: from a table, a hypnogram, or the file's own annotations, triggers or trials."""
 
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import pandas as pd
@@ -114,6 +115,11 @@ def marks_beside(
     return bad, joints
 
 
+@cache
+def _no_events() -> pd.DataFrame:
+    return _frame([])
+
+
 def _own_events(dataset: bids.Dataset, spec: Spec, path: str, header: Header) -> pd.DataFrame:
     if header.trials:
         # At events, a sample starts at the trial's time zero. On a grid, the whole trial has its label.
@@ -122,6 +128,8 @@ def _own_events(dataset: bids.Dataset, spec: Spec, path: str, header: Header) ->
             onset = zero if spec.windows.at == "events" and start <= zero < stop else start
             rows.append((onset, stop - onset, label))
         return _frame(rows)  # type: ignore[arg-type]
+    if not (header.annotations or header.triggers):  # `init` asks this of every recording, several times
+        return _no_events().copy()
     annotations, triggers = (
         _conditions(_frame(each), spec, True) for each in (header.annotations, header.triggers)
     )
