@@ -5,6 +5,7 @@ import json
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from brainscale import open_store, storage
@@ -61,8 +62,9 @@ def test_a_public_bucket_is_sharded_into_another_servers_over_tls(
         assert (store.spec["store"], store.spec["source"]["root"]) == (url, root)
         assert SECRET_KEY not in json.dumps(store.manifest)
         assert storage.filesystem(url)[0].direct.read("own/store/manifest.json", 0, 1) == b"{"
-        for trusted in (f"{certificates}/public.crt", None):
-            (answer,) = Connections(1, 5, 5, trusted).send([Request(f"https://127.0.0.1:{lab.port}", {})])
+        for trusted, size in itertools.product([f"{certificates}/public.crt", None], [0, 2**30]):
+            asked = Request(f"https://127.0.0.1:{lab.port}/", {}, expected_bytes=size)
+            (answer,) = Connections(1, 5, 5, trusted).send([asked])
             assert bool(answer) == bool(trusted)
         assert "authorization" in headers and "x-amz-trailer" not in headers
 
@@ -179,3 +181,13 @@ def test_a_folder_that_another_machine_has_just_made_is_waited_for(tmp_path, mon
     assert (tmp_path / "step/rank").read_bytes() == b"1"
     with pytest.raises(UserError, match="Not a directory"):
         storage.write(f"{tmp_path}/step/rank/file", b"1")
+
+
+@pytest.mark.parametrize("size", [10, 3 * 2**20])
+def test_a_range_of_any_size_needs_no_botocore_unless_it_is_cut(bucket, proxy, size):
+    data = np.random.default_rng(0).bytes(size)
+    storage.write(url := f"{bucket}/a b+%2F#?.tar", data)
+    fs, path = storage.filesystem(url)
+    assert fs.direct.read(path, 1, size + 5) == data[1:] and fs.direct.read(path, size, 2 * size) == b""
+    proxy.fault = lambda *_: "cut"
+    assert fs.direct.read(path, 0, size) is None

@@ -1,21 +1,28 @@
-"""HTTP by libcurl, where one thread keeps several requests under way for a fifth of urllib3's CPU time."""
+"""HTTP with little CPU time for each request, and for each byte.
+
+libcurl keeps several requests under way in one thread, each for a fifth of urllib3's time. But it takes the
+interpreter lock for every 16 kB that arrive, so urllib3 fetches what is known to be large.
+"""
 
 import time
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 import pycurl
+import urllib3
 
 from brainscale.storage.s3 import SIDE_BY_SIDE
 
-_BUFFER_BYTES = 2**19
+_BUFFER_BYTES, _LARGE_BYTES = 2**19, 2**21
 
 
 class Request(NamedTuple):
     url: str
     headers: dict[str, str]
     body: bytes | None = None  # which makes it a PUT
+    expected_bytes: int = 0
 
 
 class Response(NamedTuple):
@@ -40,6 +47,22 @@ class Connections:
             pycurl.HTTP_VERSION: pycurl.CURL_HTTP_VERSION_1_1,
             **({pycurl.CAINFO: certificates} if certificates else {}),
         }
+        timeout = urllib3.Timeout(connect=connect_seconds, read=read_seconds)
+        self._pools = urllib3.PoolManager(
+            maxsize=threads, timeout=timeout, retries=False, ca_certs=certificates
+        )
+
+    def _get_large(self, request: Request) -> Response | None:
+        url = urlsplit(request.url)
+        # The manager's own `request` would take the dots out of a path.
+        pool = self._pools.connection_from_url(f"{url.scheme}://{url.netloc}")
+        try:
+            answer = pool.urlopen(
+                "GET", url.path, None, request.headers, redirect=False, decode_content=False
+            )
+        except urllib3.exceptions.HTTPError:
+            return None
+        return Response(answer.status, answer.data)
 
     def _handle(self, request: Request, parts: list[bytes]) -> pycurl.Curl:
         # Without a value, a header that libcurl would add is left out.
@@ -54,6 +77,8 @@ class Connections:
 
     def send(self, requests: Sequence[Request]) -> list[Response | None]:
         """All at once. None where no whole answer came."""
+        if len(requests) == 1 and requests[0].expected_bytes > _LARGE_BYTES:
+            return [self._get_large(requests[0])]
         try:
             multi = self._idle.pop()
         except IndexError:

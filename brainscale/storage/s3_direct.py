@@ -1,6 +1,6 @@
 """The requests that a large cohort makes by the ten thousand, at a fraction of botocore's CPU time.
 
-botocore still finds the endpoint, the region and the credentials, and signs. libcurl sends each request once.
+botocore still finds the endpoint, the region and the credentials, and signs. Each request is sent once.
 Any failure gives None, and botocore's client then retries or explains it.
 """
 
@@ -67,13 +67,14 @@ class DirectRequests:
         return _Route(origin, example.path.removesuffix("key"), signer)
 
     def _signed(
-        self, path: str, headers: dict[str, str], query: str = "", body: bytes | None = None
+        self, path: str, span: range | None = None, query: str = "", body: bytes | None = None
     ) -> Request:
         bucket, _, key = path.partition("/")
         route = self._route(bucket, time.time() // _PERIOD_SECONDS)
         target = route.root + quote(key) + (f"?{query}" if query else "")
         signature = self._signed_get(route, target) if body is None else route.signature("PUT", target, body)
-        return Request(route.origin + target, headers | signature, body)
+        wanted = {} if span is None else {"range": f"bytes={span.start}-{span.stop - 1}"}
+        return Request(route.origin + target, wanted | signature, body, len(span or ()))
 
     def _send(self, requests: Sequence[tuple[Any, ...]]) -> list[Response | None]:
         """Each is the arguments of `_signed`."""
@@ -88,7 +89,7 @@ class DirectRequests:
     def read(self, path: str, start: int | None, end: int | None) -> bytes | None:
         if end:
             return self.read_ranges([(path, start or 0, end)])[0]
-        (response,) = [None] if start else self._send([(path, {})])
+        (response,) = [None] if start else self._send([(path,)])
         return response.data if response and response.status == HTTPStatus.OK else None
 
     def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes | None]:
@@ -99,11 +100,10 @@ class DirectRequests:
                 return b""  # as a local file gives past its end
             return response.data if response and response.status == HTTPStatus.PARTIAL_CONTENT else None
 
-        requests = [(path, {"range": f"bytes={start}-{end - 1}"}) for path, start, end in ranges]
-        return list(map(data, self._send(requests)))
+        return list(map(data, self._send([(path, range(start, end)) for path, start, end in ranges])))
 
     def write(self, path: str, data: bytes) -> bool:
-        (response,) = self._send([(path, {}, "", data)])
+        (response,) = self._send([(path, None, "", data)])
         return response is not None and response.status == HTTPStatus.OK
 
     def listing(self, folder: str, start: str) -> "Listing | None":
@@ -112,7 +112,7 @@ class DirectRequests:
         request = {"delimiter": "/", "list-type": "2", "prefix": key + start}
         found: Listing = {}
         while True:
-            (response,) = self._send([(bucket, {}, urlencode(sorted(request.items()), quote_via=quote))])
+            (response,) = self._send([(bucket, None, urlencode(sorted(request.items()), quote_via=quote))])
             if response is None or response.status != HTTPStatus.OK:
                 return None
             try:
