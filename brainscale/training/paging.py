@@ -95,7 +95,7 @@ def _fetch_for_forward(module: nn.Module, device: torch.device) -> None:
 
     def fetch(*_: object) -> None:
         calls.append(ExitStack())
-        calls[-1].enter_context(_replaced(owners, lambda weight: weight.to(device)))
+        calls[-1].enter_context(_replaced(owners, lambda weight: weight.to(device, non_blocking=True)))
 
     if _slots(owners):
         module.register_forward_pre_hook(fetch, prepend=True)
@@ -104,7 +104,7 @@ def _fetch_for_forward(module: nn.Module, device: torch.device) -> None:
 
 def moved(model: _Model, device: torch.device) -> _Model:
     """`model.to(device)`, which passes paged weights by."""
-    return model._apply(lambda tensor: tensor if is_paged(tensor) else tensor.to(device))
+    return model._apply(lambda tensor: tensor if is_paged(tensor) else tensor.to(device, non_blocking=True))
 
 
 def placed(model: _Model, device: torch.device) -> _Model:

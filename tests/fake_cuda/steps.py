@@ -8,12 +8,14 @@ import sys
 import traceback
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
 from brainscale.models.devices import sent
 from brainscale.models.sources import heads
 from brainscale.models.stack import ClosedForm
+from brainscale.training import paging
 from tests.fake_cuda.device import CUDA, OneRank, fake_gpu
 
 MISTAKES = {
@@ -61,6 +63,25 @@ def _evaluation(path):
         criterion.step(OneRank("bf16"), [_on_device(replace(each, features=None)) for each in micro_batches])
 
 
+def _paged(path):
+    """With every matrix paged: a trial step, and then a pass in which each module fetches its own."""
+    model, criterion, micro_batches = torch.load(path, weights_only=False)
+    with paging.paged_weights(), patch.object(paging, "LEAST_PAGED_BYTES", 1):
+        for module in model.modules():
+            for name, weight in list(module.named_parameters(recurse=False)):
+                if weight.ndim > 1:
+                    module.register_parameter(name, weight)
+    with fake_gpu():
+        paging.placed(model, CUDA)
+        micro_batches = [_on_device(replace(each, features=None)) for each in micro_batches]
+        with paging.standing_in(model.train(), CUDA):
+            criterion.step(OneRank("bf16"), micro_batches)
+        with torch.no_grad():
+            model.eval()
+            criterion.step(OneRank("fp32"), micro_batches)
+    assert all(paging.is_paged(each) for each in model.parameters() if each.ndim > 1)
+
+
 def _mistake(function):
     with fake_gpu():
         function(torch.empty(3, device=CUDA))
@@ -93,6 +114,7 @@ def main(folder):
         for precision in ("fp32", "bf16"):
             found[f"{path.stem} {precision}"] = _failure(_step, path, precision)
         found[f"{path.stem} evaluation"] = _failure(_evaluation, path)
+        found[f"{path.stem} paged"] = _failure(_paged, path)
     print(json.dumps(found))
 
 

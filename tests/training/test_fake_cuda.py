@@ -89,7 +89,7 @@ def failures(tmp_path_factory):
     return json.loads(subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout)
 
 
-@pytest.mark.parametrize("kind", ["fp32", "bf16", "evaluation"])
+@pytest.mark.parametrize("kind", ["fp32", "bf16", "evaluation", "paged"])
 @pytest.mark.parametrize("step", STEPS)
 def test_a_step_stays_on_the_gpu_and_never_waits_for_it(failures, step, kind):
     failure = failures[f"{step} {kind}"]
