@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from brainscale.recordings.notes import Notes
-from brainscale.recordings.tables import canonical, label_key
+from brainscale.recordings.tables import canonical, columns_matching, label_key
 
 Listed = list[str] | dict[str, list[str]] | None
 
@@ -57,16 +57,15 @@ def without_codes(table: pd.DataFrame, listed: Listed, notes: Notes, origin: str
     if table.empty:
         return table
     by_column = {canonical(name): codes for name, codes in listed.items()} if isinstance(listed, dict) else {}
-    blanked = {}
+    suspect, blanked = set(columns_matching(table, f"^({_SUSPECT})$")), {}
     for name, column in table.items():
         codes = listed if isinstance(listed, list) else by_column.get(canonical(name))
-        distinct = pd.Index(column.unique(), "str").dropna()
-        if codes == [] or not (codes or distinct.str.fullmatch(_SUSPECT).any()):
+        if codes == [] or not (codes or name in suspect):
             continue
         cells = column
         if keys := set(map(label_key, codes or ())):
             blanked[name] = cells = column.mask(
-                column.isin([each for each in distinct if label_key(each) in keys])
+                column.isin([each for each in column.dropna().unique() if label_key(each) in keys])
             )
         usual = _usual_codes(cells)
         if usual.any():

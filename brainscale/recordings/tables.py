@@ -7,7 +7,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import chain, islice
+from itertools import chain, compress, islice
 from typing import Any
 
 import numpy as np
@@ -142,6 +142,22 @@ def _table(rows: Iterator[Row], url: str, conditions: Sequence[str]) -> pd.DataF
     return pa.table(columns).to_pandas().set_axis(lines)
 
 
+def columns_matching(table: pd.DataFrame, pattern: str) -> list[str]:
+    """Of a table of text, those with a cell in which RE2 finds the pattern.
+
+    Many columns are searched at once, since each search takes as long to begin as a thousand cells do.
+    """
+    found: list[str] = []
+    columns = [(name, pa.chunked_array(pa.array(cells.array, _TEXT))) for name, cells in table.items()]
+    step = 1 + _BLOCK_CELLS // (1 + len(table))
+    for start in range(0, len(columns), step):
+        names, block = zip(*columns[start : start + step], strict=True)
+        cells = pa.concat_arrays([each.combine_chunks() for each in block])
+        hits = pc.match_substring_regex(cells, pattern).fill_null(False).to_numpy(zero_copy_only=False)
+        found += compress(names, hits.reshape(len(names), len(table)).any(1))
+    return found
+
+
 def _with_plain_numbers(table: pd.DataFrame, separator: str) -> pd.DataFrame:
     """A file has one locale, so one column can show what `1,203` or `1.203` means in another."""
 
@@ -151,7 +167,7 @@ def _with_plain_numbers(table: pd.DataFrame, separator: str) -> pd.DataFrame:
     def is_numeric(name: str) -> bool:
         return all(numerals.fits(cell, ".") or numerals.fits(cell, ",") for cell in distinct(name))
 
-    with_commas = {name for name, cells in table.items() if cells.str.contains(",", regex=False).any()}
+    with_commas = set(columns_matching(table, ","))
     # A column with no commas may well have been written by a program, unless semicolons show a locale.
     doubtful = list(filter(is_numeric, table.columns if separator == ";" else with_commas))
     if not doubtful:
