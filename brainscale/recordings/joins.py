@@ -38,6 +38,7 @@ _FURTHER_KEYS = {
 # Joins the parts of a key.
 _AND = ", "
 _MOST_FIELDS = 50
+_SUMMARY_ROW = "((grand )?totals?|sum|mean|average):?"
 
 
 def _entity_key(value: str) -> str:
@@ -66,6 +67,9 @@ def _read_participants(dataset: bids.Dataset, source: Source, url: str) -> pd.Da
             table = read_table(each, names).dropna(subset=names[0])
         except NoSuchColumnError as error:
             raise UserError(f"{error} Name the column of ids in source.id_column.") from error
+        # Such a row includes the codes for missing values, which would then not stand out from it.
+        if (summaries := table[names[0]].str.fullmatch(_SUMMARY_ROW, case=False)).any():
+            table = table[~summaries]
         tables.append(with_columns_named(table, tables[0].columns) if tables else table)
     table = pd.concat(tables) if is_glob else tables[0]
     if table[names[0]].duplicated().any():

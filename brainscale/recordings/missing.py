@@ -15,6 +15,7 @@ _CODES = [*_LONG_CODES, *(-code for code in _LONG_CODES), -88, -77, -9, -8, -7, 
 # What SAS, Stata and people write for no number.
 _SIGNS = [".", "-", "--", "?", "\N{EN DASH}", "\N{EM DASH}"]
 _SUSPECT = "[-.?\N{EN DASH}\N{EM DASH}]+|([-\N{MINUS SIGN}][1789]+|[789]{3,}|99)([.][09]*)?"
+_SUSPECT += "|[-\N{MINUS SIGN}]?[1789][.][0789]*[eE][+]?0?[0-6]"  # as a scientific format saves them
 # In such a column, 999 is a name like any other.
 _IDENTIFIERS = re.compile(r"(^|_)(id|family|fold|site|subject|scan|sample|index)$|\wid$")
 # So few other values do not show what is far from them.
