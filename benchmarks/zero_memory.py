@@ -2,7 +2,7 @@
 
 Usage: python -m benchmarks.zero_memory [KEY=VALUE ...]
 
-It runs the real commands on the default encoder, at 101 million parameters. Each stage builds or loads its
+It runs the real commands on the default encoder, at 102 million parameters. Each stage builds or loads its
 model, takes a few steps, writes a checkpoint and exports. KEY=VALUE overrides a key of the job.
 """
 

@@ -65,9 +65,8 @@ def _improve(graph: "_Graph", rounds: Rounds, goal: float) -> Iterator[None]:
             before = graph.mean_sum()
             part()
             yield
-            if number < _OPTIONAL_ROUNDS and _PARTS * (graph.mean_sum() - before) < _LEAST_GAIN * (
-                goal - before
-            ):
+            projected = _PARTS * (graph.mean_sum() - before)
+            if number < _OPTIONAL_ROUNDS and projected < _LEAST_GAIN * (goal - before):
                 break
 
 

@@ -88,6 +88,11 @@ def match(root: str, pattern: str) -> dict[str, dict[str, str]]:
     return found
 
 
+def named_in(text: str) -> list[str]:
+    """The columns that the placeholders in a text name."""
+    return re.findall(_PLACEHOLDER, text)
+
+
 def placeholders(pattern: str, path: str) -> dict[str, str] | None:
     """None where the path does not fit the pattern."""
     loose = _expression(pattern)
@@ -197,7 +202,7 @@ class Dataset:
     def companion(self, pattern: str, fields: dict[str, Any], key: str) -> str:
         """The one file that `pattern` names once a recording's columns fill its placeholders."""
         fields = {"stem": stem(fields["path"])} | fields
-        if unknown := [name for name in re.findall(_PLACEHOLDER, pattern) if name not in fields]:
+        if unknown := [name for name in named_in(pattern) if name not in fields]:
             raise UserError(f"{key}: {{{unknown[0]}}} is not a column. The columns are {', '.join(fields)}.")
         quote = escape if has_magic(pattern) else str
         filled = re.sub(_PLACEHOLDER, lambda name: quote(str(fields[name[1]])), pattern)

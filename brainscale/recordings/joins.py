@@ -215,13 +215,9 @@ def per_folder(dataset: bids.Dataset, source: Source, table: pd.DataFrame, kind:
     return without_codes(rows_found, source.missing, dataset.notes, f"the {kind} tables")
 
 
-def placeholders(source: Source) -> list[str]:
-    return re.findall(r"{(\w+)}", source.model_dump_json())
-
-
 def fields_of(table: pd.DataFrame, source: Source) -> list[dict[str, Any]]:
     """Each recording's cells, to find its files by. Of a wide table's later columns, only the named."""
-    named = placeholders(source)
+    named = bids.named_in(source.model_dump_json())
     kept = [name for place, name in enumerate(table.columns) if place < _MOST_FIELDS or name in named]
     return table[kept].to_dict("records")
 

@@ -59,15 +59,14 @@ def without_codes(table: pd.DataFrame, listed: Listed, notes: Notes, origin: str
         return table
     by_column = {canonical(name): codes for name, codes in listed.items()} if isinstance(listed, dict) else {}
     suspect, blanked = set(columns_matching(table, f"^({_SUSPECT})$")), {}
-    for name, column in table.items():
+    for name, cells in table.items():
         codes = listed if isinstance(listed, list) else by_column.get(canonical(name))
         if codes == [] or not (codes or name in suspect):
             continue
-        cells = column
-        if keys := set(map(label_key, codes or ())):
-            blanked[name] = cells = column.mask(
-                column.isin([each for each in column.dropna().unique() if label_key(each) in keys])
-            )
+        if codes:
+            keys = set(map(label_key, codes))
+            spellings = [each for each in cells.dropna().unique() if label_key(each) in keys]
+            blanked[name] = cells = cells.mask(cells.isin(spellings))
         usual = _usual_codes(cells)
         if usual.any():
             notes.say(

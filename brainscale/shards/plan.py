@@ -17,7 +17,6 @@ from brainscale.recordings import bids, formats
 from brainscale.recordings.catalogue import find_recordings
 from brainscale.recordings.events import read_events
 from brainscale.recordings.formats.common import Header, Units
-from brainscale.recordings.joins import placeholders
 from brainscale.recordings.recording import Recording, describe, find_files
 from brainscale.recordings.selection import Selection
 from brainscale.recordings.spaces import common_space
@@ -56,7 +55,7 @@ def _plan_afresh(spec: Spec) -> Plan:
 
 def _spare_columns(spec: Spec, participant_columns: list[str]) -> list[str]:
     """A spec names columns in its placeholders and its repetition time."""
-    named = [*placeholders(spec.source), str(spec.source.repetition_time)]
+    named = [*bids.named_in(spec.source.model_dump_json()), str(spec.source.repetition_time)]
     return spare_columns(participant_columns, [*named, *_OWN_COLUMNS, "dataset", "repetition_time", "space"])
 
 

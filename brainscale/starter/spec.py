@@ -2,13 +2,13 @@
 
 import logging
 import math
-import re
 from collections.abc import Iterator
 
 import pandas as pd
 
 from brainscale.errors import UserError
 from brainscale.recordings import formats
+from brainscale.recordings.bids import named_in
 from brainscale.shards.plan import Plan
 from brainscale.starter.draft import Draft
 from brainscale.starter.events import find_events
@@ -49,7 +49,7 @@ def _completed(folder: Folder, draft: Draft, given: Draft, catalogue: pd.DataFra
     units, survey = best_plan(
         [draft | each for each in unit_guesses(folder, catalogue, draft, given)], _lenient(catalogue) | given
     )
-    survey = survey.with_labels(re.findall(r"\{(\w+)\}", survey.spec.source.events or ""))
+    survey = survey.with_labels(named_in(survey.spec.source.events or ""))
     settings = _for_fmri if survey.units.modality == "fmri" else _for_sensors
     neighbours = 6 if survey.units.modality != "fmri" else max(1, min(30, len(survey.units.table) // 5))
     graph = Draft().set("graph.neighbours", neighbours, "Each unit's edges go to its most correlated others.")

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from http import HTTPStatus
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import parse_qs, quote, urlencode, urlsplit
 from xml.etree import ElementTree
 
@@ -30,6 +30,15 @@ _ANSWERS = (
     HTTPStatus.NOT_FOUND,
     HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE,
 )
+
+
+class _Call(NamedTuple):
+    """A request before it is routed and signed."""
+
+    path: str
+    span: range | None = None  # of bytes
+    query: str = ""
+    body: bytes | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,22 +75,20 @@ class DirectRequests:
         origin = f"{example.scheme}://{example.netloc}"
         return _Route(origin, example.path.removesuffix("key"), signer)
 
-    def _signed(
-        self, path: str, span: range | None = None, query: str = "", body: bytes | None = None
-    ) -> Request:
+    def _signed(self, call: _Call, period: float) -> Request:
+        path, span, query, body = call
         bucket, _, key = path.partition("/")
-        route = self._route(bucket, time.time() // _PERIOD_SECONDS)
+        route = self._route(bucket, period)
         target = route.root + quote(key) + (f"?{query}" if query else "")
         signature = self._signed_get(route, target) if body is None else route.signature("PUT", target, body)
         wanted = {} if span is None else {"range": f"bytes={span.start}-{span.stop - 1}"}
         return Request(route.origin + target, wanted | signature, body, len(span or ()))
 
-    def _send(self, requests: Sequence[tuple[Any, ...]]) -> list[Response | None]:
-        """Each is the arguments of `_signed`."""
+    def _send(self, calls: Sequence[_Call]) -> list[Response | None]:
         period = time.time() // _PERIOD_SECONDS
         if self._connections is None or period == self._failed_in:
-            return [None] * len(requests)
-        responses = self._connections.send([self._signed(*each) for each in requests])
+            return [None] * len(calls)
+        responses = self._connections.send([self._signed(each, period) for each in calls])
         if not all(each and each.status in _ANSWERS for each in responses):
             self._failed_in = period
         return responses
@@ -89,7 +96,7 @@ class DirectRequests:
     def read(self, path: str, start: int | None, end: int | None) -> bytes | None:
         if end:
             return self.read_ranges([(path, start or 0, end)])[0]
-        (response,) = [None] if start else self._send([(path,)])
+        (response,) = [None] if start else self._send([_Call(path)])
         return response.data if response and response.status == HTTPStatus.OK else None
 
     def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes | None]:
@@ -100,10 +107,10 @@ class DirectRequests:
                 return b""  # as a local file gives past its end
             return response.data if response and response.status == HTTPStatus.PARTIAL_CONTENT else None
 
-        return list(map(data, self._send([(path, range(start, end)) for path, start, end in ranges])))
+        return list(map(data, self._send([_Call(path, range(start, end)) for path, start, end in ranges])))
 
     def write(self, path: str, data: bytes) -> bool:
-        (response,) = self._send([(path, None, "", data)])
+        (response,) = self._send([_Call(path, body=data)])
         return response is not None and response.status == HTTPStatus.OK
 
     def listing(self, folder: str, start: str) -> "Listing | None":
@@ -112,7 +119,8 @@ class DirectRequests:
         request = {"delimiter": "/", "list-type": "2", "prefix": key + start}
         found: Listing = {}
         while True:
-            (response,) = self._send([(bucket, None, urlencode(sorted(request.items()), quote_via=quote))])
+            query = urlencode(sorted(request.items()), quote_via=quote)
+            (response,) = self._send([_Call(bucket, query=query)])
             if response is None or response.status != HTTPStatus.OK:
                 return None
             try:
