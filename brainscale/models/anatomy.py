@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from brainscale.config.model import BrainMambaConfig
-from brainscale.features.components import anchor_distances, components, positions_of
+from brainscale.features.components import anchor_distances, positions_of
+from brainscale.features.components import components as clusters
 from brainscale.features.unit_sets import UnitSet
 
 
@@ -61,16 +61,16 @@ class Anatomy(nn.Module):
         self.register_load_state_dict_post_hook(_pool_as_loaded)
 
     @classmethod
-    def of(cls, units: UnitSet, config: BrainMambaConfig) -> Self:
-        assert config.regions
+    def of(cls, units: UnitSet, *, components: int = 56, regions: int = 400, anchors: int = 8) -> Self:
+        """Lays out `units` in at most this many `components` and `regions`, with `anchors` in each system."""
         positions = positions_of(units.table)
         system = np.unique(np.asarray(units.systems, str), return_inverse=True)[1]
         with torch.device("cpu"):  # these are values, also where the model is built on the meta device
             return cls(
                 torch.from_numpy(system),
-                torch.from_numpy(components(positions, system, config.components)),
-                torch.from_numpy(components(positions, system, config.regions)),
-                torch.from_numpy(anchor_distances(positions, system, config.anchors)).float(),
+                torch.from_numpy(clusters(positions, system, components)),
+                torch.from_numpy(clusters(positions, system, regions)),
+                torch.from_numpy(anchor_distances(positions, system, anchors)).float(),
             )
 
 

@@ -37,7 +37,10 @@ class Head(nn.Module):
         self.own_frontend = None
         if self.encoder is None or self.encoder.frontend is None:
             own = with_regions(config, spec.shape).model_copy(update={"whitening": linear_path})
-            anatomy = Anatomy.of(spec.units, own)
+            assert own.regions
+            anatomy = Anatomy.of(
+                spec.units, components=own.components, regions=own.regions, anchors=own.anchors
+            )
             self.own_frontend = Frontend(own, anatomy, spec.shape, False, architecture.stacked)
         self.stack = None
         if architecture.stacked and linear_path:

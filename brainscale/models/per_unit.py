@@ -80,7 +80,11 @@ class PerUnitEncoder(Encoder):
         (spec,) = specs
         units, windows = len(spec.units), spec.shape.windows
         self.unit_width = config.view_count * config.width
-        self.frontend = Frontend(config, Anatomy.of(spec.units, config), spec.shape)
+        assert config.regions
+        anatomy = Anatomy.of(
+            spec.units, components=config.components, regions=config.regions, anchors=config.anchors
+        )
+        self.frontend = Frontend(config, anatomy, spec.shape)
         self.identity = (
             nn.Parameter(0.3 * torch.randn(units, config.width)) if config.unit_embeddings else None
         )

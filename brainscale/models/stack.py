@@ -1,49 +1,11 @@
 """The parts of a head that are solved in closed form, and the shares in which they add to the rest."""
 
-import math
-from dataclasses import dataclass
-from typing import Self
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from brainscale.models.architecture import Shape
+from brainscale.models.classical import Bins, upper_cells
 from brainscale.models.frontend import Frontend
-
-_MOST_BINS, _MOST_COURSE_VALUES = 20, 2**16
-
-
-@dataclass(frozen=True)
-class Bins:
-    """Equal stretches that cover the shortest training window."""
-
-    count: int  # in each window; 0 where the channels are too many for even one
-    points: int
-
-    @classmethod
-    def of(cls, shape: Shape, channels: int) -> Self:
-        most = min(shape.shortest, _MOST_BINS, _MOST_COURSE_VALUES // (channels * shape.windows))
-        points = math.ceil(shape.shortest / max(most, 1))
-        return cls(math.ceil(shape.shortest / points) if most else 0, points)
-
-    @classmethod
-    def of_course(cls, shape: Shape, channels: int) -> Self:
-        """None, unless the windows start at events and there is more than their mean to tell."""
-        bins = cls.of(shape, channels)
-        return bins if shape.at_events and bins.count * shape.windows > 1 else cls(0, bins.points)
-
-    def __call__(self, signal: Tensor) -> Tensor:
-        """Batch × channels × bins of all windows, from batch × windows × channels × time."""
-        fitted = F.pad(signal, (0, self.count * self.points - signal.shape[-1]))
-        return fitted.unflatten(-1, (self.count, self.points)).mean(-1).transpose(1, 2).flatten(2)
-
-
-def upper_cells(matrices: Tensor) -> Tensor:
-    """Of symmetric matrices, in which a cell above the diagonal stands for two."""
-    size = matrices.shape[-1]
-    rows, columns = torch.triu_indices(size, size, device=matrices.device)
-    return matrices[..., rows, columns] * torch.where(rows == columns, 1, math.sqrt(2))
 
 
 class ClosedForm(nn.Module):

@@ -27,7 +27,7 @@ def unit_set(units=UNITS):
 
 
 def anatomy(units=UNITS):
-    return Anatomy.of(unit_set(units), config())
+    return Anatomy.of(unit_set(units))
 
 
 def sample(seed, length=12, windows=1, missing=()):

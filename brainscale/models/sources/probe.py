@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from brainscale.models.architecture import InputSpec
+from brainscale.models.classical import Bins, upper_cells
 from brainscale.models.inputs import Average, Batch
 from brainscale.models.sources.encoder import SourceEncoder
 from brainscale.models.sources.ridge import estimate_sources
-from brainscale.models.stack import Bins, ClosedForm, upper_cells
+from brainscale.models.stack import ClosedForm
 from brainscale.models.whitening import centred_in_time, of_eigenvalues, soft_log
 
 # Added to a covariance of the sources, as shares of their mean variance.

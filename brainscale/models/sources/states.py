@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from brainscale.models.architecture import Shape
+from brainscale.models.classical import Bins
 from brainscale.models.sources.series import SAME_RATE
-from brainscale.models.stack import Bins
 from brainscale.models.whitening import of_eigenvalues
 
 # Of the samples that are fitted: each state and each dimension needs this many.
