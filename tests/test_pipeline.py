@@ -75,7 +75,7 @@ def test_all_folds_test_each_subject_once_and_missing_labels_are_counted(tmp_pat
 
 
 def test_the_papers_preset_trains_without_a_split(small_store, tmp_path):
-    assert run(small_job(small_store.url, tmp_path, split=None, model={"preset": "paper"})) == {}
+    assert run(small_job(small_store.url, tmp_path, split=None) | {"model": TINY_PAPER}) == {}
     assert (tmp_path / "finetune/fst/model/config.json").exists()
     provenance = yaml.safe_load((tmp_path / "job.yaml").read_text())["provenance"]
     assert provenance["store"] == small_store.fingerprint and "torch" in provenance["versions"]

@@ -97,6 +97,9 @@ def small_store(root):
 
 
 TINY_FST = {"depths": [2, 1], "widths": [8, 12], "steps": [2, 1], "state": 4}
+# In place of the small job's whole `model`, for tests that are about the paper's encoder.
+TINY_PER_UNIT = {"preset": "tiny", "encoder": "per-unit", "width": 10, "state": 4, "sampled_units": 6}
+TINY_PAPER = {"preset": "paper", "width": 10, "state": 4, "sampled_units": 6}
 
 
 def small_job(data, output, **changes):
@@ -106,7 +109,7 @@ def small_job(data, output, **changes):
         "data": data,
         "output": str(output),
         "split": {"folds": 4},
-        "model": {"preset": "tiny", "width": 10, "state": 4, "sampled_units": 6},
+        "model": {"preset": "tiny", "width": 10, "sources": 5, "state": 4},
         "compute": {"launcher": "direct", "threads": 1, "device": "cpu", "persistence_threshold": 0},
         "pretrain": {"steps": 10, "batch_size": 7, "lr": 0.003, "checkpoint_every": 2, "validate_every": 5},
         "finetune": {"plain": head, "fst": head | {"model": "fst-mamba", "fst": TINY_FST}},

@@ -18,7 +18,7 @@ STAGES = ("pretrain", "finetune/plain", "finetune/fst", "finetune/units")
 
 
 def default_job(data, output, **changes):
-    job = small_job(data, output) | {"model": {"preset": "tiny", "width": 10, "sources": 5, "state": 4}}
+    job = small_job(data, output)
     job["finetune"]["units"] = {"task": "unit-anomaly", "corrupt": 0.2, "epochs": 1, "batch_size": 5}
     return merged(job, **changes)
 
