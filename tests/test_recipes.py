@@ -29,7 +29,9 @@ def test_each_listed_ablation_is_a_different_job():
         assert len(jobs) == len(rows) > 8
 
 
-@pytest.mark.parametrize("name", ["abide", "haxby", "eeg-arithmetic", "eeg-motor", "movie"])
+@pytest.mark.parametrize(
+    "name", ["abide", "haxby", "eeg-arithmetic", "eeg-motor", "movie", "anaesthesia", "ssvep"]
+)
 def test_a_recipe_fits_its_data_in_every_fold_and_can_be_sized(
     name, shared_data, tmp_path, monkeypatch, capsys
 ):
