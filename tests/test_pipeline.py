@@ -9,7 +9,7 @@ import yaml
 from brainscale.config.job import load_job
 from brainscale.errors import UserError
 from brainscale.pipeline import run_job
-from tests.support.cohorts import build, merged, series_cohort, small_job, write
+from tests.support.cohorts import TINY_PAPER, build, merged, series_cohort, small_job, write
 from tests.support.commands import assert_same_run, run
 
 HEAD = {"target": "group", "epochs": 1}

@@ -17,7 +17,7 @@ from brainscale.training.loader import Layout
 from brainscale.training.optimizer import learning_rate, parameter_groups
 from brainscale.training.sampler import training_batches
 from tests.support import models
-from tests.support.cohorts import build, merged, series_cohort, small_job, write
+from tests.support.cohorts import TINY_PAPER, build, merged, series_cohort, small_job, write
 from tests.support.commands import history, newest_checkpoint, run, weights
 
 
@@ -129,9 +129,7 @@ def test_a_non_finite_loss_names_step_and_samples_and_leaves_the_last_checkpoint
     job = small_job(build(spec).url, tmp_path / "run", split=None, compute={"zero_stage": stage})
     with pytest.raises(BrainscaleError, match=r"sub-07\w+ gives values that are not finite"):
         run(job)
-    job = merged(
-        job, model={"preset": "paper"}, pretrain={"batch_size": 2, "steps": 12, "checkpoint_every": 1}
-    )
+    job = merged(job | {"model": TINY_PAPER}, pretrain={"batch_size": 2, "steps": 12, "checkpoint_every": 1})
     with pytest.raises(
         BrainscaleError, match=r"non-finite .* at step (\d+), on the samples .*sub-07"
     ) as error:
