@@ -1,3 +1,5 @@
+import errno
+import itertools
 import json
 import os
 import time
@@ -95,3 +97,18 @@ def test_renewals_leave_no_versions_behind(bucket, minio_server):
         while storage.read_json(lease.url).get("renewal", 0) < 3:
             time.sleep(0.05)
     assert len(client.call_s3("list_object_versions", Bucket=name)["Versions"]) == 1
+
+
+def test_a_lease_that_is_replaced_while_nfs_reads_it_is_read_again(tmp_path, monkeypatch):
+    files, calls = type(fsspec.filesystem("file")), itertools.count()
+    cat_file = files.cat_file
+
+    def stale_twice_in_three(*arguments, **options):
+        if next(calls) % 3 < 2:
+            raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+        return cat_file(*arguments, **options)
+
+    monkeypatch.setattr(files, "cat_file", stale_twice_in_three)
+    with hold(str(tmp_path)) as lease:
+        lease.check()
+        assert holder(str(tmp_path)).startswith(f"process {os.getpid()}")

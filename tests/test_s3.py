@@ -191,3 +191,12 @@ def test_a_range_of_any_size_needs_no_botocore_unless_it_is_cut(bucket, proxy, s
     assert fs.direct.read(path, 1, size + 5) == data[1:] and fs.direct.read(path, size, 2 * size) == b""
     proxy.fault = lambda *_: "cut"
     assert fs.direct.read(path, 0, size) is None
+
+
+@pytest.mark.parametrize("options", ["", "requester-pays@"])  # the second goes through botocore
+@pytest.mark.parametrize("size", [0, 2**24])
+def test_an_object_that_ends_with_a_block_has_its_checksum(bucket, options, size):
+    url, data = bucket.replace("://", f"://{options}") + "/key", b"x" * size
+    storage.write(url, data)
+    assert storage.file_checksum(url) == storage.checksum(data)
+    assert storage.read(url, size, size + 9) == b""

@@ -111,7 +111,7 @@ def read(url: str, start: int | None = None, end: int | None = None) -> bytes:
     with _access(url, "read") as (fs, path):
         data = fs.direct.read(path, start, end) if url.startswith(s3.SCHEMES) else None
         if data is None:
-            data = fs.cat_file(path, start=start, end=end)
+            data = local.with_fresh_handle(lambda: fs.cat_file(path, start=start, end=end))
     is_whole = not start and (end is None or len(data) < end)
     if kept is not None and is_whole and len(data) < _BLOCK_BYTES:
         kept[url] = data
@@ -159,11 +159,6 @@ def read_checked(url: str, expected: str, start: int | None = None, end: int | N
             data = read(url, start, end)
         except FileNotFoundError:
             problem = "is missing"
-        except StorageError:
-            # S3 refuses a range that starts past the end, where a local file just gives nothing.
-            if start is None or info(url)["size"] > start:
-                raise
-            problem = "is cut short"
         else:
             if checksum(data) == expected:
                 return data
@@ -344,7 +339,7 @@ def _surveyed_stamp(url: str) -> str | None:
 def _stamp(url: str) -> str | None:
     with suppress(FileNotFoundError), _access(url, "read", surveyed=False) as (fs, path):
         if isinstance(fs, LocalFileSystem):
-            return local.stamp(path)
+            return local.with_fresh_handle(lambda: local.stamp(path))
         details = fs.info(path) if url.startswith(_WITH_ETAGS) else {}
         if details.get("type") == "directory":
             return "folder"

@@ -1,5 +1,6 @@
 """What a local or mounted file system needs beyond fsspec."""
 
+import errno
 import glob as patterns
 import os
 import time
@@ -7,10 +8,26 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
 # Seconds. A folder that another machine has just made may not be seen here yet.
 _FOLDER_WAITS = (0.01, 0.1, 0.5, 1, 2)
+_STALE_RETRIES = 8
+_Result = TypeVar("_Result")
+
+
+def with_fresh_handle(read: Callable[[], _Result]) -> _Result:
+    """Calls `read`, which opens a file, and calls it again if NFS answers that the handle is stale.
+
+    That happens when another machine replaces the file while it is open here, as a lease's holder does.
+    """
+    for _ in range(_STALE_RETRIES):
+        try:
+            return read()
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+    return read()
 
 
 def stamp(path: str) -> str:

@@ -56,6 +56,14 @@ class S3FileSystem(s3fs.S3FileSystem):
                 return _code(explained)
         return _code(error)
 
+    async def _cat_file(self, *arguments: Any, **options: Any) -> bytes:
+        try:
+            return await super()._cat_file(*arguments, **options)
+        except OSError as error:
+            if _code(error) != "InvalidRange":
+                raise
+            return b""  # as a local file gives past its end
+
     async def _pipe_file(self, *arguments: Any, **options: Any) -> Any:
         return await super()._pipe_file(*arguments, max_concurrency=_UPLOADS, **options)
 
