@@ -17,6 +17,7 @@ from torch.distributed import distributed_c10d
 
 from brainscale.config.compute import Compute
 from brainscale.errors import BrainscaleError, DamagedError, StorageError, UserError
+from brainscale.jit import prepare_triton_cache
 
 LONGEST_WAIT = timedelta(days=7)
 _ERRORS = {error.__name__: error for error in (UserError, DamagedError, StorageError)}
@@ -111,6 +112,7 @@ def join_ranks(gpu: int | None, threads: int, **rendezvous: Any) -> Ranks:
     device = torch.device("cpu" if gpu is None else f"cuda:{gpu}")
     if gpu is not None:
         torch.cuda.set_device(device)
+        prepare_triton_cache()
     # DeepSpeed picks its device from these.
     os.environ |= {"DS_ACCELERATOR": device.type, "LOCAL_RANK": str(gpu or 0)}
     torch.set_num_threads(threads)

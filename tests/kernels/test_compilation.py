@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numba
 import pytest
+from numba.core.registry import cpu_target
 
 from brainscale import jit
 
@@ -58,7 +59,7 @@ def test_a_read_only_install_caches_for_the_user_and_apart_for_each_cpu(
 ):
     assert [start_anew(), start_anew()] == [False, True]
     with monkeypatch.context() as other_node:
-        other_node.setattr(type(jit.cpu_target.target_context.codegen()), "magic_tuple", lambda _: ("other",))
+        other_node.setattr(type(cpu_target.target_context.codegen()), "magic_tuple", lambda _: ("other",))
         assert not start_anew()
     assert start_anew()
     assert len(list(tmp_path.glob("cache/brainscale/numba-*"))) == 2
@@ -67,6 +68,21 @@ def test_a_read_only_install_caches_for_the_user_and_apart_for_each_cpu(
 def test_kernels_still_run_where_nothing_can_be_written(read_only_install, tmp_path):
     (tmp_path / "cache").touch()
     assert [start_anew(), start_anew()] == [False, False]
+
+
+@pytest.mark.parametrize("writable", ["home", "cache", "nothing"])
+def test_triton_has_a_cache_whatever_can_be_written(read_only_install, tmp_path, monkeypatch, writable):
+    from triton.runtime.cache import FileCacheManager
+
+    for name in {"home", "cache"} - {writable}:
+        (tmp_path / name).touch()
+    monkeypatch.setenv("TRITON_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("TRITON_CACHE_DIR", "")  # so that it is put back
+    monkeypatch.delenv("TRITON_CACHE_DIR")
+    jit.prepare_triton_cache()
+    written = Path(FileCacheManager("key").put(b"compiled", "kernel"))
+    assert written.read_bytes() == b"compiled"
+    assert written.is_relative_to(tmp_path / writable) == (writable != "nothing")
 
 
 def test_a_change_to_a_neighbouring_source_starts_a_new_cache(tmp_path):

@@ -2,9 +2,12 @@
 
 from torch import Tensor
 
+from brainscale.jit import prepare_triton_cache
 from brainscale.kernels import reference
 from brainscale.kernels.triton.conv import causal_conv
 from brainscale.kernels.triton.scan import selective_scan
+
+prepare_triton_cache()
 
 
 def block(x: Tensor, weights: reference.Weights) -> Tensor:
