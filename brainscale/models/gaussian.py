@@ -91,8 +91,12 @@ class GaussianPredictor(nn.Module):
             direction = residual + dot(residual, residual) / before * direction
         return guess
 
-    def forward(self, values: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]:
-        """Both predictions of samples × units × time, of which only the visible values are read."""
+    def predict(self, values: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]:
+        """Predicts samples × units × time from the visible values: across units, and across time too.
+
+        This is not `forward`, because ZeRO-3 makes collectives of a module's calls, and a rank that has
+        cached the result makes none.
+        """
         with torch.autocast(values.device.type, enabled=False):
             across_units = self._filled(values * visible, 1 - visible, in_time=False)
             return across_units, self._filled(across_units, 1 - visible, in_time=True)

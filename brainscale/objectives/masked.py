@@ -144,13 +144,14 @@ class Masked(Objective):
         terms |= {"error": error / count, "total": total / count}
         predictor = self._predictor(number)
         if predictor.patterns.numel():  # a loaded model has none
-            linear = self._linear_errors.get(batch.seeds or ())
+            key = number, *(batch.seeds or ())
+            linear = self._linear_errors.get(key)
             if linear is None:
                 truth = batch.masked_signal()[:, 0] / scale
-                predictions = predictor(truth, (exists & ~hidden).to(truth.dtype))
+                predictions = predictor.predict(truth, (exists & ~hidden).to(truth.dtype))
                 linear = torch.stack([squared_error(each * scale) / count for each in predictions])
             if batch.seeds:
-                self._linear_errors[batch.seeds] = linear
+                self._linear_errors[key] = linear
             terms |= {"across_units": linear[0], "across_time": linear[1]}
         return terms
 

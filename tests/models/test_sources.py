@@ -195,7 +195,7 @@ def test_the_linear_predictors_are_the_conditional_means():
 
     seen, values = visible.flatten(), signals[0].flatten()
     for found, of_time in zip(
-        predictor(signals[:1], visible.double()),
+        predictor.predict(signals[:1], visible.double()),
         (torch.eye(4), predictor.time_precision.inverse()),
         strict=True,
     ):

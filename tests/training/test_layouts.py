@@ -34,6 +34,9 @@ def two_workers(small_store, tmp_path_factory):
         if name in RESUMED:
             calls += in_pieces(small_job(small_store.url, folder / f"{name}-resumed", compute=compute))
     calls.append([small_job(small_store.url, folder / "moved", compute=LAYOUTS["zero3"]), "pretrain", 2])
+    # Rank 1 pads its part of the validation with a sample that it has just had, and rank 0 does not.
+    compute, pretrain = {"zero_stage": 3, "micro_batch_size": 1}, {"steps": 3, "validate_every": 1}
+    calls.append([small_job(small_store.url, folder / "few", compute=compute, pretrain=pretrain), "pretrain"])
     on_ranks(2, calls)
     return folder
 
@@ -46,6 +49,11 @@ def test_two_workers_give_the_losses_of_one_process(two_workers, reference, layo
         for run in (two_workers / layout, reference)
     )
     assert ours["test"] == pytest.approx(theirs["test"])
+
+
+def test_zero3_validates_where_only_one_rank_has_cached_a_batch(two_workers):
+    skills = [line["validation_gaussian_skill"] for line in history(two_workers / "few", "pretrain")]
+    assert len(skills) == 3 and len(set(skills)) == 1
 
 
 def test_the_comparison_covers_clipping_and_learning(reference):
