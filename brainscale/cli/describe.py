@@ -125,6 +125,9 @@ def _checkpoint(folder: CheckpointFolder, step: int, verify: bool, problems: lis
             check_header(url, file)
             for block in file.blocks:
                 storage.read_checked(url, block.checksum, block.start, block.end(kinds))
+    for name, checksum in manifest.buffers.items() if verify else ():
+        with _noted(problems):
+            storage.read_checked(folder.url(step, name), checksum)
 
 
 def _verify_model(url: str, config: Config, verify: bool, problems: list[str]) -> None:

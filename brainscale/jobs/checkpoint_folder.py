@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from brainscale import storage
 from brainscale.errors import DamagedError
 
-FORMAT, FORMAT_VERSION = "brainscale-checkpoint", 1
+FORMAT, FORMAT_VERSION = "brainscale-checkpoint", 2
 
 
 class Block(NamedTuple):
@@ -43,6 +43,7 @@ class Manifest(BaseModel):
     kinds: list[str]
     shapes: dict[str, list[int]]
     files: dict[str, RankFile] = {}
+    buffers: dict[str, str] = {}  # the checksum of each rank's file of buffers, if it has one
 
 
 def check_header(url: str, file: RankFile) -> None:
@@ -77,12 +78,12 @@ class CheckpointFolder:
         # Checked before the version, so that a flipped bit is not taken for a later release.
         if not isinstance(manifest, dict) or manifest.pop("checksum", None) != storage.digest(manifest):
             raise DamagedError(f"{url} fails its checksum")
-        storage.check_format(manifest, url, FORMAT, FORMAT_VERSION)
+        storage.check_format(manifest, url, FORMAT, FORMAT_VERSION, oldest=1)
         return Manifest.model_validate(manifest)
 
     def commit(self, step: int, manifest: Manifest) -> None:
         # An earlier try at this step may have had more workers.
-        for name in set(storage.names(self.url(step))) - set(manifest.files):
+        for name in set(storage.names(self.url(step))) - {*manifest.files, *manifest.buffers}:
             storage.remove(self.url(step, name))
         values = {"format": FORMAT, "format_version": FORMAT_VERSION, "step": step}
         values |= manifest.model_dump(mode="json")

@@ -95,7 +95,7 @@ class Encoder(nn.Module, plugins.Configurable):
     def fit(self, spec: InputSpec, average: Average) -> None:
         """Fits buffers in closed form on the training samples of one of `specs`, before the first step.
 
-        Checkpoints hold no buffers, so it is called again after a resume.
+        Checkpoints hold only the buffers that the steps change, so it is called again after a resume.
         """
 
     def finish(self, spec: InputSpec, rows: SampleRows) -> None:

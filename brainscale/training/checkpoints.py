@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
+import safetensors.torch
 from torch import Tensor
 
 from brainscale import storage
@@ -15,21 +16,32 @@ from brainscale.jobs import metrics
 from brainscale.jobs.checkpoint_folder import Best, CheckpointFolder, Manifest, RankFile, check_header
 from brainscale.storage.lease import Lease
 from brainscale.training import rank_files
+from brainscale.training.buffers import Buffers
 from brainscale.training.engine import Engine
 from brainscale.training.partitions import Partition
 
 log = logging.getLogger(__name__)
 
 
-class BestWeights:
-    """This rank's partition of the weights that validated best. They travel in every checkpoint."""
+def _buffers_file(rank: int) -> str:
+    return f"buffers-{rank:05d}.safetensors"
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+
+class BestWeights:
+    """This rank's part of the model that validated best. It travels in every checkpoint."""
+
+    def __init__(self, engine: Engine, buffers: Buffers) -> None:
+        self._engine, self._buffers = engine, buffers
         self.found: Best | None = None
         self.values: dict[str, Tensor] = {
             name: partition.tensors["value"].to("cpu", copy=True)
             for name, partition in engine.partitions().items()
+        }
+        # A buffer may change for the first time after the best step.
+        self.buffers: dict[str, Tensor] = {
+            name: buffer.to("cpu", copy=True).contiguous()
+            for name, buffer in engine.model.named_buffers()
+            if name not in engine.frozen
         }
 
     def offer(self, step: int, loss: float) -> None:
@@ -37,26 +49,26 @@ class BestWeights:
             self.found = Best(step=step, loss=loss)
             for name, partition in self._engine.partitions().items():
                 self.values[name].copy_(partition.tensors["value"])
+            self.buffers |= self._buffers.changed()
 
     def apply(self) -> None:
         if self.found is not None:
             for name, partition in self._engine.partitions().items():
                 partition.tensors["value"].copy_(self.values[name])
             self._engine.adopt_partitions(self.found.step)
+            self._buffers.load(self.buffers)
 
 
 class Checkpoints:
+    """Writes and reads a stage's checkpoints. With `keeps_best`, they hold its best weights too."""
+
     def __init__(
-        self,
-        url: str,
-        stage: Stage,
-        settings: dict[str, Any],
-        lease: Lease,
-        engine: Engine,
-        best: BestWeights | None,
+        self, url: str, stage: Stage, settings: dict[str, Any], lease: Lease, engine: Engine, keeps_best: bool
     ) -> None:
         self._url, self._stage, self._settings, self._lease = url, stage, settings, lease
-        self._engine, self._ranks, self._best = engine, engine.ranks, best
+        self._engine, self._ranks = engine, engine.ranks
+        self.buffers = Buffers(engine.model, engine.ranks)
+        self.best = BestWeights(engine, self.buffers) if keeps_best else None
         self._folder = CheckpointFolder(url)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoints")
         self._pending: deque[Future[None]] = deque()
@@ -72,9 +84,9 @@ class Checkpoints:
 
     def _partitions(self) -> tuple[dict[str, Partition], list[str]]:
         partitions = self._engine.partitions()
-        if self._best is not None:
+        if self.best is not None:
             for name, partition in partitions.items():
-                partition.tensors["best"] = self._best.values[name]
+                partition.tensors["best"] = self.best.values[name]
         return partitions, list(next(iter(partitions.values())).tensors)
 
     def restore(self) -> int:
@@ -85,10 +97,11 @@ class Checkpoints:
         ranks = self._ranks
         lost = []
         for step in ranks.exchange(self._folder.steps() if ranks.rank == 0 else None)[0]:
-            manifest, problem = None, None
+            manifest, problem, buffers = None, None, {}
             try:
                 if manifest := self._folder.manifest(step):
                     self._read(step, manifest)
+                    buffers = self._read_buffers(step, manifest)
             except DamagedError as error:
                 problem = str(error)
             outcomes = ranks.exchange((manifest is not None, problem))
@@ -98,8 +111,10 @@ class Checkpoints:
                 lost.append(problems[0])
             elif manifest and all(complete):
                 self._engine.adopt_partitions(step)
-                if self._best is not None:
-                    self._best.found = manifest.best
+                self.buffers.load(buffers.get("value", {}))
+                if self.best is not None:
+                    self.best.found = manifest.best
+                    self.best.buffers |= buffers.get("best", {})
                 return step
             elif any(complete):
                 lost.append(f"rank {complete.index(False)} cannot see {self._folder.url(step)}")
@@ -118,13 +133,30 @@ class Checkpoints:
             check_header(url, files[url])
         rank_files.read_into(self._partitions()[0], files, manifest.kinds)
 
+    def _read_buffers(self, step: int, manifest: Manifest) -> dict[str, dict[str, Tensor]]:
+        """Reads this rank's buffers by kind and name, or rank 0's after a change in the number of ranks."""
+        name = _buffers_file(self._ranks.rank if len(manifest.files) == self._ranks.size else 0)
+        found: dict[str, dict[str, Tensor]] = {}
+        if name in manifest.buffers:
+            data = storage.read_checked(self._folder.url(step, name), manifest.buffers[name])
+            for key, tensor in safetensors.torch.load(data).items():
+                buffer, _, kind = key.rpartition("/")
+                found.setdefault(kind, {})[buffer] = tensor
+        return found
+
+    def _packed_buffers(self) -> bytes | None:
+        changed, best = self.buffers.changed(), self.best.buffers if self.best else {}
+        tensors = {f"{name}/value": buffer for name, buffer in changed.items()}
+        tensors |= {f"{name}/best": best[name] for name in changed if name in best}
+        return safetensors.torch.save(tensors) if tensors else None
+
     @property
     def best_step(self) -> int | None:
-        return self._best.found.step if self._best and self._best.found else None
+        return self.best.found.step if self.best and self.best.found else None
 
     def offer_as_best(self, step: int, loss: float) -> None:
-        if self._best is not None:
-            self._best.offer(step, loss)
+        if self.best is not None:
+            self.best.offer(step, loss)
 
     def save(self, step: int, lines: list[metrics.Line]) -> None:
         """Returns once the state is copied. It first waits for the save before, so there is only one copy."""
@@ -132,27 +164,35 @@ class Checkpoints:
         partitions, kinds = self._partitions()
         manifest = Manifest(
             settings=self._settings,
-            best=self._best.found if self._best else None,
+            best=self.best.found if self.best else None,
             kinds=kinds,
             shapes={name: list(shape) for name, shape in self._engine.shapes.items()},
         )
         name, (data, blocks) = f"rank-{self._ranks.rank:05d}.safetensors", rank_files.pack(partitions, kinds)
+        buffers, buffers_name = self._packed_buffers(), _buffers_file(self._ranks.rank)
 
         def upload() -> dict[str, Any]:
             self._write_metrics(lines)  # first, so that a committed step always has its lines
             storage.write(self._folder.url(step, name), data)
-            return {name: rank_files.describe(data, blocks, kinds).model_dump(mode="json")}
+            if buffers:
+                storage.write(self._folder.url(step, buffers_name), buffers)
+            return {
+                "files": {name: rank_files.describe(data, blocks, kinds).model_dump(mode="json")},
+                "buffers": {buffers_name: storage.checksum(buffers)} if buffers else {},
+            }
 
         self._pending.append(self._thread.submit(self._commit, step, manifest, upload))
 
     def _commit(self, step: int, manifest: Manifest, upload: Callable[[], dict[str, Any]]) -> None:
         uploaded = self._ranks.together(upload, background=True)
-        files = {name: RankFile(**entry) for part in uploaded for name, entry in part.items()}
+        for part in uploaded:
+            manifest.files |= {name: RankFile(**entry) for name, entry in part["files"].items()}
+            manifest.buffers |= part["buffers"]
 
         def commit() -> None:
             if self._ranks.rank == 0:
                 self._lease.check()
-                self._folder.commit(step, manifest.model_copy(update={"files": files}))
+                self._folder.commit(step, manifest)
                 self._folder.prune(step, self._stage.keep_last, self._stage.keep_every)
 
         # No rank begins the next checkpoint before this one is committed.

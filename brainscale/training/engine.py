@@ -57,7 +57,7 @@ class _Autocast(nn.Module):
 
 
 def _hide_frozen(model: nn.Module) -> None:
-    """Turns frozen parameters into buffers of the same names, which ZeRO and checkpoints pass by."""
+    """Turns frozen parameters into buffers of the same names, which ZeRO passes by."""
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             if not parameter.requires_grad:
@@ -74,6 +74,7 @@ def _zero_options(compute: Compute, parameters: int, device: torch.device) -> di
     # DeepSpeed's defaults take gigabytes, whatever the model's size. A small model still fits one bucket.
     least, most = _BUCKET_VALUES
     bucket = min(2 * parameters, max(least, parameters // 32), most)
+    bucket += bucket % 2  # stages 1 and 2 refuse an odd size
     # A threshold of 0 asks for the least memory, so nothing is kept for reuse either.
     reuse = 4 * bucket if compute.persistence_threshold else 0
     # gloo holds several copies of what is under way, and a CPU has no idle time in which to gather.
@@ -148,6 +149,7 @@ class Engine:
         _set_up_deepspeed()
         self.model, self.ranks = moved(model, ranks.device), ranks
         self._linear = nn.functional.linear
+        self.frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
         _hide_frozen(model)
         if ranks.device.type == "cuda":
             _repeat_bitwise()

@@ -15,7 +15,7 @@ from brainscale.jobs.stages import StagePlan
 from brainscale.models.inputs import Features
 from brainscale.shards.cohorts import Cohorts
 from brainscale.shards.stream import Stream
-from brainscale.training.checkpoints import BestWeights, Checkpoints
+from brainscale.training.checkpoints import Checkpoints
 from brainscale.training.criteria import Criterion
 from brainscale.training.engine import Engine
 from brainscale.training.loader import Layout, Loader
@@ -91,8 +91,7 @@ class Trainer:
             noting_lack_of_memory(loader, run.job.compute, url),
             closing(Engine(model, plan.config, run.job.compute, loader.layout, self.ranks)) as engine,
         ):
-            best = BestWeights(engine) if plan.keeps_best else None
-            with Checkpoints(url, plan.config, settings, run.lease, engine, best) as checkpoints:
+            with Checkpoints(url, plan.config, settings, run.lease, engine, plan.keeps_best) as checkpoints:
                 step = checkpoints.restore()
                 if step:
                     log.info(f"{title} resumes from step {step}")
@@ -104,13 +103,14 @@ class Trainer:
                 if not is_over(plan, step, checkpoints.best_step):
                     steps = range(step + 1, min(plan.steps, self.max_steps or plan.steps) + 1)
                     step = train(plan, criterion, loader, engine, checkpoints, self.monitor, title, steps)
-            over = is_over(plan, step, checkpoints.best_step)
+            over, best = is_over(plan, step, checkpoints.best_step), checkpoints.best
             if not over:
                 log.info(f"{title} is checkpointed at step {step} of {plan.steps}")
             elif best and best.found:
                 best.apply()
                 epoch, epochs = best.found.step // plan.validate_every, step // plan.validate_every
                 log.info(f"{title} validated best after epoch {epoch} of {epochs}")
+            checkpoints.buffers.synchronise()
             model.eval()
             yield engine if over else None
 

@@ -44,3 +44,19 @@ class Power(Objective):
     def losses(self, batch):
         errors = self.decoder(self.encoder(batch).units)[..., 0] - power(batch)
         return {"loss": errors.square().mean(1), "units": torch.full_like(errors[:, 0], errors.shape[1])}
+
+
+class Normalised(Positional):
+    """Training changes its buffers: BatchNorm's statistics, and a frozen moving average that it reads."""
+
+    def __init__(self, config, specs):
+        super().__init__(config, specs)
+        self.norm = nn.BatchNorm1d(self.unit_width)
+        self.average = nn.Parameter(torch.zeros(self.unit_width), requires_grad=False)
+
+    def forward(self, batch):
+        units = super().forward(batch).units
+        if self.training:
+            self.average.data.lerp_(units.detach().mean((0, 1)), 0.5)
+        units = self.norm(units.mT).mT + self.average.clone()
+        return Encoding(units, units.mean(1))

@@ -9,13 +9,16 @@ from torch import nn
 
 from brainscale.config.compute import Compute
 from brainscale.config.job import Stage
+from brainscale.config.model import BrainMambaConfig
+from brainscale.inference.building import build_model
+from brainscale.models.architecture import Architecture, Shape, sized
 from brainscale.training.direct_launcher import DirectLauncher
 from brainscale.training.loader import Layout
 from tests.models.test_blocks import use_blocks
 from tests.models.test_sources import model, timed
 from tests.support.cohorts import small_job
 from tests.support.commands import assert_same_run, run
-from tests.support.models import sample
+from tests.support.models import sample, unit_set
 
 
 def engine_of(net, **options):
@@ -73,3 +76,31 @@ def test_zero3_leaves_torchs_linear_layer_as_it_was():
     with engine_of(nn.Linear(3, 2), zero_stage=3) as engine:
         engine.backward(engine(torch.ones(2, 3)).sum())
     assert nn.functional.linear is torch._C._nn.linear
+
+
+@pytest.fixture(scope="module")
+def sizes_of_presets():
+    """The parameters of each preset. Other units add a few, which may make a share of them odd."""
+    shape, sizes = Shape(1, 9, 20, repetition_time=2.0), []
+    for preset in ("tiny", "small", "medium", "base", "large", "huge", "paper"):
+        objective = "contrastive" if preset == "paper" else "masked"
+        config = sized(BrainMambaConfig(preset=preset), shape)
+        with torch.device("meta"):
+            net = build_model(Architecture("pretrained", shape, config, objective=objective), [unit_set()])
+        sizes.append(sum(parameter.numel() for parameter in net.parameters()))
+    return [*sizes, sizes[-2] + 32]
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_deepspeed_takes_the_options_of_every_preset(sizes_of_presets, stage, monkeypatch):
+    """A small layer stands in for each model, under the options that the model's size gives."""
+    from brainscale.training import engine as module
+
+    options = module._zero_options
+    for size in sizes_of_presets:
+        monkeypatch.setattr(
+            module, "_zero_options", lambda compute, _, device, size=size: options(compute, size, device)
+        )
+        with engine_of(nn.Linear(3, 2), zero_stage=stage) as engine:
+            engine.backward(engine(torch.ones(2, 3)).sum())
+            assert engine.gradient_norm() > 0
