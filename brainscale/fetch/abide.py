@@ -15,8 +15,9 @@ _PHENOTYPES = "Phenotypic_V1_0b_preprocessed1.csv"
 _SERIES = "Outputs/cpac/filt_noglobal/rois_cc200/{}_rois_cc200.1D"
 _ATLAS = "Resources/cc200_roi_atlas.nii.gz"
 # In seconds. The download does not hold them, so these are the values that other studies use for each site.
+# CMU scanned in two ways, which only the files' names tell apart.
 _REPETITION_TIMES = {
-    1.5: ("OLIN", "PITT"),
+    1.5: ("CMU_b", "OLIN", "PITT"),
     1.667: ("LEUVEN_1", "LEUVEN_2"),
     2.0: ("CALTECH", "CMU", "NYU", "SDSU", "STANFORD", "TRINITY", "UM_1", "UM_2", "USM", "YALE"),
     2.2: ("SBL",),
@@ -46,7 +47,9 @@ def lay_out(server: Server, folder: Path, subjects: int | None) -> None:
         "sex": people.SEX.map({1: "M", 2: "F"}),
         "age": people.AGE_AT_SCAN,
         "site": people.SITE_ID,
-        "repetition_time": people.SITE_ID.map(seconds),
+        "repetition_time": people.FILE_ID.str.rpartition("_")[0]
+        .map(seconds)
+        .fillna(people.SITE_ID.map(seconds)),
     }
     table = with_folds(pd.DataFrame(columns), _FOLDS, balanced=["diagnosis", "site"])
     # A run refuses folds that part two copies of one recording.

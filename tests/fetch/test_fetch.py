@@ -99,6 +99,7 @@ def test_abide_gets_its_labels_series_and_parcel_centres(server, tmp_path, capsy
     rows.append('0,1,50002,1,50002,PITT,no_filename,1,16.7,1,"motion, and more"')
     for person in range(20):
         site, prefix = [("PITT", "Pitt"), ("MAX_MUN", "MaxMun_a")][person % 2]
+        site, prefix = {4: ("CMU", "CMU_a"), 5: ("CMU", "CMU_b")}.get(person, (site, prefix))
         name = f"{prefix}_{50003 + person:07d}"
         rows.append(
             f"1,2,{50003 + person},2,0,{site},{name},{1 + person // 10},{10 + person},{1 + person % 3 % 2},"
@@ -116,6 +117,7 @@ def test_abide_gets_its_labels_series_and_parcel_centres(server, tmp_path, capsy
         ["0050003", "autism", "M", 10, "PITT", 1.5],
         ["0050022", "control", "F", 29, "MAX_MUN", 3.0],
     ]
+    assert plan.recordings.repetition_time[4:6].tolist() == [2, 1.5]
     assert (pd.crosstab(plan.recordings.fold, plan.recordings.diagnosis) == 2).all(axis=None)
     assert plan.units.table[["name", "x", "y", "z"]].iloc[9].tolist() == ["cc200_010", -4.5, -6, 0]
     assert np.array_equal(np.load(server.data / "abide/timeseries/sub-0050003.npy"), bold(0, 40, (60,)))
@@ -127,7 +129,7 @@ def test_abide_gets_its_labels_series_and_parcel_centres(server, tmp_path, capsy
     shutil.rmtree(server.data / "abide")
     server.fetch("abide")
     folds = pd.read_csv(server.data / "abide/participants.tsv", sep="\t", index_col=0).fold
-    assert folds["sub-0050003"] == folds["sub-0050005"] != folds["sub-0050007"]
+    assert folds["sub-0050003"] == folds["sub-0050005"] and folds.nunique() == 5
 
 
 def test_haxby_is_cut_into_runs_with_their_blocks(server, tmp_path):
