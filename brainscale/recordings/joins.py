@@ -52,8 +52,11 @@ def _unique(keys: pd.Series, url: str, remedy: str = "Keep one.") -> pd.Series:
     return keys
 
 
-def _read_participants(dataset: bids.Dataset, source: Source, url: str) -> pd.DataFrame:
-    """A table, or all that a glob matches, with the ids in the first of ID_COLUMNS."""
+def _read_participants(dataset: bids.Dataset, source: Source, url: str, subjects: pd.Series) -> pd.DataFrame:
+    """Reads a table, or all that a glob matches, with the ids in the first of ID_COLUMNS.
+
+    A row of totals is dropped, unless its id is among the recordings' `subjects`.
+    """
     given = [source.id_column] if isinstance(source.id_column, str) else source.id_column
     names = tuple(map(canonical, given)) if given else ID_COLUMNS
     pattern = url.removeprefix(f"{dataset.root}/")
@@ -69,7 +72,8 @@ def _read_participants(dataset: bids.Dataset, source: Source, url: str) -> pd.Da
             raise UserError(f"{error} Name the column of ids in source.id_column.") from error
         # Such a row includes the codes for missing values, which would then not stand out from it.
         if (summaries := table[names[0]].str.fullmatch(_SUMMARY_ROW, case=False)).any():
-            table = table[~summaries]
+            is_person = table[names[0]].map(bids.subject_key).isin(subjects.map(bids.subject_key))
+            table = table[~summaries | is_person]
         tables.append(with_columns_named(table, tables[0].columns) if tables else table)
     table = pd.concat(tables) if is_glob else tables[0]
     if table[names[0]].duplicated().any():
@@ -132,7 +136,7 @@ def participants(
                 return participants(dataset, source.model_copy(update={"participants": raw}), table)
     joined, per_session = pd.DataFrame(index=table.index), []
     for path in paths:
-        listed = _read_participants(dataset, source, url := dataset.url(path))
+        listed = _read_participants(dataset, source, url := dataset.url(path), table.subject)
         examples = ", ".join(listed[ID_COLUMNS[0]][:3]) or "none"
         rows, found, changing = _rows_of(table, listed, url)
         if not found.any():
