@@ -84,8 +84,8 @@ class Source(Section):
     bad_stretches: OneOrMore | None = None
     """The labels that mark a bad stretch, which may hold `*`. Unset, those whose first word is `bad`."""
     find_gaps: bool | None = None
-    """True searches NIfTI, CIFTI and `.npy` files of more than 2²⁵ values for time points that are NaN, which
-    reads them twice. Smaller files and other formats are always searched."""
+    """True searches NIfTI, CIFTI and `.npy` files of more than 2²⁵ values for time points that are NaN or
+    zero, which reads them twice. Smaller files and other formats are always searched."""
     confounds: Text | None = None
     """The pattern of each recording's confounds, written as `mask` is. Unset, fMRIPrep's table."""
     variable: Text | None = None

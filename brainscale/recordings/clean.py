@@ -6,8 +6,10 @@ from fractions import Fraction
 from functools import partial
 
 import numpy as np
+import scipy  # loads a submodule when it is first used
 
 from brainscale.config.spec import Clean
+from brainscale.recordings.formats import gaps
 from brainscale.recordings.timing import Timeline
 
 Transform = Callable[[np.ndarray], np.ndarray]
@@ -18,6 +20,8 @@ _BLOCK_VALUES = 2**17
 _ROUNDING = 1e-10
 # nilearn's fifth-order Butterworth filter pads each end with up to this many time points.
 SHORTEST_FILTERED = 34
+# Volumes. Over a longer gap, a spline swings far outside the signal's range.
+_LONGEST_SPLINE = 10
 
 
 def detrend(block: np.ndarray, times: np.ndarray | None = None) -> np.ndarray:
@@ -28,8 +32,24 @@ def detrend(block: np.ndarray, times: np.ndarray | None = None) -> np.ndarray:
     return block
 
 
+def bridged(block: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Puts the block's rows where `known` is true, and draws straight lines through the other rows."""
+    position = np.interp(np.arange(len(known)), np.flatnonzero(known), np.arange(len(block)))
+    before, share = position.astype(int), position[:, None] % 1
+    return block[before] * (1 - share) + block[np.ceil(position).astype(int)] * share
+
+
+def _interpolated(block: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Fills short gaps with cubic splines, as nilearn does before it filters, and long ones with lines."""
+    knots = known.copy()
+    for first, length in gaps.stretches(~known):
+        knots[first : first + length] = length > _LONGEST_SPLINE
+    spline = scipy.interpolate.CubicSpline(np.flatnonzero(knots), bridged(block, known)[knots])
+    return spline(np.arange(len(known)))
+
+
 def by_nilearn(settings: Clean, timeline: Timeline, confounds: np.ndarray | None) -> Transform:
-    """For the time points that are kept. `confounds` has a row for every volume of the run."""
+    """Returns the denoising of the timeline's time points. `confounds` has a row for every volume."""
     filtered = bool(settings.high_pass or settings.low_pass)
     if not filtered and confounds is None:
         times = timeline.times if len(timeline.stretches) > 1 else None
@@ -37,31 +57,39 @@ def by_nilearn(settings: Clean, timeline: Timeline, confounds: np.ndarray | None
     from nilearn import signal
 
     places = timeline.places
-    is_whole = len(places) == timeline.volumes
+    known = np.isin(np.arange(places[0], places[-1] + 1), places)
 
-    def denoise(block: np.ndarray) -> np.ndarray:
-        if not is_whole:  # nilearn interpolates over the gaps, so what stands in them does not matter
-            block = block[np.searchsorted(places, np.arange(timeline.volumes)).clip(max=len(places) - 1)]
+    # nilearn's own `sample_mask` lets some censored rows into its filter, so it is given none of them.
+    def without_drift(block: np.ndarray) -> np.ndarray:
+        if not filtered:
+            return detrend(block) if settings.detrend else block
         return signal.clean(
-            block,
+            block if known.all() else _interpolated(block, known),
             detrend=settings.detrend,
             standardize=None,
-            confounds=confounds if confounds is not None and confounds.size else None,
-            sample_mask=None if is_whole else places.copy(),  # nilearn shifts it in place
             high_pass=settings.high_pass,
             low_pass=settings.low_pass,
             t_r=timeline.step,
-            **({"butterworth__copy": True} if filtered else {}),  # else it filters column by column
-        )
+            butterworth__copy=True,  # else it filters column by column
+        )[known]
 
-    return denoise
+    if confounds is None or not confounds.size:
+        return without_drift
+    regressors = without_drift(confounds[places])
+    return lambda block: signal.clean(
+        without_drift(block), detrend=False, standardize=None, confounds=regressors
+    )
 
 
 def by_mne(settings: Clean, step: float) -> Transform:
     from mne.filter import filter_data, notch_filter
 
     def denoise(block: np.ndarray) -> np.ndarray:
-        rows = (detrend(block) if settings.detrend and len(block) > 1 else block).T.copy()
+        if settings.detrend and len(block) > 1:
+            block = detrend(block)
+        elif settings.detrend or settings.high_pass:  # in a short stretch, the filter would ring at an offset
+            block = block - block.mean(0)
+        rows = block.T.copy()
         if settings.notch:
             rows = notch_filter(rows, 1 / step, settings.notch, verbose="error")
         if settings.high_pass or settings.low_pass:
@@ -97,8 +125,9 @@ def resampling_in_phase(ratio: float) -> Transform:
     return resample
 
 
-def per_segment(transform: Transform, lengths: list[int]) -> Transform:
-    """So that no filter reaches across a gap."""
+def per_segment(transform: Transform, timeline: Timeline) -> Transform:
+    """Applies the transform to each stretch alone, so that no filter reaches across a gap."""
+    lengths = [each.count for each in timeline.stretches]
     return lambda block: np.concatenate(
         [transform(part) for part in np.split(block, np.cumsum(lengths)[:-1])]
     )
@@ -111,6 +140,7 @@ class Cleaner:
     types: np.ndarray  # units of one type share a scale
     rows: np.ndarray | slice  # the time points that are kept
     time_points: int  # after the steps
+    sound: np.ndarray | slice  # those of them that are not in a bad stretch, which gets the others' mean
 
     def __call__(self, series: np.ndarray) -> np.ndarray:
         """From time × units, which it overwrites, to units × time. Missing units, and only they, are zero."""
@@ -137,8 +167,12 @@ class Cleaner:
         block[:, ~present] = 0
         for step in self.steps:
             block = step(block)
-        centred = block - block.mean(0)
-        spread = np.sqrt(np.einsum("tu,tu->u", centred, centred) / (len(block) - 1))
+        mean = block[self.sound].mean(0)
+        if not isinstance(self.sound, slice):
+            block[~self.sound] = mean  # which changes no correlation
+        centred = block - mean
+        counted = centred[self.sound]
+        spread = np.sqrt(np.einsum("tu,tu->u", counted, counted) / (len(counted) - 1))
         present &= spread > _ROUNDING * np.maximum(-low, high)
         if self.standardize:
             block = centred

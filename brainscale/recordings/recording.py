@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,9 +21,18 @@ _COVERAGE, _TABLE_COVERAGE = 0.5, 0.25
 # Anything more, for fMRI, is a repetition time taken for a rate.
 _MOST_UPSAMPLING = 3.5
 # Raise it when a change reads any file differently, so that stores read them again.
-_READER_VERSION = 2
+_READER_VERSION = 3
 # The keys of `source` that a reader uses.
-_READING = ("variable", "transpose", "by_order", "start_time", "trigger_channel", "find_gaps", "aligned")
+_READING = (
+    "variable",
+    "transpose",
+    "by_order",
+    "start_time",
+    "trigger_channel",
+    "find_gaps",
+    "aligned",
+    "bad_stretches",
+)
 
 
 @dataclass(frozen=True)
@@ -33,7 +43,9 @@ class Recording:
     identity: str  # changes with the files, the units, and the settings for reading them
     header: Header  # as the file has it
     timeline: Timeline
-    bad: list[tuple[float, float]]  # the onset and duration of each stretch that is marked so
+    # The onset and duration of each stretch that is marked bad. It keeps its place in the array, so that the
+    # other samples keep theirs, but none of its values is used.
+    bad: list[tuple[float, float]]
     # The start and length of each of the timeline's stretches, after resampling.
     segments: list[tuple[float, int]]
     repetition_time: float | None
@@ -50,54 +62,65 @@ class Recording:
     def seconds_per_point(self, purpose: str) -> float:
         return timing.required(self.repetition_time, self.files.url, purpose)
 
+    def sound_points(self) -> np.ndarray:
+        """Tells for each time point of the array whether it is clear of the bad stretches."""
+        return timing.unmarked(self.segments, self.repetition_time or 1.0, self.bad)
+
     def read(
         self, spec: Spec, units: Units, inspect: Callable[[np.ndarray], None] | None = None
     ) -> np.ndarray:
-        """The cleaned signal, units × time, as it is stored. `inspect` sees the values before cleaning."""
+        """Returns the cleaned signal, units × time, as it is stored. `inspect` sees the raw values."""
         url = self.files.url
         with formats.blamed_on(url):
-            series = formats.reader(self.family).read_series(spec, self.files, units)
+            cleaner = self._cleaner(spec, units)
+            kept = np.zeros(self.header.time_points, bool)
+            kept[cleaner.rows] = True
+            series = formats.reader(self.family).read_series(spec, self.files, units, kept)
             if len(series) != self.header.time_points:
                 raise UserError(f"{url} changed while it was being sharded. Run the command again.")
             if inspect:
                 inspect(series)
-            cleaner = self._cleaner(spec, units)
-            blank = gaps.blank_rows(series[cleaner.rows, :: 1 + series.shape[1] // 1000])
+            if self.family != "sensors":
+                gaps.check_none_kept(series, kept, url)
             signal = cleaner(series)
         if (coverage := signal.any(1).mean()) < (_TABLE_COVERAGE if self.family == "series" else _COVERAGE):
-            raise UserError(f"{url} {self._lack(coverage, blank)}")
+            remedy = "Check that it is aligned with them" if self.family == "volumes" else "Check the file"
+            raise UserError(
+                f"{url} has a signal in only {coverage:.0%} of the units. The others are absent, marked bad, "
+                f"constant, or NaN at some time. {remedy}, or leave it out."
+            )
         return clean.narrowed(signal, spec.float16 and bool(spec.clean.standardize))
 
-    def _lack(self, coverage: float, blank: gaps.Stretches) -> str:
-        if blank:
-            return (
-                f"is NaN at {sum(count for _, count in blank)} time point(s), first at number "
-                f"{self.timeline.rows[blank[0][0]] + 1}. Set source.find_gaps=true, which leaves them out."
-            )
-        remedy = "Check that it is aligned with them" if self.family == "volumes" else "Check the file"
-        return (
-            f"has a signal in only {coverage:.0%} of the units. The others are absent, marked bad, constant, "
-            f"or NaN at some time. {remedy}, or leave it out."
-        )
-
     def _cleaner(self, spec: Spec, units: Units) -> clean.Cleaner:
-        settings, lengths = spec.clean, [stretch.count for stretch in self.timeline.stretches]
+        settings, timeline, sound = spec.clean, self.timeline, None
+        if self.bad:
+            sound = timing.unmarked(timeline.segments, self.step or 1.0, self.bad)
+            timeline = timeline.keeping(sound)
         if self.family == "sensors":
-            steps = [clean.per_segment(clean.by_mne(settings, self.step or 1.0), lengths)]
+            steps = [clean.per_segment(clean.by_mne(settings, self.step or 1.0), timeline)]
         elif self.files.confounds and settings.confounds:
-            regressors, _ = confounds.load(self.files.confounds, settings.confounds, self.timeline.volumes)
-            steps = [clean.by_nilearn(settings, self.timeline, regressors)]
+            regressors, _ = confounds.load(self.files.confounds, settings.confounds, timeline.volumes)
+            steps = [clean.by_nilearn(settings, timeline, regressors)]
         else:
-            steps = [clean.by_nilearn(settings, self.timeline, None)]
+            steps = [clean.by_nilearn(settings, timeline, None)]
+        if sound is not None:
+            steps.append(partial(clean.bridged, known=sound))
         if self.step and self.repetition_time and self.step != self.repetition_time:
             resampling = clean.resampling_by_mne if self.family == "sensors" else clean.resampling_in_phase
-            steps.append(clean.per_segment(resampling(self.step / self.repetition_time), lengths))
+            steps.append(clean.per_segment(resampling(self.step / self.repetition_time), self.timeline))
         standardize = settings.standardize
         if standardize is True:  # the channels' relative power is much of what EEG and MEG say
             standardize = "recording" if self.family == "sensors" else "unit"
         types = units.table.type.to_numpy(str) if "type" in units.table else np.zeros(len(units.table))
-        rows = slice(None) if sum(lengths) == self.header.time_points else self.timeline.rows
-        return clean.Cleaner(steps, standardize, types, rows, self.time_points)
+        is_all = sum(each.count for each in timeline.stretches) == self.header.time_points
+        return clean.Cleaner(
+            steps,
+            standardize,
+            types,
+            slice(None) if is_all else timeline.rows,
+            self.time_points,
+            self.sound_points() if self.bad else slice(None),
+        )
 
 
 def find_files(dataset: bids.Dataset, spec: Spec, row: dict[str, Any], family: str) -> Files:
@@ -163,9 +186,9 @@ def describe(
     bad, joints = events.marks_beside(dataset, spec, row, has_joints=family == "sensors")
     # A whole fMRI recording is one sample, so it loses its bad volumes and not its windows.
     is_whole = family != "sensors" and spec.windows.length is None and spec.windows.at == "grid"
-    dropped = [bad, sidecar.get("StartTime")] if is_whole and bad else None
+    times = [bad, bad and sidecar.get("StartTime"), bad and is_whole, joints, sidecar.get("VolumeTiming")]
     with formats.blamed_on(files.url):
-        identity = _identity(spec, path, family, files, units, [dropped, joints, sidecar.get("VolumeTiming")])
+        identity = _identity(spec, path, family, files, units, times)
         header = known(identity) or formats.reader(family).read_header(spec, files, units)
         check_size(files.url, header.time_points, len(units.table))
         if header.trials:  # the tables beside it are on another clock
@@ -173,13 +196,23 @@ def describe(
         if family == "sensors":
             timeline = timing.of_sensors(header, joints)
         else:
-            timeline = timing.of_fmri(spec, row, files, header, sidecar, bad if is_whole else [])
+            timeline = timing.of_fmri(spec, row, files, header, sidecar)
     # A start past the first volume's own time shows that the file accounts for what was cut.
     if family != "sensors" and not is_whole and timeline.stretches and timeline.stretches[0].origin < 1:
         events.check_not_trimmed(dataset, spec, path, timeline.volumes)
-    bad = [*bad, *events.own_bad_stretches(spec, header)]
-    segments = [(stretch.start, stretch.count) for stretch in timeline.stretches]
-    recording = Recording(path, family, files, identity, header, timeline, bad, segments, timeline.step)
+    if bad := [*bad, *events.own_bad_stretches(spec, header)]:
+        sound = timing.unmarked(
+            timeline.segments, timing.required(timeline.step, files.url, "a bad stretch"), bad
+        )
+        if sound.sum() < 2:
+            raise UserError(
+                f"All of {files.url} is marked as bad. Check source.bad_stretches, or leave it out."
+            )
+        timeline = timeline.keeping(sound) if is_whole else timeline
+    in_place = [] if is_whole else bad
+    recording = Recording(
+        path, family, files, identity, header, timeline, in_place, timeline.segments, timeline.step
+    )
     if recording.time_points < 2:
         raise UserError(
             f"{files.url} has {recording.time_points} usable time point(s). Leave it out of the pattern."
@@ -188,7 +221,7 @@ def describe(
     recording = _resampled(recording, spec.clean.resample) if spec.clean.resample else recording
     check_size(files.url, recording.time_points, len(units.table))
     findings = {
-        "have time points that are NaN or blank, which are left out": header.blank,
+        "have time points that are NaN, zero or flat, which are left out": header.blank,
         "have volumes that are censored in an outliers.tsv, which are left out": files.outliers
         and len(timeline.rows) < timeline.volumes,
         "have stretches marked as bad, which are left out (source.bad_stretches)": bad,

@@ -1,6 +1,6 @@
 """When each of a file's time points was measured, and which of them are kept."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,8 @@ from brainscale.recordings.tables import find_column, numbers, read_table, requi
 LONGEST_REPETITION_TIME = 30.0
 # Of a repetition time: how far a volume may be from where equal steps would put it.
 _JITTER = 0.1
+# Of a time point: an overlap this small comes from rounded onsets.
+_ROUNDING = 1e-3
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,10 @@ class Timeline:
     is_even: bool = True  # False for sparse imaging, whose gaps are no whole number of time points
 
     @property
+    def segments(self) -> list[tuple[float, int]]:
+        return [(each.start, each.count) for each in self.stretches]
+
+    @property
     def rows(self) -> np.ndarray:
         return np.concatenate([each.row + np.arange(each.count) for each in self.stretches])
 
@@ -53,6 +59,30 @@ class Timeline:
         if self.acquired is None:
             return self.rows
         return np.flatnonzero(gaps.mask(self.acquired, self.volumes))[self.rows]
+
+    def keeping(self, kept: np.ndarray) -> "Timeline":
+        """Returns a copy with gaps at those of its time points that are not `kept`."""
+        parts = np.split(kept, np.cumsum([each.count for each in self.stretches])[:-1])
+        pieces = [
+            Stretch(each.row + first, length, each.start + first, each.origin)
+            for each, part in zip(self.stretches, parts, strict=False)
+            for first, length in gaps.stretches(part)
+        ]
+        return replace(self, stretches=pieces)
+
+
+def unmarked(segments: list[tuple[float, int]], step: float, bad: list[tuple[float, float]]) -> np.ndarray:
+    """Tells for each time point whether it is clear of all bad stretches.
+
+    `segments` has the start and length of each unbroken stretch, in time points of `step` seconds, and `bad`
+    has onsets and durations in seconds. A mark with no duration spoils the time point that it is on.
+    """
+    times = np.concatenate([np.zeros(0), *(start + np.arange(count) for start, count in segments)])
+    sound = np.ones(len(times), bool)
+    for onset, duration in np.reshape(bad, (-1, 2)) / step:
+        end = onset + max(duration - _ROUNDING, 2 * _ROUNDING)
+        sound[slice(*np.searchsorted(times, [onset - 1 + _ROUNDING, end]))] = False
+    return sound
 
 
 def of_sensors(header: Header, joints: list[float]) -> Timeline:
@@ -128,20 +158,15 @@ def _censored(url: str) -> np.ndarray | None:
 
 
 def of_fmri(
-    spec: Spec,
-    row: dict[str, Any],
-    files: Files,
-    header: Header,
-    sidecar: dict[str, Any],
-    dropped: list[tuple[float, float]],
+    spec: Spec, row: dict[str, Any], files: Files, header: Header, sidecar: dict[str, Any]
 ) -> Timeline:
-    """`dropped` has the onset and duration of each stretch to leave out."""
+    """Places a run's volumes in time, and leaves out those that are blank, censored or not steady."""
     count, stated = header.time_points, _stated_step(spec, row, sidecar)
     step = stated
     if step is None and 0 < (header.seconds_per_point or 0) <= LONGEST_REPETITION_TIME:
         step = header.seconds_per_point
     start = _start(spec, row["path"], header, sidecar)
-    if not (files.outliers or files.confounds or header.blank or dropped or "VolumeTiming" in sidecar):
+    if not (files.outliers or files.confounds or header.blank or "VolumeTiming" in sidecar):
         first = start / step if step else 0.0
         return Timeline(step, [Stretch(0, count, first, first)], volumes=count)
     censored = _censored(files.outliers) if files.outliers else None
@@ -166,11 +191,6 @@ def of_fmri(
     if files.confounds and spec.clean.confounds:
         steady[:] = False
         steady[confounds.load(files.confounds, spec.clean.confounds, len(kept))[1]] = True
-    for onset, duration in dropped:
-        seconds = times * required(step, files.url, "a bad stretch")
-        kept &= (seconds + (step or 0) <= onset + 1e-6) | (
-            seconds >= max(onset + duration - 1e-6, onset + 1e-6)
-        )
     rows, stretches = np.cumsum(in_file) - 1, []
     for run in _runs(np.flatnonzero(steady), times):
         for piece in _runs(run[kept[run]], times):

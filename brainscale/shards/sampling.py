@@ -67,19 +67,10 @@ class _Cutter:
 
     def _sound_stretches(self) -> Iterator[tuple[int, int]]:
         """The start and length of what the bad stretches leave of each unbroken one."""
-        onsets, durations = self._bad().T / self.recording.seconds_per_point("a bad stretch")
-        for start, offset, count in zip(self.starts, self.offsets.tolist(), self.counts, strict=True):
-            times = start + np.arange(count, dtype=float)
-            sound = (windows.covered(times, times + 1, onsets, durations) < 1e-3) & (
-                times >= start + self.delay
-            )
+        clear = self.recording.sound_points()
+        for offset, count in zip(self.offsets.tolist(), self.counts.tolist(), strict=True):
+            sound = clear[offset : offset + count] & (np.arange(count) >= self.delay)
             yield from ((offset + first, length) for first, length in gaps.stretches(sound))
-
-    def _bad(self) -> np.ndarray:
-        """Onsets and durations. A mark with no duration spoils the time point that it is on."""
-        bad = np.array(self.recording.bad, float).reshape(-1, 2)
-        bad[:, 1] = bad[:, 1].clip(min=self.recording.seconds_per_point("a bad stretch") / 100)
-        return bad
 
     def at(self, onset: float, duration: float) -> Span | None:
         """None where the sample would leave its unbroken stretch."""
@@ -106,10 +97,10 @@ class _Cutter:
 
     def unspoilt(self, spans: list[Span]) -> np.ndarray:
         """False for the windows that touch a stretch marked as bad, as MNE's epochs leave out."""
-        if not self.recording.bad or (self.length is None and self.settings.at == "grid"):
+        if not self.recording.bad:
             return np.ones(len(spans), bool)
-        step = self.recording.seconds_per_point("a bad stretch")
-        return windows.covered(*self.seconds(spans, "a bad stretch"), *self._bad().T) < step / 1000
+        clear = self.recording.sound_points()
+        return np.array([clear[span.start : span.stop].all() for span in spans], bool)
 
 
 def _interval_labels(cutter: _Cutter, spans: list[Span], events: pd.DataFrame) -> pd.DataFrame:

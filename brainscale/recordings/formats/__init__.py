@@ -46,8 +46,8 @@ class Reader(Protocol):
 
     def read_header(self, spec: Spec, files: Files, units: Units) -> Header: ...
 
-    def read_series(self, spec: Spec, files: Files, units: Units) -> np.ndarray:
-        """Time × units, with NaN for a unit that the recording lacks."""
+    def read_series(self, spec: Spec, files: Files, units: Units, kept: np.ndarray) -> np.ndarray:
+        """Returns time × units, with NaN for a unit that has no signal at the `kept` time points."""
 
 
 def family_by_ending(path: str) -> str | None:

@@ -96,7 +96,7 @@ class Header:
     reference: str | None = None
     annotations: list[Annotation] = field(default_factory=list)
     start: float = 0.0  # the first time point's time, in seconds
-    # The first row and the length of each stretch that is NaN.
+    # The first row and the length of each stretch that is NaN, zero or flat.
     blank: list[tuple[int, int]] = field(default_factory=list)
     triggers: list[Annotation] = field(default_factory=list)
     trials: list[Trial] = field(default_factory=list)

@@ -36,7 +36,6 @@ class Contents:
     # Of an epoched file, whose trials are laid end to end.
     trials: list[Trial] = field(default_factory=list)
     edf: Edf | None = None
-    holds_floats: bool = True
     remarks: list[str] = field(default_factory=list)
 
 

@@ -1,15 +1,18 @@
-"""Time points that hold NaN in place of a signal."""
+"""Time points that hold NaN, zeros or padding in place of a signal."""
 
 from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from brainscale.config.spec import Spec
+from brainscale.errors import UserError
 
 # Larger files are searched only on request, because that reads them twice.
 MOST_SEARCHED = 2**25
 # A channel that lacks more of its time than this is missing, and costs the others nothing.
 _LONGEST_DROPOUT = 0.2
+# No live amplifier holds all its channels still for this many seconds and samples.
+_FLAT_SECONDS, _FLAT_SAMPLES = 0.1, 10
 
 # The first row and the length of each stretch.
 Stretches = list[tuple[int, int]]
@@ -32,18 +35,47 @@ def mask(found: Stretches, count: int) -> np.ndarray:
 
 
 def blank_rows(series: np.ndarray) -> Stretches:
-    """Of time × units: where most of the units that ever have a value have none."""
+    """Finds the rows of time × units where most units that ever have a value have none, or all are 0."""
     finite = np.isfinite(series)
-    return [] if finite.all() else stretches(2 * finite.sum(1) < finite.any(0).sum())
+    blank = (2 * finite.sum(1) < finite.any(0).sum()) | ~(finite & (series != 0)).any(1)
+    # Where every row is blank, it is the units that are missing.
+    return [] if blank.all() else stretches(blank)
 
 
-def dropouts(blocks: Callable[[], Iterable[np.ndarray]]) -> Stretches:
-    """As `blank_rows`, and also where one channel drops out briefly. `blocks` gives channels × time."""
-    lacking, count = np.zeros(1, int), 0
+def check_none_kept(series: np.ndarray, kept: np.ndarray, url: str) -> None:
+    """Refuses time × units with blank rows among the `kept`, as a file that was not searched can have."""
+    if not blank_rows(series[kept, :: 1 + series.shape[1] // 1000]):
+        return
+    if len(blank := np.flatnonzero(mask(blank_rows(series), len(series)) & kept)):
+        raise UserError(
+            f"{url} is zero or NaN at {len(blank)} time point(s), first at number {blank[0] + 1}. "
+            "Set source.find_gaps=true, which leaves them out."
+        )
+
+
+def in_channels(blocks: Callable[[], Iterable[np.ndarray]], rate: float) -> Stretches:
+    """Finds where all channels are flat, where most are NaN, and where one drops out briefly.
+
+    `blocks` gives the recording in pieces of channels × time, and `rate` is in Hz.
+    """
+    lacking, last, steps = np.zeros(1, int), None, []
     for block in blocks():
-        lacking, count = lacking + (~np.isfinite(block)).sum(1), count + block.shape[1]
+        lacking = lacking + (~np.isfinite(block)).sum(1)
+        with np.errstate(invalid="ignore"):
+            change = np.diff(block, prepend=np.nan if last is None else last)
+        steps.append(np.fmax.reduce(np.abs(change)) == 0)
+        last = block[:, -1:]
+    still, shortest = np.concatenate(steps), max(_FLAT_SAMPLES, _FLAT_SECONDS * rate)
+    flat = [
+        (first - 1, length + 1) for first, length in stretches(still) if shortest <= length + 1 < len(still)
+    ]
+    return stretches(mask(flat, len(still)) | _dropouts(blocks, lacking, len(still)))
+
+
+def _dropouts(blocks: Callable[[], Iterable[np.ndarray]], lacking: np.ndarray, count: int) -> np.ndarray:
+    """Marks the time points that NaN spoils. `lacking` counts each channel's."""
     if not ((lacking > 0) & (lacking < count)).any():
-        return []
+        return np.zeros(count, bool)
     live = lacking < count
     brief = lacking - np.median(lacking[live]) <= _LONGEST_DROPOUT * count
     most, any_one = [], []
@@ -52,4 +84,4 @@ def dropouts(blocks: Callable[[], Iterable[np.ndarray]]) -> Stretches:
         most.append(2 * absent[live].sum(0) > live.sum())
         any_one.append(absent[brief].any(0))
     narrow, wide = np.concatenate(most), np.concatenate(any_one)
-    return stretches(wide | narrow if (wide & ~narrow).mean() <= _LONGEST_DROPOUT else narrow)
+    return wide | narrow if (wide & ~narrow).mean() <= _LONGEST_DROPOUT else narrow

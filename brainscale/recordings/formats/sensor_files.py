@@ -92,7 +92,7 @@ def _edf(path: str, url: str) -> Contents:
         # MNE raises every channel to the highest rate among those that it reads.
         return _stream(open_without([name for name in whole.types if name not in names]), names)
 
-    return replace(whole, stream=stream, annotations=details.annotations, edf=details, holds_floats=False)
+    return replace(whole, stream=stream, annotations=details.annotations, edf=details)
 
 
 def _gdf(path: str, url: str) -> Contents:
@@ -104,7 +104,7 @@ def _gdf(path: str, url: str) -> Contents:
 
 def _brainvision(path: str, url: str, samples: str, markers: str | None = None) -> Contents:
     raw = mne.io.read_raw_brainvision(path, overrides={"data_fname": samples, "marker_fname": False})
-    whole = replace(_contents(raw, url), holds_floats=raw.orig_format not in ("short", "int"))
+    whole = _contents(raw, url)
     if not markers:
         return replace(whole, remarks=["have no .vmrk file, and so no markers of events or bad stretches"])
     return replace(whole, annotations=brainvision.markers(Path(markers).read_bytes(), raw.info["sfreq"]))

@@ -41,12 +41,11 @@ def read_header(spec: Spec, files: Files, units: Units) -> Header:
         _, used = _sources(spec, opened, units)
         contents, stream = opened.contents, opened.contents.stream(used)
         sound = [name not in opened.bad for name in used]
-        is_searched = contents.holds_floats and any(sound)
-        blank = (
-            gaps.dropouts(lambda: (block[sound] for block in stream.blocks(len(opened.names))))
-            if is_searched
-            else []
-        )
+        blank = []
+        if any(sound):
+            blank = gaps.in_channels(
+                lambda: (each[sound] for each in stream.blocks(len(opened.names))), stream.rate
+            )
         pulses = [] if contents.trials else _triggers(spec, opened)
     references = {opened.parsed(name, opened.types[name] not in CONTACTS).reference for name in used}
     if len(references - set(channels.EARS)) > 1:
@@ -101,14 +100,11 @@ def _triggers(spec: Spec, opened: Channels) -> list[Annotation]:
     return sorted(named)
 
 
-def read_series(spec: Spec, files: Files, units: Units) -> np.ndarray:
+def read_series(spec: Spec, files: Files, units: Units, kept: np.ndarray) -> np.ndarray:
     with open_channels(files) as opened:
         sources, used = _sources(spec, opened, units)
         stream = opened.contents.stream(used)
         values = stream.read(0, stream.count)
-    sound = [name not in opened.bad for name in used]
-    blank = gaps.dropouts(lambda: [values[sound]]) if opened.contents.holds_floats and any(sound) else []
-    timely = ~gaps.mask(blank, stream.count)
     rows = dict(zip(used, values, strict=True))
     _to_one_unit(spec, opened, rows)
     signal, present = np.full((len(sources), stream.count), np.nan), np.zeros(len(sources), bool)
@@ -118,7 +114,7 @@ def read_series(spec: Spec, files: Files, units: Units) -> np.ndarray:
                 f"{files.url}: {' and '.join(found)} are one channel with different signals. "
                 "List one in units.channels."
             )
-        if found and found[0] not in opened.bad and 0 < np.ptp(rows[found[0]][timely]) < np.inf:
+        if found and found[0] not in opened.bad and 0 < np.ptp(rows[found[0]][kept]) < np.inf:
             signal[index], present[index] = rows[found[0]], True
     signal, named = np.split(signal, [len(units.table)])
     if spec.clean.reference:

@@ -110,16 +110,16 @@ def read_header(spec: Spec, files: Files, units: Units) -> Header:
 
 
 def _npy_header(spec: Spec, url: str, units: Units) -> Header:
-    shape, dtype = npy.layout(start := _npy_start(url))
+    shape, _ = npy.layout(start := _npy_start(url))
     shape = shape[::-1] if spec.source.transpose else shape
     _check_width(spec, url, shape, len(units.table))
-    if dtype.kind != "f" or not gaps.is_searched(spec, math.prod(shape)):
+    if not gaps.is_searched(spec, math.prod(shape)):
         return Header([(0, shape[0])])
     values = npy.load(start if len(start) < _FIRST_READ else storage.read_input(url))
     return Header([(0, shape[0])], blank=gaps.blank_rows(values.T if spec.source.transpose else values))
 
 
-def read_series(spec: Spec, files: Files, units: Units) -> np.ndarray:
+def read_series(spec: Spec, files: Files, units: Units, kept: np.ndarray) -> np.ndarray:
     return _in_unit_order(spec, _read(spec, files.url), files.url, units)[0]
 
 

@@ -187,17 +187,28 @@ def image_of(values: np.ndarray, units: Units) -> nib.Cifti2Image:
 
 def read_header(spec: Spec, files: Files, units: Units) -> Header:
     if files.partner:
-        series = read_series(spec, files, units)
+        series, _ = _unaveraged(files, units)
         return Header([(0, len(series))], blank=gaps.blank_rows(series))
     time, axis, _ = _cifti(files.url, values=False)
     is_searched = gaps.is_searched(spec, len(time) * len(axis))
-    blank = gaps.blank_rows(read_series(spec, files, units)) if is_searched else []
+    blank = gaps.blank_rows(_unaveraged(files, units)[0]) if is_searched else []
     if isinstance(time, SeriesAxis) and time.unit == "SECOND":
         return Header([(0, len(time))], float(time.step), start=float(time.start), blank=blank)
     return Header([(0, len(time))], blank=blank)
 
 
-def read_series(spec: Spec, files: Files, units: Units) -> np.ndarray:
+def read_series(spec: Spec, files: Files, units: Units, kept: np.ndarray) -> np.ndarray:
+    series, is_dense = _unaveraged(files, units)
+    if not (spec.units.atlas and is_dense):
+        return series
+    blank = gaps.mask(gaps.blank_rows(series), len(series))
+    parcel = np.where(np.isfinite(series)[kept & ~blank].all(0), units.lookup["parcel"], -1)
+    means = parcel_means(np.nan_to_num(series, copy=False).T, parcel, len(units.table)).T
+    return np.where(blank[:, None], np.nan, means)
+
+
+def _unaveraged(files: Files, units: Units) -> tuple[np.ndarray, bool]:
+    """Returns time × the units' sites, or time × units for a file of parcels, and whether it is of sites."""
     axis, values = _dense(files)
     if isinstance(axis, ParcelsAxis):
         columns = pd.Index(axis.name).get_indexer(units.table.name)
@@ -209,13 +220,7 @@ def read_series(spec: Spec, files: Files, units: Units) -> np.ndarray:
         columns = axis.find(units, files.url)
     series = values[:, columns].astype(np.promote_types(values.dtype, np.float32), copy=False)
     series[:, columns < 0] = np.nan
-    if isinstance(axis, _Sites) and spec.units.atlas:
-        sound = ~gaps.mask(gaps.blank_rows(series), len(series))
-        means = np.full((len(series), len(units.table)), np.nan)
-        values = series if sound.all() else series[sound]
-        means[sound] = parcel_means(values.T, units.lookup["parcel"], len(units.table)).T
-        return means
-    return series
+    return series, isinstance(axis, _Sites)
 
 
 def labels_of_units(url: str, units: Units) -> tuple[np.ndarray, dict[int, str]]:

@@ -35,8 +35,8 @@ _AVERAGED = 4
 # Affines are stored as float32, so voxel centres that coincide can differ by this many voxels.
 _SAME_VOXEL = 1e-3
 
-# Each volume that is not blank, with its index.
-_Volumes = Iterator[tuple[int, np.ndarray]]
+# Each volume that is not blank, after its index and whether it is kept.
+_Volumes = Iterator[tuple[int, bool, np.ndarray]]
 
 
 def define_units(spec: Spec, first: Files) -> Units:
@@ -107,7 +107,10 @@ def _probe(grid: Grid, units: Units) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _is_blank(volume: np.ndarray, probe: np.ndarray) -> bool:
-    return 2 * np.isfinite(volume[probe]).sum() < len(probe)
+    """Tells whether a volume is mostly NaN at the probed voxels, or zero throughout, as AFNI censors."""
+    values = volume[probe]
+    is_zero = not np.nan_to_num(values).any() and not np.nan_to_num(volume).any()
+    return is_zero or 2 * np.isfinite(values).sum() < len(probe)
 
 
 def read_header(spec: Spec, files: Files, units: Units) -> Header:
@@ -121,7 +124,7 @@ def read_header(spec: Spec, files: Files, units: Units) -> Header:
                 "registers images, so use one in the recordings' space."
             )
         values = math.prod(header.grid.shape) * header.volumes
-        is_searched = header.dtype.kind == "f" and gaps.is_searched(spec, values)
+        is_searched = gaps.is_searched(spec, values)
         blank, total = np.zeros(header.volumes, bool), np.zeros(math.prod(header.grid.shape) * is_checked)
         wanted = header.volumes if is_searched else _AVERAGED * is_checked
         for time, volume in enumerate(itertools.islice(volumes, wanted)):
@@ -133,17 +136,19 @@ def read_header(spec: Spec, files: Files, units: Units) -> Header:
             f"{files.url} does not seem to be in the space of {path}: {problem}. brainscale never registers "
             "images, so use ones that are in that space. If this one is, set source.aligned=true."
         )
-    # Where every volume is mostly NaN, it is the units that are missing.
+    # Where every volume is blank, it is the units that are missing.
     blank_volumes = [] if blank.all() else gaps.stretches(blank)
     return Header([(0, header.volumes)], header.repetition_time, start=header.start, blank=blank_volumes)
 
 
-def read_series(spec: Spec, files: Files, units: Units) -> np.ndarray:
+def read_series(spec: Spec, files: Files, units: Units, kept: np.ndarray) -> np.ndarray:
     with nifti.opened(files.url, 2**25) as (header, volumes):
         read = _parcels if "parcels" in units.lookup else _voxels
         index, inside = _probe(header.grid, units)
         sound = (
-            (time, volume) for time, volume in enumerate(volumes) if not _is_blank(volume, index[inside])
+            (time, kept[time], volume)
+            for time, volume in enumerate(volumes)
+            if not _is_blank(volume, index[inside])
         )
         return read(spec, files, units, header, sound)
 
@@ -169,22 +174,23 @@ def _voxels(
     (index, inside), coordinates = grid.nearest(positions), grid.coordinates(positions)
     on_grid = np.abs(coordinates - coordinates.round()).max() < _SAME_VOXEL
     usable, varies = inside & _in_own_mask(files, positions), np.zeros(len(positions), bool)
-    first, written = None, np.zeros(header.volumes, bool)
-    for time, volume in volumes:
+    first, series, written = None, None, np.zeros(header.volumes, bool)
+    for time, is_kept, volume in volumes:
         values, written[time] = volume[index], True
-        if first is None:
+        if series is None:
             # As narrow as the file's own values allow, which halves the memory for most files.
-            first = values
             series = np.empty((header.volumes, len(positions)), np.promote_types(volume.dtype, np.float32))
-        usable &= np.isfinite(values)
-        varies |= values != first
+        if is_kept:
+            first = values if first is None else first
+            usable &= np.isfinite(values)
+            varies |= values != first
         if not on_grid:  # cubic splines, as nilearn resamples
             clipped = coordinates.clip(0, np.array(grid.shape) - 1).T
             values = scipy.ndimage.map_coordinates(_finite(volume, grid, fwhm), clipped, order=3)
         elif fwhm:
             values = _finite(volume, grid, fwhm).ravel("F")[index]
         series[time] = values
-    if first is None:
+    if series is None:
         return np.full((header.volumes, len(positions)), np.nan, np.float32)
     series[~written] = np.nan
     # Smoothing and interpolation would lend a voxel outside the brain its neighbours' signal.
@@ -204,13 +210,15 @@ def _parcels(
     parcel = parcel[index] - 1
     series, varies = np.full((header.volumes, count), np.nan), np.zeros(len(index), bool)
     first = None
-    for time, volume in volumes:
+    for time, is_kept, volume in volumes:
         values = volume[index]
         if first is None:
-            # Some pipelines write NaN outside the brain. One that comes later spoils its parcel.
-            first, counted = values, np.isfinite(values)
+            # Some pipelines write NaN outside the brain. One after the first kept volume spoils its parcel.
+            counted = np.isfinite(values)
             sizes = np.bincount(parcel, counted, count)
-        varies |= counted & (values != first)
+        if is_kept:
+            first = values if first is None else first
+            varies |= counted & (values != first)
         if spec.clean.smooth:
             values = np.where(
                 np.isfinite(values), _finite(volume, header.grid, spec.clean.smooth).ravel("F")[index], np.nan
