@@ -7,6 +7,7 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 import psutil
@@ -120,8 +121,14 @@ def join_ranks(gpu: int | None, threads: int, **rendezvous: Any) -> Ranks:
         dist.init_process_group("gloo" if gpu is None else "nccl", **rendezvous)
         if gpu is None:  # NCCL would wait for ranks that may be stuck in a collective
             atexit.register(dist.destroy_process_group)
-    # Connecting keeps torch's time-out. After that, the watchdog ends a wait long before these would.
+    return Ranks(dist.get_rank(), dist.get_world_size(), device, *_gloo_groups(dist.group.WORLD))
+
+
+@cache
+def _gloo_groups(world: object) -> tuple[Any, Any]:
+    """Makes the control and the background group, once for each `world`, since their threads never end."""
     control, background = (dist.new_group(backend="gloo") for _ in range(2))
+    # Connecting keeps torch's time-out. After that, the watchdog ends a wait long before these would.
     for group in (control, background):
         distributed_c10d._set_pg_timeout(LONGEST_WAIT, group)
-    return Ranks(dist.get_rank(), dist.get_world_size(), device, control, background)
+    return control, background

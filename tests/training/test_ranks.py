@@ -5,8 +5,10 @@ import os
 import subprocess
 import sys
 
+from torch.distributed import distributed_c10d
+
 from tests.support.cohorts import small_job
-from tests.support.commands import ROOT
+from tests.support.commands import ROOT, run
 
 _RANK = """
 import json, sys, time, torch, torch.distributed as dist
@@ -55,3 +57,12 @@ def test_two_ranks_agree_and_name_the_one_that_does_not_arrive(small_store, tmp_
         waiting
     )
     assert "has waited" not in hung
+
+
+def test_further_jobs_in_a_process_make_no_more_groups_whose_threads_would_poll(small_store, tmp_path):
+    def groups_after(name, stage):
+        run(small_job(small_store.url, tmp_path / name, compute={"zero_stage": stage}), "pretrain", 1)
+        return len(distributed_c10d._world.pg_map)
+
+    first = [groups_after(f"first-{stage}", stage) for stage in (2, 3)]
+    assert [groups_after(f"second-{stage}", stage) for stage in (2, 3)] == first[1:] * 2
