@@ -27,3 +27,7 @@ class DamagedError(BrainscaleError):
 
 class StorageError(BrainscaleError):
     """A location cannot be read or written."""
+
+
+class InputError(UserError, ValueError):
+    """Values that a model cannot take. scikit-learn expects a ValueError for those."""

@@ -9,29 +9,29 @@ import pandas as pd
 import torch
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
+from sklearn.utils.validation import validate_data
 
-from brainscale.errors import UserError
+from brainscale.errors import InputError
 from brainscale.features.components import complete_systems
 from brainscale.features.graphs import nearest_neighbours
 from brainscale.features.unit_sets import UnitSet
 from brainscale.inference.batches import batch_size, sample_average
 from brainscale.inference.model_folder import Trained
+from brainscale.inference.sources import amplitudes, check_amplitudes
 from brainscale.inference.unit_matching import rows_by_name
 from brainscale.models.architecture import InputSpec, Shape
 from brainscale.models.inputs import Average, Batch
+from brainscale.models.sources.encoder import SourceEncoder
 from brainscale.recordings.formats.common import AXES, unit_table
 from brainscale.shards.sample import Sample
 
 # No fMRI is sampled faster than this many seconds per time point.
 _FASTEST_FMRI = 0.05
-
-
-class InputError(UserError, ValueError):
-    """scikit-learn expects a ValueError for bad input."""
+_RESCALE = "Give it in the same physical unit, and standardise it if they were."
 
 
 class ArrayEstimator(BaseEstimator):
-    """Its X is samples × units × time."""
+    """An estimator whose X is samples × units × time. Its features, to scikit-learn, are the units."""
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -39,8 +39,19 @@ class ArrayEstimator(BaseEstimator):
         tags.input_tags.three_d_array = True
         return tags
 
+    def _read(self, X: Any, fits: bool = False) -> list[np.ndarray]:
+        """Gives the samples of X. `fit` notes their number of units and scale, which later X must have."""
+        signals = read_signals(X, self.__sklearn_tags__().input_tags.allow_nan)
+        validate_data(self, signals[0][0].T, reset=fits, skip_check_array=True)
+        found = amplitudes(signals)
+        if fits:
+            self.amplitude_ = float(pd.Series(found).median())
+        if hasattr(self, "amplitude_"):
+            check_amplitudes(found, self.amplitude_, "X", _RESCALE)
+        return signals
 
-def read_signals(X: Any, allow_gaps: bool = False) -> list[np.ndarray]:
+
+def read_signals(X: Any, allow_gaps: bool) -> list[np.ndarray]:
     """Windows × units × time for each sample. NaN marks a missing unit or, with `allow_gaps`, any value."""
     signals = [np.asarray(sample, np.float32) for sample in X]
     if not signals or any(signal.ndim not in (2, 3) or not signal.size for signal in signals):
@@ -70,6 +81,15 @@ def read_units(units: Any, modality: str) -> UnitSet:
     if modality != "fmri":
         table["type"] = given.type.astype("str") if "type" in given else modality
     return UnitSet(table, modality)
+
+
+def _trained_amplitude(model: Trained, units: UnitSet) -> float | None:
+    """Gives the rough root mean square of a model's training data, where its folder shows it."""
+    if "amplitude" in model.config:
+        return model.config["amplitude"]
+    if isinstance(encoder := model.module.encoder, SourceEncoder):
+        return float(encoder.scales[encoder.number_of(units)])
+    return 1.0 if model.config["spec"]["clean"]["standardize"] else None
 
 
 @dataclass(frozen=True)
@@ -133,6 +153,8 @@ class Arrays:
             known = model.config["repetition_time"]
             repetition_time = model.architecture.shape.repetition_time or (known[0] if known else None)
         neighbours = model.config["spec"]["graph"]["neighbours"] * model.architecture.config.reads_graphs
+        if expected := _trained_amplitude(model, own):
+            check_amplitudes(amplitudes(signals), expected, "X", _RESCALE)
         return cls.of(signals, own, repetition_time, neighbours, rows)
 
     @classmethod

@@ -8,8 +8,10 @@ import pandas as pd
 import torch
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.exceptions import NotFittedError
+from sklearn.utils import Tags
 
-from brainscale.estimators.arrays import ArrayEstimator, Arrays, InputError, read_signals
+from brainscale.errors import InputError
+from brainscale.estimators.arrays import ArrayEstimator, Arrays
 from brainscale.inference.adaptation import embedding_model, has_units
 from brainscale.inference.model_folder import Trained
 from brainscale.inference.sources import check_lengths, check_model_rates
@@ -69,8 +71,14 @@ class Embedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ArrayEstimator
         self.device = device
         self.allow_code = allow_code
 
-    def _arrays(self, trained: Trained, X: Any) -> Arrays:
-        arrays = Arrays.for_model(trained, read_signals(X), self.units, self.repetition_time)
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.requires_fit = False
+        tags.transformer_tags.preserves_dtype = ["float32"]
+        return tags
+
+    def _arrays(self, trained: Trained, X: Any, fits: bool = False) -> Arrays:
+        arrays = Arrays.for_model(trained, self._read(X, fits), self.units, self.repetition_time)
         check_arrays(trained, arrays, embeds=True)
         return arrays
 
@@ -83,7 +91,7 @@ class Embedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ArrayEstimator
     def fit(self, X: Any, y: Any = None) -> Self:
         """Loads the model, and checks X against it. `y` is ignored."""
         trained = self._load()
-        arrays = self._arrays(trained, X)
+        arrays = self._arrays(trained, X, fits=True)
         self.model_ = embedding_model(trained, arrays.spec, arrays.average(self.device))
         self.trained_ = trained
         self._n_features_out = self.model_.embed(arrays.batch([0]).to(self.device))[0].shape[1]

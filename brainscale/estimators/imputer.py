@@ -9,7 +9,8 @@ import torch
 from sklearn.base import TransformerMixin
 from sklearn.utils import Tags
 
-from brainscale.estimators.arrays import ArrayEstimator, Arrays, InputError, read_signals
+from brainscale.errors import InputError
+from brainscale.estimators.arrays import ArrayEstimator, Arrays
 from brainscale.inference.model_folder import Trained
 from brainscale.objectives.masked import Masked
 
@@ -59,7 +60,12 @@ class Imputer(TransformerMixin, ArrayEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
         tags.requires_fit = False
+        tags.transformer_tags.preserves_dtype = ["float32"]
         return tags
+
+    def set_output(self, *, transform: str | None = None) -> Self:
+        """Changes nothing, as no data frame has three axes, but lets a pipeline's later steps give one."""
+        return self
 
     def _load(self) -> Trained:
         trained = Trained.load(str(self.model_url))
@@ -72,8 +78,9 @@ class Imputer(TransformerMixin, ArrayEstimator):
         return trained
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Loads the model. Nothing is learnt from X or y."""
+        """Loads the model. Of X it notes only the number of units and the scale. `y` is ignored."""
         self.trained_ = self._load()
+        self._read(X, fits=True)
         return self
 
     @torch.no_grad()
@@ -81,7 +88,7 @@ class Imputer(TransformerMixin, ArrayEstimator):
         """X with its NaNs predicted: an array, or a list where the samples differ in length."""
         trained = self.trained_ if hasattr(self, "trained_") else self._load()
         assert isinstance(trained.module, Masked)
-        signals = read_signals(X, allow_gaps=True)
+        signals = self._read(X)
         arrays = Arrays.for_model(trained, signals, self.units, self.repetition_time)
         filled = []
         for index, (signal, given) in enumerate(zip(signals, X, strict=True)):

@@ -1,7 +1,7 @@
 """Heads as scikit-learn's classifier and regressor."""
 
 import os
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -15,9 +15,11 @@ from brainscale.config.job import Finetune, Job
 from brainscale.config.loading import validate
 from brainscale.config.model import BrainMambaConfig
 from brainscale.config.spec import Spec
-from brainscale.estimators.arrays import ArrayEstimator, Arrays, InputError, read_signals
+from brainscale.errors import InputError
+from brainscale.estimators.arrays import ArrayEstimator, Arrays
 from brainscale.estimators.embedder import check_arrays
 from brainscale.estimators.fitting import fit_head
+from brainscale.estimators.grouping import similar_groups
 from brainscale.evaluation.targets import Target
 from brainscale.inference.adaptation import check_other_units, has_units
 from brainscale.inference.membership import Seen
@@ -35,7 +37,8 @@ _PARAMETERS = """
     units. A missing unit is NaN throughout.
 
     The last epoch is kept. By default, about a sixth of X is held out from the network, to weigh it against
-    the linear path: pass `groups` to `fit`, so that a subject's samples stay on one side.
+    the linear path. `groups` in `fit` keeps a subject's samples on one side. Without it, samples that look
+    alike stay together, as one person's do.
 
     Parameters
     ----------
@@ -65,6 +68,10 @@ _PARAMETERS = """
         The trained head, as `load_model` gives one.
     loss_curve_ : list of float
         The training loss of each step.
+    n_features_in_ : int
+        The number of units.
+    amplitude_ : float
+        The median root mean square of the training samples. X on another scale is refused.
 """
 
 
@@ -89,6 +96,8 @@ def _default_spec() -> Spec:
 
 class _HeadEstimator(ArrayEstimator):
     _task: str
+    # With scikit-learn's metadata routing, `fit` gets the groups without a call of `set_fit_request`.
+    __metadata_request__fit: ClassVar = {"groups": True}
 
     def __init__(
         self,
@@ -143,7 +152,7 @@ class _HeadEstimator(ArrayEstimator):
         return job.model, task.head.model_copy(update=unset)
 
     def _training_arrays(self, X: Any, start: Trained | None) -> Arrays:
-        signals = read_signals(X)
+        signals = self._read(X, fits=True)
         if start is None:
             model = validate(BrainMambaConfig, {"preset": self.preset} | (self.model or {}), "model")
             neighbours = _default_spec().graph.neighbours * model.reads_graphs
@@ -158,8 +167,10 @@ class _HeadEstimator(ArrayEstimator):
     def _fit(self, X: Any, target: Target, groups: Any) -> Self:
         start = Trained.load(str(self.init), self.allow_code) if self.init else None
         arrays = self._training_arrays(X, start)
-        groups = np.arange(len(arrays)) if groups is None else pd.factorize(column_or_1d(groups))[0]
         check_consistent_length(arrays.samples, target.values, groups)
+        if groups is None:
+            groups = similar_groups([sample.signal for sample in arrays.samples], target)
+        groups = pd.factorize(column_or_1d(groups))[0]
         model_settings, head = self._settings(arrays, target, start)
         task = task_class(self._task)("head", head, target)
         shape = arrays.spec.shape
@@ -180,6 +191,7 @@ class _HeadEstimator(ArrayEstimator):
             "spec": spec,
             "settings": {"seed": seed, "finetune": {"head": head.settings()}},
             "repetition_time": arrays.repetition_time and [arrays.repetition_time] * 2,
+            "amplitude": self.amplitude_,
             "classes": target.classes,
             "positive": target.positive,
             "level": "sample",
@@ -194,8 +206,8 @@ class _HeadEstimator(ArrayEstimator):
 
     @torch.no_grad()
     def _outputs(self, X: Any) -> torch.Tensor:
-        check_is_fitted(self)
-        arrays = Arrays.for_model(self.trained_, read_signals(X), self.units)
+        check_is_fitted(self, "trained_")
+        arrays = Arrays.for_model(self.trained_, self._read(X), self.units)
         check_arrays(self.trained_, arrays, embeds=False)
         return torch.cat([self.model_(batch).double().cpu() for batch in arrays.batches(self.device)])
 
@@ -252,8 +264,8 @@ class Regressor(RegressorMixin, _HeadEstimator):
         """`y` has a value for each sample. `groups`, such as subjects, stay whole when the head validates."""
         values = column_or_1d(y, dtype=float, warn=True)
         assert_all_finite(values, input_name="y")
-        if not values.std() > 0:
-            raise InputError("y is the same for every sample, so there is nothing to learn.")
+        if len(np.unique(values)) < 2:
+            raise InputError(f"y has one value in {len(values)} sample(s), so there is nothing to learn.")
         return self._fit(X, Target(values, None, "sample"), groups)
 
     def predict(self, X: Any) -> np.ndarray:

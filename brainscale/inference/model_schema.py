@@ -53,6 +53,7 @@ class Config(TypedDict):
     seen: dict[str, Any]  # for `membership.Seen`
     saved: NotRequired[bool]  # by `save_model`
     # Only a head has the rest.
+    amplitude: NotRequired[float]  # of the arrays that an estimator fitted it on, whose cleaning is unknown
     classes: NotRequired[list[str] | None]
     positive: NotRequired[int | None]
     level: NotRequired[str]

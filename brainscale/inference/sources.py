@@ -1,7 +1,7 @@
 """What a model is applied to: a store, a spec or raw recordings, checked against what the model expects."""
 
 import posixpath
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, islice
 
@@ -11,7 +11,7 @@ import pandas as pd
 from brainscale import storage
 from brainscale.config.loading import differences
 from brainscale.config.spec import Spec, load_spec
-from brainscale.errors import UserError
+from brainscale.errors import InputError, UserError
 from brainscale.features.components import same_units
 from brainscale.features.unit_sets import UnitSet
 from brainscale.inference.adaptation import check_other_units, has_units
@@ -20,7 +20,7 @@ from brainscale.inference.membership import Fingerprints
 from brainscale.inference.model_config import check_modality, check_rates
 from brainscale.inference.model_folder import Trained
 from brainscale.inference.raw import Reading, plan_of_spec, plans_of_files
-from brainscale.inference.unit_matching import reordered
+from brainscale.inference.unit_matching import is_numbered, reordered
 from brainscale.models.architecture import InputSpec, Shape
 from brainscale.models.inputs import Batch
 from brainscale.shards.cohorts import Cohorts, sample_form
@@ -36,6 +36,9 @@ _READ_AHEAD = 8
 _SHORTEST, _LONGEST = 0.5, 4.0
 # An encoder is fine-tuned on any length, so it embeds any sample of at least this many time points.
 _ENOUGH_TO_EMBED = 8
+# The factors by which an amplitude may depart from the expected one: the median of many samples, that of a
+# few, which may all be artefacts, and any one sample, which beyond this is in another physical unit.
+_MANY_SAMPLES, _FACTOR_OF_MANY, _FACTOR_OF_FEW, _FACTOR_OF_ANY = 8, 8, 50, 500
 
 # The columns that are needed of a wide participants table, or None for all.
 Labels = Sequence[str] | None
@@ -178,6 +181,29 @@ def check_model_rates(model: Trained, names: list[str], seconds: np.ndarray, emb
         check_rates(model.config, model.url, names, seconds)
 
 
+def amplitudes(signals: Iterable[np.ndarray]) -> np.ndarray:
+    """Gives the root mean square of each signal, without its missing values. It is NaN where all are."""
+    recorded = (signal[np.abs(signal) > 0].astype(float) for signal in signals)
+    return np.array([np.sqrt(np.mean(values**2)) if values.size else np.nan for values in recorded])
+
+
+def check_amplitudes(found: np.ndarray, expected: float, origin: str, remedy: str) -> None:
+    """Refuses signals on another scale than a model was fitted on, such as microvolts for volts."""
+    if np.isnan(found).all():
+        return
+    most = _FACTOR_OF_MANY if len(found) >= _MANY_SAMPLES else _FACTOR_OF_FEW
+    odd = np.nanargmax(np.abs(np.log(found / expected)))
+    for what, value, factor in [
+        (origin, np.nanmedian(found), most),
+        (f"Sample {odd} of {origin}", found[odd], _FACTOR_OF_ANY),
+    ]:
+        if not expected / factor <= value <= expected * factor:
+            raise InputError(
+                f"{what} is on another scale than the training data: its root mean square is {value:.2g}, "
+                f"and theirs about {expected:.2g}. {remedy}"
+            )
+
+
 def _check(model: Trained, origin: str, spec: dict, source: Source, rows: np.ndarray, embeds: bool) -> None:
     """Of the samples in `rows`, which `spec` made."""
     own_units = has_units(model, source.units)
@@ -185,7 +211,14 @@ def _check(model: Trained, origin: str, spec: dict, source: Source, rows: np.nda
         check_other_units(model, source.units)
     changes = []
     # On other units, as in fine-tuning, whatever was fitted to the model's own cleaning is fitted again.
-    if own_units and (model.architecture.outputs or not model.takes_any_units):
+    if "amplitude" in model.config:  # arrays do not say how they were cleaned, and only their scale shows
+        compared = ["windows", "graph"] if model.architecture.config.reads_graphs else ["windows"]
+        ours, theirs = sample_form(model.config["spec"]), sample_form(spec)
+        changes = [change for key in compared for change in differences(ours[key], theirs[key], key)]
+        some = source.read(rows[:: max(1, len(rows) // _MANY_SAMPLES)])
+        found = amplitudes(sample.signal for sample in some)
+        check_amplitudes(found, model.config["amplitude"], origin, "Set clean.standardize to match.")
+    elif own_units and (model.architecture.outputs or not model.takes_any_units):
         changes = differences(sample_form(model.config["spec"]), sample_form(spec))
     elif model.takes_any_units and source.units not in model.other_units:  # it keeps its own signal's scale
         trained = model.config["spec"]["clean"]["standardize"]
@@ -202,7 +235,11 @@ def _check(model: Trained, origin: str, spec: dict, source: Source, rows: np.nda
 
 
 def from_store(model: Trained, store: Store, embeds: bool, labels: Labels) -> Source:
-    if not embeds:
+    own = model.units.table
+    # Arrays have no modality, and their units need have no names.
+    by_order = is_numbered(own) and len(own) == len(store.units)
+    like_its_arrays = "amplitude" in model.config and (by_order or same_units(own, store.units))
+    if not (embeds or like_its_arrays):
         check_modality(model.config, model.url, store.modality)
         if not same_units(model.units.table, store.units):
             raise UserError(
@@ -210,6 +247,8 @@ def from_store(model: Trained, store: Store, embeds: bool, labels: Labels) -> So
                 "Use a store of its units, or name the raw recordings, which are read on them."
             )
     source = Source.of(Cohorts([store if labels is None else store.with_labels(labels)]))
+    if like_its_arrays:
+        source = replace(source, spec=replace(source.spec, units=model.unit_set))
     _check(model, store.url, store.spec, source, np.arange(len(store)), embeds)
     return source
 

@@ -35,7 +35,7 @@ def reordered(signal: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return np.where((rows >= 0)[:, None], signal[rows], 0)
 
 
-def _is_numbered(table: pd.DataFrame) -> bool:
+def is_numbered(table: pd.DataFrame) -> bool:
     """As the columns of a file without names are."""
     counted = table.name.tolist() == [str(row + 1) for row in range(len(table))]
     return counted and bool(table[AXES].isna().all(axis=None))
@@ -55,7 +55,7 @@ def units_to_read(
     dataset = bids.Dataset(spec.source.root)
     with formats.blamed_on(dataset.url(first["path"])):
         own = formats.reader(family).define_units(spec, find_files(dataset, spec, first, family))
-    unnamed = _is_numbered(trained.table) or _is_numbered(own.table)
+    unnamed = is_numbered(trained.table) or is_numbered(own.table)
     if unnamed and len(own.table) == len(trained.table):
         return (own, np.arange(len(own.table))) if has_table else (trained, None)
     rows = rows_by_name(trained.table, own.table)

@@ -1,20 +1,22 @@
 import pickle
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from sklearn import config_context
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import cross_val_score
+from sklearn.model_selection import GroupKFold, cross_val_predict, cross_val_score
 from sklearn.pipeline import make_pipeline
 from torch.utils.data import DataLoader, Subset
 
 import brainscale
 from brainscale.errors import UserError
-from tests.support.cohorts import build
+from tests.support.cohorts import build, series_cohort
 from tests.support.commands import ROOT, invoke, run
 from tests.support.studies import head_job, study
 
@@ -42,8 +44,8 @@ def test_a_classifier_learns_under_cross_validation_and_leaves_the_generators_al
 def test_a_regressor_answers_on_the_targets_scale_from_a_frozen_encoder(small_store, reference):
     X = [small_store[index].signal[0] for index in range(len(small_store))]  # of unequal length
     y = 1000 + small_store.samples.age.to_numpy(float)
-    regressor = brainscale.Regressor(reference / "pretrain/model", epochs=10, batch_size=5).fit(X, y)
-    assert regressor.score(X, y) > 0.7
+    regressor = brainscale.Regressor(reference / "pretrain/model", epochs=10, batch_size=5, mode="frozen")
+    assert regressor.fit(X, y).score(X, y) > 0.7
     start = dict(brainscale.load_model(reference / "pretrain/model").encoder.named_parameters())
     assert all(torch.equal(each, start[name]) for name, each in regressor.model_.encoder.named_parameters())
 
@@ -85,6 +87,70 @@ def test_bad_arrays_are_refused_with_their_cause(reference, arrays):
         brainscale.Embedder(reference / "pretrain/model").fit(X[..., :3])
 
 
+def people_with_random_labels():
+    """Twenty people's windows in no order, each person with a covariance of their own."""
+    rng = np.random.default_rng(0)
+    people = rng.permutation(np.arange(20).repeat(8))
+    mixtures = np.eye(8) + 0.3 * rng.standard_normal((20, 8, 8))
+    return mixtures[people] @ rng.standard_normal((160, 8, 40)), people // 10, people
+
+
+def test_cross_validation_is_not_sure_of_random_labels_though_fit_gets_no_groups():
+    X, y, people = people_with_random_labels()
+    classifier = brainscale.Classifier(preset="tiny", epochs=1)
+    chances = cross_val_predict(classifier, X, y, groups=people, cv=GroupKFold(2), method="predict_proba")
+    assert (chances.max(1) > 0.95).mean() < 0.05
+
+
+def test_metadata_routing_hands_the_groups_to_fit():
+    with config_context(enable_metadata_routing=True):
+        assert brainscale.Regressor().get_metadata_routing().consumes("fit", ["groups"]) == {"groups"}
+
+
+@pytest.mark.parametrize("factor", [1e-6, 20, 1e6])
+def test_a_pretrained_model_refuses_another_scale(reference, arrays, factor):
+    (X, y), url = arrays, reference / "pretrain/model"
+    for use in (
+        brainscale.Imputer(url).transform,
+        brainscale.Embedder(url).transform,
+        partial(brainscale.Regressor(url).fit, y=np.arange(len(y))),
+    ):
+        with pytest.raises(ValueError, match="X is on another scale"):
+            use(X * factor)
+
+
+def test_a_head_keeps_to_the_scale_of_its_arrays(small_store, arrays, tmp_path):
+    volts, y = arrays[0] * 1e-5, arrays[1]
+    classifier = brainscale.Classifier(preset="tiny", epochs=1).fit(volts, y)
+    assert classifier.score(volts, y) > 0.9 and len(classifier.predict(10 * volts[:1])) == 1  # an artefact
+    mixed = np.concatenate([volts[:-1], volts[-1:] * 1e6])
+    brainscale.save_model(classifier, tmp_path / "model")
+    for use, message in [
+        (partial(classifier.predict, volts * 1e6), "^X is on another scale"),
+        (partial(classifier.predict, mixed), "Sample 23 of X is on another scale"),
+        (partial(clone(classifier).fit, mixed, y), "Sample 23 of X is on another scale"),
+        (partial(brainscale.predict, tmp_path / "model", small_store), "Set clean.standardize"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            use()
+
+
+def test_a_pipeline_of_the_transformers_gives_a_data_frame(reference, arrays):
+    url = reference / "pretrain/model"
+    steps = make_pipeline(brainscale.Imputer(url), brainscale.Embedder(url)).set_output(transform="pandas")
+    assert steps.fit_transform(list(arrays[0][:3])).columns[0] == "embedder0"
+    assert steps[0].n_features_in_ == steps[1].n_features_in_ == 13
+
+
+def test_a_saved_estimator_takes_the_store_that_its_arrays_came_from(tmp_path):
+    store = build(series_cohort(tmp_path), clean={"standardize": "recording", "detrend": False})
+    X = [store[index].signal[0] for index in range(24)]
+    classifier = brainscale.Classifier(preset="tiny", epochs=1).fit(X, store.samples.group)
+    brainscale.save_model(classifier, tmp_path / "model")
+    table = brainscale.predict(tmp_path / "model", store)
+    np.testing.assert_allclose(table[["p_a", "p_b"]], classifier.predict_proba(X), atol=1e-4)
+
+
 @pytest.mark.parametrize("start", [None, "pretrain/model"])
 def test_a_fitted_estimator_is_saved_as_a_folder_that_predict_takes(small_store, reference, tmp_path, start):
     X, y = [small_store[index].signal[0] for index in range(24)], small_store.samples.group
@@ -92,8 +158,9 @@ def test_a_fitted_estimator_is_saved_as_a_folder_that_predict_takes(small_store,
         X, y
     )
     brainscale.save_model(classifier, tmp_path / "model")
-    table = brainscale.predict(tmp_path / "model", small_store.spec["source"]["root"])
-    np.testing.assert_allclose(table[["p_a", "p_b"]], classifier.predict_proba(X), atol=1e-4)
+    for data in (small_store, small_store.spec["source"]["root"]):
+        table = brainscale.predict(tmp_path / "model", data)
+        np.testing.assert_allclose(table[["p_a", "p_b"]], classifier.predict_proba(X), atol=1e-4)
 
 
 def test_a_model_trained_in_the_users_own_loop_is_saved_and_guarded(first_study, tmp_path):
