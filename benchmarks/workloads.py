@@ -36,6 +36,7 @@ def batch(samples, units, time_points, neighbours=30):
         torch.ones(samples, units, dtype=torch.bool),
         torch.full((samples,), time_points),
         tuple(range(samples)),
+        np.full(samples, 2.0),
     )
 
 

@@ -168,7 +168,7 @@ def applying(
     trained = Trained.load(str(model), allow_code)
     if not embeds:
         trained.require_head()
-    source = _source(trained, data, overrides, embeds, trained.columns(labels))
+    source = _source(trained, data, overrides, embeds, labels)
     if isinstance(place, str):
         trained.module.to(place)
         yield Application(trained, source)

@@ -1,7 +1,7 @@
 """The dataset spec: which recordings, which units, and how they become samples."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -154,10 +154,10 @@ class Clean(Section):
     low_pass: PositiveFloat | None = None
     """Removes what is faster than this, in Hz."""
     notch: Annotated[list[PositiveFloat], AS_LIST] | None = None
-    """EEG and MEG: the frequency to remove in Hz, or a list."""
+    """EEG and MEG: the frequency to remove in Hz, or a list. `[]` tells a model that none needs removing."""
     confounds: OneOrMore | None = None
     """fMRI: a list of columns, which may hold `*`, or nilearn's `simple`, `scrubbing` or `compcor`.
-    Non-steady-state and scrubbed volumes are dropped."""
+    Non-steady-state and scrubbed volumes are dropped. `[]` tells a model that they are removed already."""
     smooth: PositiveFloat | None = None
     """Volumes: the full width at half maximum, in mm."""
     reference: OneOrMore | None = None
@@ -207,6 +207,15 @@ class Windows(Section):
         return self
 
 
+# With more units than this, a graph for each window costs too much.
+MANY_UNITS = 20_000
+
+
+def graphs_over(over: str | None, units: int) -> str:
+    """Gives `graph.over`, or its default for this many units."""
+    return over or ("recording" if units > MANY_UNITS else "window")
+
+
 class Graph(Section):
     """The edges between units."""
 
@@ -239,6 +248,84 @@ class Spec(Section):
     """Stores standardised signals as float16, unless a unit would not fit its range."""
     zarr: bool = True
     """Keeps the cleaned recordings. Without them, new windows need the raw files again."""
+
+
+# Every key of a spec is in one of MODEL_KEYS, STUDY_KEYS and TRAINING_KEYS.
+
+# These decide what a sample's values mean, so the data that a model is applied to must agree with it.
+# A model holds its units ready made, and they are compared in place of their keys.
+MODEL_KEYS = (
+    "units.mask",
+    "units.voxel_size",
+    "units.atlas",
+    "units.surfaces",
+    "units.channels",
+    "units.montage",
+    "units.systems",
+    "clean.detrend",
+    "clean.standardize",
+    "clean.high_pass",
+    "clean.low_pass",
+    "clean.notch",
+    "clean.confounds",
+    "clean.smooth",
+    "clean.reference",
+    "clean.resample",
+    "windows.length",
+    "windows.stride",
+    "windows.delay",
+    "windows.at",
+    "windows.per_sample",
+    "graph.neighbours",
+    "graph.over",
+)
+# Where files lie and what their parts are called, and how exactly they are processed. Files that come without
+# a spec borrow these from the model's own study.
+BORROWED_KEYS = (
+    "source.recordings",
+    "source.id_column",
+    "source.subject_column",
+    "source.missing",
+    "source.space",
+    "source.mask",
+    "source.events",
+    "source.trigger_channel",
+    "source.bad_stretches",
+    "source.find_gaps",
+    "source.confounds",
+    "source.variable",
+    "source.transpose",
+    "windows.background",
+    "graph.search",
+    "float16",
+)
+# A number in these corrects one study's files. Other files must give that number themselves, or the user must
+# say which holds.
+TIMING_KEYS = ("source.repetition_time", "source.start_time")
+# These describe one study's files, and differ freely between studies.
+STUDY_KEYS = (
+    *BORROWED_KEYS,
+    *TIMING_KEYS,
+    "source.root",
+    "source.participants",
+    "source.dataset",
+    "source.aligned",
+    "source.by_order",
+    "units.table",
+)
+# These choose what is trained on and how it is kept. They say nothing about how to apply the model.
+TRAINING_KEYS = ("store", "zarr", "source.where", "source.allow_failures", "windows.max_per_recording")
+
+
+def only_keys(spec: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
+    """Selects dotted keys from a spec as JSON, in their sections. Keys that it lacks are left out."""
+    chosen = {}
+    for name, value in spec.items():
+        if name in keys:
+            chosen[name] = value
+        elif isinstance(value, Mapping) and any(key.startswith(f"{name}.") for key in keys):
+            chosen[name] = {key: each for key, each in value.items() if f"{name}.{key}" in keys}
+    return chosen
 
 
 def load_spec(url: str, overrides: Sequence[str] = ()) -> Spec:

@@ -16,6 +16,7 @@ from brainscale.features.components import complete_systems
 from brainscale.features.graphs import nearest_neighbours
 from brainscale.features.unit_sets import UnitSet
 from brainscale.inference.batches import batch_size, sample_average
+from brainscale.inference.model_config import spelled_rates
 from brainscale.inference.model_folder import Trained
 from brainscale.inference.sources import amplitudes, check_amplitudes
 from brainscale.inference.unit_matching import rows_by_name
@@ -23,6 +24,7 @@ from brainscale.models.architecture import InputSpec, Shape
 from brainscale.models.inputs import Average, Batch
 from brainscale.models.sources.encoder import SourceEncoder
 from brainscale.recordings.formats.common import AXES, unit_table
+from brainscale.shards.cohorts import RATE_TOLERANCE
 from brainscale.shards.sample import Sample
 
 # No fMRI is sampled faster than this many seconds per time point.
@@ -92,6 +94,19 @@ def _trained_amplitude(model: Trained, units: UnitSet) -> float | None:
     return 1.0 if model.config["spec"]["clean"]["standardize"] else None
 
 
+def _own_repetition_time(model: Trained, has_its_units: bool) -> float | None:
+    """Gives the rate of arrays that are like the model's own, and refuses where that names no one rate."""
+    if model.config["repetition_time"] is None:
+        return None
+    shortest, longest = model.config["repetition_time"]
+    if longest > RATE_TOLERANCE * shortest or not has_its_units:
+        raise InputError(
+            f"The model at {model.url} saw {spelled_rates(model.config)}, which does not tell the rate of "
+            "these arrays. Give repetition_time, in seconds."
+        )
+    return model.architecture.shape.repetition_time or shortest
+
+
 @dataclass(frozen=True)
 class Arrays:
     """Samples in memory, with what a store would know of them."""
@@ -150,8 +165,7 @@ class Arrays:
             else:
                 own = given
         if repetition_time is None:
-            known = model.config["repetition_time"]
-            repetition_time = model.architecture.shape.repetition_time or (known[0] if known else None)
+            repetition_time = _own_repetition_time(model, has_its_units=units is None or rows is not None)
         neighbours = model.config["spec"]["graph"]["neighbours"] * model.architecture.config.reads_graphs
         if expected := _trained_amplitude(model, own):
             check_amplitudes(amplitudes(signals), expected, "X", _RESCALE)

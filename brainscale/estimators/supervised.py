@@ -207,7 +207,7 @@ class _HeadEstimator(ArrayEstimator):
     @torch.no_grad()
     def _outputs(self, X: Any) -> torch.Tensor:
         check_is_fitted(self, "trained_")
-        arrays = Arrays.for_model(self.trained_, self._read(X), self.units)
+        arrays = Arrays.for_model(self.trained_, self._read(X), self.units, self.repetition_time)
         check_arrays(self.trained_, arrays, embeds=False)
         return torch.cat([self.model_(batch).double().cpu() for batch in arrays.batches(self.device)])
 

@@ -11,6 +11,7 @@ import pandas as pd
 
 from brainscale import storage
 from brainscale.config.released import upgraded
+from brainscale.config.spec import BORROWED_KEYS, TIMING_KEYS, only_keys
 from brainscale.errors import DamagedError, UserError
 from brainscale.features.unit_sets import match_units
 from brainscale.inference.model_schema import Config, Expectations, checked
@@ -23,9 +24,6 @@ HEAD_FIELDS = {"linear_path", "unit_readout", "dropout"}
 # Those that concern the contrastive objective.
 OBJECTIVE_FIELDS = {"contrastive", "temperature", "reconstruction", "sampled_units", "noise"}
 
-# Not `by_order` or `aligned`, which switch a check off for the training data alone.
-_READING = ["recordings", "repetition_time", "space", "mask", "events", "confounds", "variable", "transpose"]
-_READING += ["start_time", "find_gaps", "bad_stretches", "trigger_channel", "missing"]
 # Weights that belong to units are of no use unless this share of the new units has a match.
 _LEAST_MATCHED = 0.25
 
@@ -120,9 +118,9 @@ def _without_ids(value: Any) -> Any:
 
 
 def expectations(stores: list[Store]) -> Expectations:
-    """How the first store's samples were made, without the paths and filters, which can name participants."""
+    """Records how the stores' samples were made, without the paths and filters, which can name people."""
     store, spec = stores[0], stores[0].spec
-    source = {key: _without_ids(spec["source"][key]) for key in _READING if key in spec["source"]}
+    source = only_keys(spec, BORROWED_KEYS + TIMING_KEYS)["source"]
     return {
         "modality": store.modality,
         "family": store.manifest["family"],
@@ -131,8 +129,9 @@ def expectations(stores: list[Store]) -> Expectations:
         "windows": spec["windows"],
         "graph": spec["graph"],
         "float16": spec["float16"],
-        "source": source,
+        "source": {key: _without_ids(value) for key, value in source.items()},
         "lengths": [each.spec["windows"]["length"] for each in stores],
+        "others": [only_keys(each.spec, ("clean", "windows", "graph")) for each in stores[1:]],
         "units": [key for key in ("mask", "atlas", "table") if spec["units"][key]],
         "unit_table": _without_ids(posixpath.basename(spec["units"]["table"] or "")),
     }
@@ -178,8 +177,10 @@ def spelled_rates(config: Config) -> str:
     return " to ".join(dict.fromkeys(_spelled(config, seconds) for seconds in ends))
 
 
-def check_rates(config: Config, url: str, paths: list[str], seconds: np.ndarray) -> None:
-    """What a model has learnt about time is in time points, so it holds only at the rates that it saw."""
+def check_rates(
+    config: Config, url: str, paths: list[str], seconds: np.ndarray, any_rate: bool = False
+) -> None:
+    """Refuses recordings whose rate is unknown or, unless the model takes `any_rate`, not one that it saw."""
     if config["repetition_time"] is None:
         return
     low, high = config["repetition_time"]
@@ -190,7 +191,7 @@ def check_rates(config: Config, url: str, paths: list[str], seconds: np.ndarray)
                 f"{path} has no repetition time, and the model at {url} saw {saw}. "
                 "Set source.repetition_time."
             )
-        if not low / RATE_TOLERANCE <= own <= high * RATE_TOLERANCE:
+        if not any_rate and not low / RATE_TOLERANCE <= own <= high * RATE_TOLERANCE:
             nearest = _spelled(config, min(max(own, low), high)).removesuffix(" Hz")
             raise UserError(
                 f"{path} is sampled at {_spelled(config, own)}, and the model at {url} saw {saw}. "

@@ -103,7 +103,10 @@ def export_model(
     """Completes a stage's model, whose weights are written. `stores` hold the first kind of input."""
     spec, seen = expectations(stores), about["seen"]
     units = _units(stores[0].table_bytes("units"), stores[0].table_bytes("lookup"), spec)
-    write_private(url, weights_checksum, {"people": seen.people(), "settings": about["settings"]})
+    root = stores[0].spec["source"]["root"]
+    write_private(
+        url, weights_checksum, {"people": seen.people(), "settings": about["settings"], "root": root}
+    )
     description = Description(architecture, units, other_units, seen, about | {"spec": spec})
     _write_description(url, description, weights_checksum)
 
@@ -192,10 +195,15 @@ class Trained:
         task.adapt(architecture)
         return task
 
+    @property
+    def label_columns(self) -> list[str]:
+        """The columns that a head's target and its selection come from."""
+        heads = self.config["settings"].get("finetune", {}).values()
+        return [*(head["target"] or "" for head in heads), *self.config.get("selected_by", ())]
+
     def columns(self, scored_by: Sequence[str] | None) -> list[str] | None:
         """The labels that it needs, with those of a scoring. None is all, which a user's task may read."""
-        heads = self.config["settings"].get("finetune", {}).values()
-        names = [*(head["target"] or "" for head in heads), *self.config.get("selected_by", ())]
+        names = self.label_columns
         if scored_by is None:
             return names
         return [*names, *scored_by, *self.seen.groups] if self.architecture.task in TASKS else None

@@ -23,6 +23,7 @@ class Expectations(TypedDict):
     graph: Section
     float16: bool
     lengths: list[int | str | None]  # `windows.length` of each store
+    others: NotRequired[list[dict[str, Section]]]  # `clean`, `windows` and `graph` of the further stores
     units: list[str]  # the keys of the spec's `units` that were set
     unit_table: NotRequired[str]
 

@@ -1,13 +1,16 @@
 """Recordings named one by one or by their folder, planned as a model's own spec planned its store."""
 
+import logging
 import math
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cache
 from glob import has_magic
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -15,19 +18,23 @@ import pandas as pd
 
 from brainscale import storage
 from brainscale.config.loading import escaped, resolve, validate
-from brainscale.config.spec import Spec, UnitsSpec
+from brainscale.config.spec import BORROWED_KEYS, MODEL_KEYS, TIMING_KEYS, Source, Spec, UnitsSpec, only_keys
 from brainscale.errors import UserError
+from brainscale.inference.model_config import read_private
 from brainscale.inference.model_folder import Trained
 from brainscale.inference.unit_matching import units_to_read
-from brainscale.recordings import bids, formats
+from brainscale.recordings import bids, formats, joins
 from brainscale.recordings.catalogue import find_recordings
-from brainscale.recordings.formats.common import Units
-from brainscale.recordings.joins import fields_of
-from brainscale.recordings.recording import find_files
+from brainscale.recordings.selection import Selection
 from brainscale.recordings.spaces import common_space
-from brainscale.recordings.tables import find_column
+from brainscale.recordings.tables import canonical, find_column
 from brainscale.shards.plan import Plan, plan_samples, plan_store
 
+log = logging.getLogger(__name__)
+
+_TOP = r"/*|\w+://[^/]*"
+# Tables that may list participants. Those of one subject, and hidden files, do not.
+_TABLE = re.compile(r"(?!sub-|\.).*\.(tsv|csv|xlsx)", re.IGNORECASE)
 _ROOT_MARKS = ("dataset_description.json", "participants.tsv")
 # A recording lies at most in sub-X/ses-Y/func.
 _DEEPEST = 3
@@ -50,16 +57,39 @@ class Reading:
     nameless: frozenset[str] = frozenset()
 
 
+@dataclass(frozen=True)
+class _Place:
+    """Where some of the named files lie."""
+
+    root: str
+    # The folders that the model's pattern starts with, such as Training/, and those in their place here.
+    theirs: str = ""
+    ours: str = ""
+
+    def moved(self, pattern: Any) -> Any:
+        """Adapts one of the model's patterns, so that it finds these files' companions."""
+        is_inside = self.theirs and isinstance(pattern, str) and pattern.startswith(self.theirs)
+        return self.ours + pattern.removeprefix(self.theirs) if is_inside else pattern
+
+    @property
+    def table_folders(self) -> list[str]:
+        """The URLs of the folders that may hold the labels, nearest first."""
+        names = self.ours.split("/")[:-1]
+        folders = ["/".join([self.root, *names[:depth]]) for depth in range(len(names), -1, -1)]
+        is_beside_theirs = self.theirs and not self.ours and not re.fullmatch(_TOP, self.root)
+        return [*folders, posixpath.dirname(self.root)] if is_beside_theirs else folders
+
+
 def _root(folder: str) -> str:
-    """The data set that a folder belongs to, whose sidecars and tables apply."""
+    """Finds the data set that a folder belongs to, whose sidecars and tables apply."""
     above = folder
     for _ in range(_DEEPEST + 1):
         if any(storage.exists(storage.join(above, mark)) for mark in _ROOT_MARKS):
             return above
-        if re.fullmatch(r"/*|\w+://[^/]*", above):
+        if re.fullmatch(_TOP, above):
             break
         above = posixpath.dirname(above)
-    return re.sub(r"/sub-[^/]+(/ses-[^/]+)?/\w+$", "", folder)
+    return re.sub(r"/sub-[^/]+(/ses-[^/]+)?(/\w+)?$", "", folder)
 
 
 def _literal_folder(pattern: str) -> str:
@@ -72,36 +102,62 @@ def data_set_of(url: str) -> str:
     return _root(url if is_folder else _literal_folder(url))
 
 
+def _shortened(pattern: str) -> list[str]:
+    """Lists a pattern, and what is left as each of its leading plain folders is taken off."""
+    names = pattern.removeprefix("./").split("/")
+    plain = len(list(takewhile(lambda name: not re.search(r"[*?\[{]", name), names[:-1])))
+    return ["/".join(names[start:]) for start in range(plain + 1)]
+
+
 def _files(url: str, pattern: str) -> list[str]:
     if storage.exists(url):
         if storage.info(url)["type"] != "directory":
             return [url]
-        folder, found = url, bids.match(url, pattern) or bids.match(url, f"**/{posixpath.basename(pattern)}")
-        if not found:
-            raise UserError(
-                f"{url} holds no file like {posixpath.basename(pattern)}. Name the files, or a spec."
-            )
-        return [storage.join(folder, path) for path in found]
+        name = posixpath.basename(pattern)
+        layouts = [each for each in _shortened(pattern) if "/" in each or each == pattern]
+        for each in [*layouts, f"**/{name}"]:
+            if found := bids.match(url, each):
+                return [storage.join(url, path) for path in found]
+        raise UserError(f"{url} holds no file like {name}. Name the files, or a spec.")
     folder = _literal_folder(url)
     if not has_magic(url) or not (paths := storage.glob(folder, url[len(folder) + 1 :])):
         raise UserError(f"{url} does not exist. Check the path.")
     return [storage.join(folder, path) for path in paths]
 
 
-def _by_root(locations: Sequence[str], pattern: str) -> dict[str, Named]:
-    roots: dict[str, str] = {}
-    found: dict[str, Named] = defaultdict(dict)
-    for url in (url for location in locations for url in _files(storage.absolute(location), pattern)):
-        folder, name = posixpath.split(url)
-        tails = (url[slash.end() :] for slash in reversed(list(re.finditer("/", url))))
-        # Laid out as the model's own data, a file's folders can hold its subject.
-        path = next((tail for tail in tails if "/" in tail and bids.placeholders(pattern, tail)), None)
-        if path:
-            root, fields = url.removesuffix(f"/{path}"), bids.placeholders(pattern, path)
-        else:
-            root = roots[folder] = roots.get(folder) or _root(folder)
-            path, fields = url[len(root) :].lstrip("/"), bids.placeholders(posixpath.basename(pattern), name)
-        found[root][path] = bids.entities(path) | (fields or {})
+def _locate(url: str, pattern: str, within: str, root_of: Callable[[str], str]) -> tuple[_Place, Named]:
+    """Finds a file's data set and fields. Laid out as the model's own data, its folders can hold its subject.
+
+    `within` is the folder or the pattern's folder that the user named.
+    """
+    folder, name = posixpath.split(url)
+    tails = [url[slash.end() :] for slash in reversed(list(re.finditer("/", url)))]
+    whole, rest = _shortened(pattern)[0], _shortened(pattern)[-1]
+    for tail in tails[1:]:
+        if fields := bids.placeholders(whole, tail):
+            return _Place(url.removesuffix(f"/{tail}")), {tail: bids.entities(tail) | fields}
+    place, fields = _Place(root_of(folder)), bids.placeholders(posixpath.basename(whole), name)
+    # The model's own files lay in Training/, say, and these lie in Validation/.
+    fitting = [tail for tail in tails if rest != whole and bids.placeholders(rest, tail) is not None]
+    if fitting and not bids.entities(base := url.removesuffix(fitting[0])):
+        # `{subject}/*.csv` fits any file, and would make one person of all that lie in a folder.
+        is_telling = re.search(r"\w", re.sub(r"\{\w+\}", "", _EXTENSION.sub("", rest)))
+        if is_telling or base.startswith(f"{within}/"):
+            root = place.root if base.startswith(f"{place.root}/") else base[:-1]
+            place = _Place(root, whole.removesuffix(rest), base[len(root) + 1 :])
+            fields = bids.placeholders(rest, fitting[0])
+    path = url[len(place.root) :].lstrip("/")
+    return place, {path: bids.entities(path) | (fields or {})}
+
+
+def _by_place(locations: Sequence[str], pattern: str) -> dict[_Place, Named]:
+    root_of = cache(_root)
+    found: dict[_Place, Named] = defaultdict(dict)
+    for location in map(storage.absolute, locations):
+        within = _literal_folder(location) if has_magic(location) else location
+        for url in _files(location, pattern):
+            place, named = _locate(url, pattern, within, root_of)
+            found[place] |= named
     return found
 
 
@@ -121,47 +177,66 @@ def _by_unit_table(root: str, named: Named, names: Sequence[str]) -> dict[str | 
     return found
 
 
-def _check_repetition_times(
-    family: str, units: Units, dataset: bids.Dataset, spec: Spec, catalogue: pd.DataFrame
-) -> None:
-    """A number in the training spec may have been there to correct the files, or may not hold for these."""
-    stated = spec.source.repetition_time
-    for row in fields_of(catalogue, spec.source):
-        with formats.blamed_on(url := dataset.url(row["path"])):
-            files = find_files(dataset, spec, row, family)
-            in_header = formats.reader(family).read_header(spec, files, units).seconds_per_point
-            own = float(dataset.sidecar(row["path"]).get("RepetitionTime") or in_header or 0)
-        if own and not math.isclose(own, float(stated or 0), rel_tol=1e-3):
-            raise UserError(
-                f"{url} gives a repetition time of {own:g} s, and the model's spec {stated:g} s. "
-                "Say which holds, as source.repetition_time=SECONDS."
-            )
+def _tables_with(columns: set[str], folder: str, source: Source, catalogue: pd.DataFrame) -> dict[str, set]:
+    """Finds the tables in a folder that list these people and hold any of `columns`, with those columns."""
+    found, recordings = {}, {storage.join(source.root, path) for path in catalogue.path}
+    for name in storage.names(folder):
+        url = storage.join(folder, name)
+        if not _TABLE.fullmatch(name) or url in recordings:
+            continue
+        with suppress(UserError):  # it is a table of something else
+            only_this = source.model_copy(update={"participants": [url]})
+            rows, _ = joins.participants(bids.Dataset(source.root), only_this, catalogue)
+            if held := columns.intersection(map(canonical, rows.columns)):
+                found[url] = held
+    return found
 
 
-def plan_for(
-    model: Trained, spec: Spec, other_units: bool, named: Named | None = None, inherited_time: bool = False
-) -> Reading:
-    """The samples of a spec's recordings, on the model's units where they can be read on them.
+def _catalogue(
+    dataset: bids.Dataset, source: Source, named: Named, folders: list[str], wanted: Sequence[str]
+) -> tuple[Selection, list[str]]:
+    """Joins named files to their labels, as `find_recordings` does.
 
-    With `inherited_time`, the spec's repetition time is that of the model's training data.
+    Unless the spec names its tables, each `wanted` column comes from the nearest of `folders` that has it,
+    whatever the table is called.
     """
-    dataset = bids.Dataset(storage.absolute(spec.source.root))
-    spec = spec.model_copy(update={"source": spec.source.model_copy(update={"root": dataset.root})})
-    nameless = frozenset(path for path, fields in (named or {}).items() if "subject" not in fields)
-    if named:
-        named = {
-            path: {"subject": _EXTENSION.sub("", posixpath.basename(path))} | fields
-            for path, fields in named.items()
-        }
+    if source.participants is not None:
+        return find_recordings(dataset, source, named)
+    of_scans = source.model_copy(update={"subject_column": None})
+    tables = dataset.inherited("", "participants", "tsv")
     try:
-        selection, columns = find_recordings(dataset, spec.source, named)
-    except UserError:
-        if not named:
-            raise
-        # A new recording need not be in the table beside it.
-        selection, columns = find_recordings(
-            dataset, spec.source.model_copy(update={"participants": []}), named
-        )
+        selection, columns = find_recordings(dataset, of_scans, named)
+    except UserError:  # a new recording need not be in the table beside it
+        tables = []
+        selection, columns = find_recordings(dataset, of_scans.model_copy(update={"participants": []}), named)
+    known = set(map(canonical, selection.table.columns))
+    missing = {canonical(name) for name in [*wanted, source.subject_column] if name}
+    missing -= known - set(map(canonical, columns))  # which paths, or the tables of sessions, give
+    further: dict[str, set] = {}
+    for folder in folders:
+        if folder == dataset.root:
+            missing -= known
+        if missing:
+            further |= _tables_with(missing, folder, of_scans, selection.table)
+            missing = missing.difference(*further.values())
+    if canonical(source.subject_column or "") not in known.union(*further.values()):
+        source = of_scans
+    if further:
+        log.info(f"Labels come from {' and '.join(map(storage.redact, further))}")
+    elif source is of_scans:
+        return selection, columns
+    return find_recordings(dataset, source.model_copy(update={"participants": [*tables, *further]}), named)
+
+
+def _plan_on_units(
+    model: Trained,
+    spec: Spec,
+    dataset: bids.Dataset,
+    selection: Selection,
+    columns: list[str],
+    other_units: bool,
+) -> Reading:
+    """Plans the selected recordings' samples, on the model's units where they can be read on them."""
     stand_ins = validate(UnitsSpec, {key: _UNITS[key] for key in model.config["spec"]["units"]}, model.url)
     given, spec = spec, spec.model_copy(update={"units": stand_ins})
     catalogue, wanted = selection.table, model.config["spec"]["family"]
@@ -176,38 +251,118 @@ def plan_for(
     units, rows = units_to_read(model.units, given, catalogue.iloc[0].to_dict(), wanted, other_units)
     if units is not model.units:
         spec = given
-    stated = spec.source.repetition_time
-    if inherited_time and isinstance(stated, float) and wanted != "sensors":
-        _check_repetition_times(wanted, units, dataset, spec, catalogue)
-    elif inherited_time and isinstance(stated, str) and not find_column(catalogue, stated):
-        spec = spec.model_copy(update={"source": spec.source.model_copy(update={"repetition_time": None})})
-    return Reading(plan_samples(spec, dataset, selection, columns, units, lambda _: None), rows, nameless)
+    return Reading(plan_samples(spec, dataset, selection, columns, units, lambda _: None), rows)
+
+
+def _with_source(spec: Spec, **changes: Any) -> Spec:
+    return spec.model_copy(update={"source": spec.source.model_copy(update=changes)})
 
 
 def plan_of_spec(model: Trained, spec: Spec, other_units: bool) -> Reading:
-    """With `other_units`, a spec of another format family than the model's is read on its own units."""
+    """Plans a spec for a model. With `other_units`, one of another format family keeps its own units."""
+    dataset = bids.Dataset(storage.absolute(spec.source.root))
     if other_units:
-        first = next(iter(bids.match(storage.absolute(spec.source.root), spec.source.recordings)), None)
+        first = next(iter(bids.match(dataset.root, spec.source.recordings)), None)
         if first and formats.family(first, spec) != model.config["spec"]["family"]:
             return Reading(plan_store(spec))
-    return plan_for(model, spec, other_units)
+    spec = _with_source(spec, root=dataset.root)
+    return _plan_on_units(model, spec, dataset, *find_recordings(dataset, spec.source), other_units)
+
+
+def _check_timing(plan: Plan, stated: Mapping[str, Any]) -> None:
+    """Refuses files that do not themselves give the times that the model's spec `stated` for its own.
+
+    A number there may have corrected an error that these files share, or may not hold for them.
+    """
+    step, start = stated.get("repetition_time"), stated.get("start_time")
+    for recording in (entry.recording for entry in plan.entries if entry.recording.family != "sensors"):
+        url, timeline = recording.files.url, recording.timeline
+        if isinstance(step, float) and not math.isclose(recording.step or 0, step, rel_tol=1e-3):
+            own = f"a repetition time of {recording.step:g} s" if recording.step else "no repetition time"
+            raise UserError(
+                f"{url} has {own}, and the model's spec {step:g} s. "
+                "Say which holds, as source.repetition_time=SECONDS."
+            )
+        if start is not None and recording.step and ("onset" in plan.samples or recording.bad):
+            first = (timeline.times[0] - timeline.places[0]) * recording.step
+            if not math.isclose(first, start, abs_tol=1e-3):
+                raise UserError(
+                    f"{url} starts at {first:g} s on its events' clock, and the recordings of the model's "
+                    f"spec at {start:g} s. Say which holds, as source.start_time=SECONDS."
+                )
+
+
+def _check_mains(dataset: bids.Dataset, plan: Plan) -> None:
+    """Refuses a notch of the model's spec that would miss the mains which a sidecar gives."""
+    for path in plan.recordings.path if plan.spec.clean.notch else ():
+        hertz = dataset.sidecar(path).get("PowerLineFrequency")
+        if isinstance(hertz, int | float) and hertz not in (plan.spec.clean.notch or ()):
+            raise UserError(
+                f"{dataset.url(path)} was recorded under mains of {hertz:g} Hz, which the model's spec does "
+                f"not remove. Set clean.notch={hertz:g}."
+            )
+
+
+def _borrowed_spec(model: Trained, place: _Place, overrides: Sequence[str]) -> Spec:
+    """Makes the spec of files that come without one, from the keys that carry over from the model's."""
+    values = only_keys(model.config["spec"], MODEL_KEYS + BORROWED_KEYS)
+    source = {key: place.moved(value) for key, value in values["source"].items()}
+    if ids := source.get("id_column"):
+        source["id_column"] = [*([ids] if isinstance(ids, str) else ids), *joins.ID_COLUMNS]
+    values = resolve(escaped(values | {"source": source}), overrides, "the model's spec")
+    own = {"store": "none", "source": values["source"] | {"root": place.root}}
+    return validate(Spec, values | own, "the model's spec")
 
 
 def plans_of_files(
-    model: Trained, locations: Sequence[str], overrides: Sequence[str], other_units: bool
+    model: Trained,
+    locations: Sequence[str],
+    overrides: Sequence[str],
+    other_units: bool,
+    scored_by: Sequence[str] | None,
 ) -> Iterator[Reading]:
-    """One for each data set that the files belong to."""
-    recorded: Mapping[str, Any] = model.config["spec"]
-    values = {key: recorded[key] for key in ("source", "clean", "windows", "graph", "float16")}
-    values = resolve(escaped(values), overrides, "the model's spec")
+    """Plans files, folders and patterns, with one reading for each data set that they belong to.
+
+    Parameters
+    ----------
+    model : Trained
+    locations, overrides : list of str
+        As the user gave them.
+    other_units : bool
+        Whether files of another atlas or montage may keep their own units.
+    scored_by : list of str, or None
+        Where the files are to be scored, the columns that this needs beside the head's own.
+    """
+    recorded = model.config["spec"]
     overridden = {override.partition("=")[0] for override in overrides}
+    stated = {key: value for key, value in recorded["source"].items() if f"source.{key}" not in overridden}
+    own_root = (read_private(model.url, model.config) or {}).get("root")
+    rate_column = stated["repetition_time"] if isinstance(stated.get("repetition_time"), str) else ""
+    wanted = [rate_column] if scored_by is None else [rate_column, *model.label_columns, *scored_by]
     tables: list[str] = []
     if recorded["family"] == "series" and "units.table" not in overridden:
         tables = [name for name in (recorded.get("unit_table"), *_UNIT_TABLES) if name]
-    for root, files in _by_root(locations, values["source"]["recordings"]).items():
-        for table, named in _by_unit_table(root, files, tables).items():
-            own = {"store": "none", "source": values["source"] | {"root": root}}
+    pattern = _borrowed_spec(model, _Place("none"), overrides).source.recordings
+    for place, files in _by_place(locations, pattern).items():
+        for table, found in _by_unit_table(place.root, files, tables).items():
+            spec, dataset = _borrowed_spec(model, place, overrides), bids.Dataset(place.root)
             if table:
-                own["units"] = {"table": table}
-            spec = validate(Spec, values | own, "the model's spec")
-            yield plan_for(model, spec, other_units, named, "source.repetition_time" not in overridden)
+                spec = spec.model_copy(update={"units": UnitsSpec(table=table)})
+            nameless = frozenset(path for path, own in found.items() if not {"subject", "scan"} & own.keys())
+            named = {
+                path: {"subject": own.get("scan") or _EXTENSION.sub("", posixpath.basename(path))} | own
+                for path, own in found.items()
+            }
+            selection, columns = _catalogue(dataset, spec.source, named, place.table_folders, wanted)
+            # What the spec says of its own folder holds for every file there.
+            is_own_study = storage.redact(place.root) == own_root and place.theirs == place.ours
+            if is_own_study:
+                spec = _with_source(spec, **only_keys({"source": stated}, TIMING_KEYS)["source"])
+            elif rate_column and find_column(selection.table, rate_column):
+                spec = _with_source(spec, repetition_time=rate_column)
+            reading = _plan_on_units(model, spec, dataset, selection, columns, other_units)
+            if not is_own_study:
+                _check_timing(reading.plan, stated)
+            if "clean.notch" not in overridden:
+                _check_mains(dataset, reading.plan)
+            yield replace(reading, nameless=nameless)

@@ -15,6 +15,7 @@ from brainscale.errors import InputError, UserError
 from brainscale.features.components import same_units
 from brainscale.features.unit_sets import UnitSet
 from brainscale.inference.adaptation import check_other_units, has_units
+from brainscale.inference.agreement import disagreements
 from brainscale.inference.batches import batch_size
 from brainscale.inference.membership import Fingerprints
 from brainscale.inference.model_config import check_modality, check_rates
@@ -23,7 +24,8 @@ from brainscale.inference.raw import Reading, plan_of_spec, plans_of_files
 from brainscale.inference.unit_matching import is_numbered, reordered
 from brainscale.models.architecture import InputSpec, Shape
 from brainscale.models.inputs import Batch
-from brainscale.shards.cohorts import Cohorts, sample_form
+from brainscale.shards.cohorts import Cohorts, person_columns
+from brainscale.shards.entries import Plan
 from brainscale.shards.fingerprints import fingerprints
 from brainscale.shards.sample import Sample
 from brainscale.shards.store import Store, open_store
@@ -40,7 +42,7 @@ _ENOUGH_TO_EMBED = 8
 # few, which may all be artefacts, and any one sample, which beyond this is in another physical unit.
 _MANY_SAMPLES, _FACTOR_OF_MANY, _FACTOR_OF_FEW, _FACTOR_OF_ANY = 8, 8, 50, 500
 
-# The columns that are needed of a wide participants table, or None for all.
+# The columns that `evaluate` is to score by beside the head's own, or None where nothing is scored.
 Labels = Sequence[str] | None
 
 
@@ -176,9 +178,8 @@ def check_lengths(model: Trained, names: Sequence[str], lengths: np.ndarray, emb
 
 
 def check_model_rates(model: Trained, names: list[str], seconds: np.ndarray, embeds: bool) -> None:
-    """A head's own layers have seen only its rates, whatever its encoder takes."""
-    if not (embeds and model.takes_any_units):
-        check_rates(model.config, model.url, names, seconds)
+    """Checks the samples' rates. A head's own layers have seen only its rates, whatever its encoder takes."""
+    check_rates(model.config, model.url, names, seconds, any_rate=embeds and model.takes_any_units)
 
 
 def amplitudes(signals: Iterable[np.ndarray]) -> np.ndarray:
@@ -204,34 +205,32 @@ def check_amplitudes(found: np.ndarray, expected: float, origin: str, remedy: st
             )
 
 
-def _check(model: Trained, origin: str, spec: dict, source: Source, rows: np.ndarray, embeds: bool) -> None:
-    """Of the samples in `rows`, which `spec` made."""
-    own_units = has_units(model, source.units)
-    if not own_units:
-        check_other_units(model, source.units)
-    changes = []
-    # On other units, as in fine-tuning, whatever was fitted to the model's own cleaning is fitted again.
-    if "amplitude" in model.config:  # arrays do not say how they were cleaned, and only their scale shows
-        compared = ["windows", "graph"] if model.architecture.config.reads_graphs else ["windows"]
-        ours, theirs = sample_form(model.config["spec"]), sample_form(spec)
-        changes = [change for key in compared for change in differences(ours[key], theirs[key], key)]
+def _check_scale(model: Trained, origin: str, source: Source, rows: np.ndarray) -> None:
+    """Checks some of the samples in `rows` for a model of arrays, whose cleaning shows only in their scale."""
+    if "amplitude" in model.config:
         some = source.read(rows[:: max(1, len(rows) // _MANY_SAMPLES)])
         found = amplitudes(sample.signal for sample in some)
         check_amplitudes(found, model.config["amplitude"], origin, "Set clean.standardize to match.")
-    elif own_units and (model.architecture.outputs or not model.takes_any_units):
-        changes = differences(sample_form(model.config["spec"]), sample_form(spec))
-    elif model.takes_any_units and source.units not in model.other_units:  # it keeps its own signal's scale
+
+
+def _check(model: Trained, origin: str, spec: dict, part: Plan | Store, units: UnitSet, embeds: bool) -> None:
+    """Refuses a store or a plan, made by `spec` and read on `units`, whose samples the model cannot take."""
+    own_units = has_units(model, units)
+    if not own_units:
+        check_other_units(model, units)
+    samples, seconds = part.samples, part.recordings.repetition_time.to_numpy(float)
+    changes = []
+    # On other units, as in fine-tuning, whatever was fitted to the model's own cleaning is fitted again.
+    if own_units and (model.architecture.outputs or not model.takes_any_units):
+        has_events = "onset" in samples or spec["windows"]["at"] == "events"
+        changes = disagreements(model, spec, seconds, has_events, embeds)
+    elif model.takes_any_units and units not in model.other_units:  # it keeps its own signal's scale
         trained = model.config["spec"]["clean"]["standardize"]
         changes = differences(trained, spec["clean"]["standardize"], "clean.standardize")
-    lengths = model.config["spec"]["lengths"]
-    # Whole recordings have no set length, so there the samples' own lengths decide.
-    if not embeds and None not in lengths and spec["windows"]["length"] not in lengths:
-        changes += differences(lengths[0], spec["windows"]["length"], "windows.length")
     if changes:
         raise UserError(f"{origin} differs from the model's own spec: {'; '.join(changes)}. Make them agree.")
-    paths = source.samples.path.iloc[rows].tolist()
-    check_model_rates(model, paths, source.seconds[rows], embeds)
-    check_lengths(model, paths, source.samples.length.to_numpy()[rows], embeds)
+    check_model_rates(model, part.recordings.path.tolist(), seconds, embeds)
+    check_lengths(model, samples.path.tolist(), samples.length.to_numpy(), embeds)
 
 
 def from_store(model: Trained, store: Store, embeds: bool, labels: Labels) -> Source:
@@ -246,10 +245,13 @@ def from_store(model: Trained, store: Store, embeds: bool, labels: Labels) -> So
                 f"The {len(store.units)} units of {store.url} are not the model's {len(model.units.table)}. "
                 "Use a store of its units, or name the raw recordings, which are read on them."
             )
-    source = Source.of(Cohorts([store if labels is None else store.with_labels(labels)]))
+    columns = model.columns(labels)
+    store = store if columns is None else store.with_labels(columns)
+    source = Source.of(Cohorts([store]))
     if like_its_arrays:
         source = replace(source, spec=replace(source.spec, units=model.unit_set))
-    _check(model, store.url, store.spec, source, np.arange(len(store)), embeds)
+    _check(model, store.url, store.spec, store, source.units, embeds)
+    _check_scale(model, store.url, source, np.arange(len(store)))
     return source
 
 
@@ -270,8 +272,8 @@ def _common_units(model: Trained, readings: list[Reading]) -> UnitSet:
 
 
 def _from_plans(model: Trained, origin: str, readings: list[Reading], embeds: bool, labels: Labels) -> Source:
-    if labels is not None:
-        readings = [replace(each, plan=each.plan.with_labels(labels)) for each in readings]
+    if (columns := model.columns(labels)) is not None:
+        readings = [replace(each, plan=each.plan.with_labels(columns)) for each in readings]
     plans, raw = [reading.plan for reading in readings], _RawRecordings(readings)
     specs = [plan.spec.model_dump(mode="json") for plan in plans]
     plan_numbers = np.repeat(np.arange(len(plans)), [len(plan.samples) for plan in plans])
@@ -286,14 +288,15 @@ def _from_plans(model: Trained, origin: str, readings: list[Reading], embeds: bo
         pd.DataFrame({"dataset": datasets, "subject": samples.subject}),
         seconds,
         _input_spec(_common_units(model, readings), specs[0], samples, seconds),
-        [name for plan in plans for name in plan.participant_columns],
+        person_columns(plans, samples, folders + "/" + samples.subject),
         raw,
         namesakes=("folder",) if has_namesakes else (),
     )
     for number, plan in enumerate(plans):
         report_failures(plan)
         report_notes(plan)
-        _check(model, origin, specs[number], source, np.flatnonzero(plan_numbers == number), embeds)
+        _check(model, origin, specs[number], plan, source.units, embeds)
+        _check_scale(model, origin, source, np.flatnonzero(plan_numbers == number))
     return source
 
 
@@ -313,5 +316,5 @@ def open_source(
         if overrides:
             raise UserError(f"{first} is a store, so {overrides[0]} cannot apply. Name its spec instead.")
         return from_store(model, open_store(first), embeds, labels)
-    readings = list(plans_of_files(model, locations, overrides, embeds))
+    readings = list(plans_of_files(model, locations, overrides, embeds, labels))
     return _from_plans(model, "The spec with its overrides", readings, embeds, labels)

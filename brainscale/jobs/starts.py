@@ -21,6 +21,7 @@ from brainscale.inference.model_config import (
 )
 from brainscale.jobs.controls import control_stages
 from brainscale.jobs.folders import PRETRAIN, is_finished
+from brainscale.jobs.record import begun_stages
 from brainscale.models.encoder import ENCODERS, encoder_class
 from brainscale.shards.cohorts import Cohorts
 from brainscale.tasks.base import Parts
@@ -38,7 +39,7 @@ def check_starts(job: Job, data: Cohorts, pretraining: Cohorts, parts: Parts) ->
     """A finished stage no longer needs the model that it started from."""
     if job.pretrain and job.pretrain.init and not is_finished(storage.join(job.output, PRETRAIN)):
         with _blamed_on("pretrain.init"):
-            config = _usable(job.pretrain.init, job, pretraining)
+            config = _usable(job.pretrain.init, job, pretraining, PRETRAIN)
             _require_same_encoder(
                 config, job.model.model_dump(mode="json", exclude=HEAD_FIELDS | OBJECTIVE_FIELDS)
             )
@@ -49,7 +50,7 @@ def check_starts(job: Job, data: Cohorts, pretraining: Cohorts, parts: Parts) ->
         stages = [f"finetune/{name}", *control_stages(job, name).values()]
         if url and not all(is_finished(storage.join(job.output, stage)) for stage in stages):
             with _blamed_on(f"finetune.{name}.init"):
-                config = _usable(url, job, data)
+                config = _usable(url, job, data, stages[0])
                 # A setting that no stage would follow is refused, or an ablation would score the whole model.
                 if job.pretrain is None and all(job.head(each).init_url for each in job.finetune):
                     changed = job.model.model_dump(mode="json", exclude=HEAD_FIELDS, exclude_defaults=True)
@@ -59,7 +60,7 @@ def check_starts(job: Job, data: Cohorts, pretraining: Cohorts, parts: Parts) ->
                     require_fair_test(url, config, data, job.split, parts, job.head(name).disjoint)
 
 
-def _usable(url: str, job: Job, data: Cohorts) -> Config:
+def _usable(url: str, job: Job, data: Cohorts, stage: str) -> Config:
     config = require_config(url)
     if not config["architecture"]["has_encoder"]:
         raise UserError(f"{url} has no encoder. Name a pretrained model, or a head that has one.")
@@ -71,10 +72,10 @@ def _usable(url: str, job: Job, data: Cohorts) -> Config:
     if "fmri" in (data.modality, config["spec"]["modality"]):  # EEG and MEG may serve each other
         check_modality(config, url, data.modality)
     takes_any_units = encoder_class(model).takes_any_units
-    if not takes_any_units:
-        check_rates(
-            config, url, data.recordings.path.tolist(), data.recordings.repetition_time.to_numpy(float)
-        )
+    # A stage that began before unknown rates were refused must still resume.
+    if not (takes_any_units and stage in begun_stages(job.output)):
+        paths, seconds = data.recordings.path.tolist(), data.recordings.repetition_time.to_numpy(float)
+        check_rates(config, url, paths, seconds, any_rate=takes_any_units)
     check_units_match(url, read_units(url, config), data.units, takes_any_units)
     return config
 

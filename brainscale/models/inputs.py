@@ -45,8 +45,8 @@ class Batch:
     seeds : tuple of int, optional
         One for each sample, which decides its random draws. Unset, they come from torch's generator.
     repetition_time : ndarray of shape (batch,), optional
-        Seconds per time point, NaN where unknown. It stays on the host, so a size may depend on it. Unset,
-        the model takes the samples to be at its own rate.
+        Seconds per time point, NaN where unknown. It stays on the host, so a size may depend on it. The
+        default encoder needs it, unless it was trained without.
     units : UnitSet, optional
         The units' names, positions and systems. Unset, they are the model's own.
 

@@ -8,28 +8,37 @@ import numpy as np
 import pandas as pd
 
 from brainscale.config.loading import differences
+from brainscale.config.spec import MODEL_KEYS, only_keys
 from brainscale.errors import UserError
 from brainscale.features.components import same_units
 from brainscale.features.unit_sets import UnitSet
 from brainscale.recordings.bids import subject_key
+from brainscale.recordings.joins import varying
 from brainscale.recordings.tables import canonical, with_columns_named
 from brainscale.shards.plan import Plan
 from brainscale.shards.sample import Sample
 from brainscale.shards.store import Store
 
-# These bring a cohort to the common form, so they may differ.
-_OWN_CLEANING = ("confounds", "notch", "resample")
+# Stores may differ in these and still share a batch. Each cohort has its own way to the common form, and the
+# model learns from all of them. Units and rates are compared themselves.
+_OWN_KEYS = (
+    "clean.confounds",
+    "clean.notch",
+    "clean.resample",
+    "windows.length",
+    "windows.stride",
+    "windows.delay",
+    "windows.at",
+    "graph.over",
+)
+FORM_KEYS = tuple(key for key in MODEL_KEYS if key not in _OWN_KEYS and not key.startswith("units."))
 # Rates within this ratio count as equal.
 RATE_TOLERANCE = 1.01
 
 
 def sample_form(spec: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that must agree between samples that go through one model."""
-    return {
-        "clean": {key: value for key, value in spec["clean"].items() if key not in _OWN_CLEANING},
-        "windows": {"per_sample": spec["windows"]["per_sample"]},
-        "graph": {"neighbours": spec["graph"]["neighbours"]},
-    }
+    """Selects the settings that must agree between samples that share a batch."""
+    return only_keys(spec, FORM_KEYS)
 
 
 def same_cleaning(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
@@ -85,6 +94,20 @@ def _joined(tables: list[pd.DataFrame], datasets: list[str]) -> pd.DataFrame:
     return joined.assign(dataset=dataset, subject=dataset + "/" + subject)
 
 
+def person_columns(parts: Sequence[Plan | Store], samples: pd.DataFrame, people: pd.Series) -> list[str]:
+    """Finds the columns of the joined `samples` that describe a person.
+
+    A column that does so in one part may describe a session in another, or differ between two parts that
+    hold the same person.
+    """
+    if len(parts) == 1:
+        return parts[0].participant_columns
+    listed = {canonical(name) for part in parts for name in part.participant_columns}
+    columns = [name for name in samples.columns if canonical(name) in listed]
+    changing = set(varying(samples[columns], people))
+    return [name for name in columns if name not in changing]
+
+
 class Cohorts:
     """Made of plans, it has the tables that the stores will have. Only stores have samples to read.
 
@@ -116,10 +139,13 @@ class Cohorts:
             for part, n in zip(parts, before, strict=False)
         ]
         self.samples = _joined(samples, names)
-        self.participant_columns = [name for part in parts for name in part.participant_columns]
+        self.participant_columns = person_columns(parts, self.samples, self.samples.subject)
         self._scoped = len(parts) > 1
         self._named = self._scoped or bool(names[0])
-        self._seconds = self.recordings.repetition_time.to_numpy(float)[self.samples.recording.to_numpy()]
+        # Rates that are known only in part are refused, but a run that began with them must still resume.
+        seconds = self.recordings.repetition_time.astype(float)
+        seconds = seconds.fillna(seconds.median()) if seconds.notna().any() else seconds
+        self._seconds = seconds.to_numpy()[self.samples.recording.to_numpy()]
 
     def require_alike(self, key: str) -> None:
         if len(self.kinds) > 1:
@@ -131,6 +157,15 @@ class Cohorts:
             stores = " and ".join(own.name for own in self._each)
             raise UserError(
                 f"data: {stores} each need source.dataset, which tells one study's sub-01 from another's."
+            )
+
+    def require_all_rates_or_none(self) -> None:
+        """Refuses recordings without a repetition time among others that have one."""
+        unknown = self.recordings.repetition_time.isna()
+        if unknown.any() and not unknown.all():
+            raise UserError(
+                f"data: {unknown.sum()} of {len(unknown)} recordings have no repetition time, such as "
+                f"{self.recordings.path[unknown].iloc[0]}. Set source.repetition_time, or leave them out."
             )
 
     def require_one_rate_each(self) -> None:
@@ -174,7 +209,7 @@ class Cohorts:
         return self.stores[part].read_bundle([index - self._starts[part] for index in bundle])
 
     def repetition_times(self, indices: np.ndarray) -> np.ndarray:
-        """Seconds per time point of each sample, or NaN."""
+        """Gives each sample's seconds per time point, which are NaN if no recording has any."""
         return self._seconds[indices]
 
     def people(self) -> pd.DataFrame:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from brainscale import storage
-from brainscale.config.spec import Spec
+from brainscale.config.spec import MANY_UNITS, Spec, graphs_over
 from brainscale.errors import DamagedError, UserError
 from brainscale.recordings import formats
 from brainscale.recordings.formats.common import AXES, Units
@@ -27,7 +27,6 @@ from brainscale.shards.sample import END_OF_ARCHIVE, SAMPLE_OVERHEAD, Sample, en
 
 _TAR_BYTES = 2**28
 # Above this, one graph per recording is the default, because each takes units² operations.
-_MANY_UNITS = 20_000
 _WHOLE_BRAIN_VOXELS = 2**18
 # A task's libraries, and its copies of a recording: as read (twice for float64), cleaned, and for the graph.
 _BASE_BYTES, _BYTES_PER_VALUE = 2**28, 24
@@ -42,11 +41,11 @@ class Task:
 
     @property
     def is_large(self) -> bool:
-        return len(self.units.table) > _MANY_UNITS
+        return len(self.units.table) > MANY_UNITS
 
     @property
     def graph_over(self) -> str:
-        return self.spec.graph.over or ("recording" if self.is_large else "window")
+        return graphs_over(self.spec.graph.over, len(self.units.table))
 
     @cached_property
     def positions(self) -> np.ndarray:

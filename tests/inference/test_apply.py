@@ -79,6 +79,9 @@ def test_a_recording_that_contradicts_the_specs_repetition_time_is_refused(tmp_p
     run(small_job(spec, tmp_path / "run", pretrain=None) | {"finetune": {"age": head}})
     model = tmp_path / "run/finetune/age/model"
     write(new := tmp_path / "a/b/c/d/sub-77_bold.npy", (tmp_path / "raw/sub-00.npy").read_bytes())
+    with pytest.raises(UserError, match=r"no usable repetition time.* source\.repetition_time"):
+        predict(model, new)
+    write(new.with_suffix(".json"), json.dumps({"RepetitionTime": 2}))
     assert_same(as_trained := predict(model, new), predict(model, tmp_path / "store")[:1])
     write(new.with_suffix(".json"), json.dumps({"RepetitionTime": 1}))
     with pytest.raises(UserError, match="repetition time of 1 s, and the model's spec 2 s"):

@@ -28,7 +28,7 @@ def test_the_scores_are_those_of_the_predictions_on_a_store_and_on_raw_files(fir
     assert scores["test"]["accuracy"] == pytest.approx((people.group == table.prediction).mean())
     low, high = scores["interval"]["accuracy"]
     assert 0.5 < low <= scores["test"]["accuracy"] <= high
-    raw = brainscale.evaluate(model, tmp_path / "raw", ["source.dataset=outside"])
+    raw = brainscale.evaluate(model, tmp_path / "raw", ["source.dataset=outside", "source.repetition_time=2"])
     assert raw.test == pytest.approx(scores["test"]) and raw.predictions.target.tolist() == list(people.group)
     with pytest.raises(UserError, match="did not write it"):
         invoke("evaluate", model, store.url, "--out", model.with_name("scores.json"))
@@ -71,12 +71,12 @@ def test_a_cohort_that_overlaps_the_training_data_is_refused(first_study, outsid
         (
             moved,
             spec["source"]["root"],
-            ["source.dataset=new", "--disjoint"],
+            ["source.dataset=new", "source.repetition_time=2", "--disjoint"],
             "recordings of 18 test subject",
         ),
         (model, same_name, ["--disjoint"], "trained on 18 test subject"),
         (moved, same_name, [], "pass --disjoint"),
-        (model, tmp_path / "raw", [], "source.dataset"),
+        (model, tmp_path / "raw", ["source.repetition_time=2"], "source.dataset"),
     ]:
         with pytest.raises(UserError, match=message):
             invoke("evaluate", url, data, *options, "--out", tmp_path / "scores.json")
@@ -127,11 +127,12 @@ def test_a_twin_is_refused_and_copies_of_a_recording_are_one_group(tmp_path):
     head = {"target": "group", "epochs": 1}
     run(job | {"split": {"group": "family", "folds": 3}, "finetune": {"head": head}})
     model = tmp_path / "run/finetune/head/model"
-    for data in (build(merged(spec, store=str(tmp_path / "all"))), tmp_path / "raw"):
+    rate = ["source.repetition_time=2"]
+    for data, overrides in [(build(merged(spec, store=str(tmp_path / "all"))), []), (tmp_path / "raw", rate)]:
         with pytest.raises(UserError, match="trained on the family of"):
-            brainscale.evaluate(model, data, where={"twin": "1"})
+            brainscale.evaluate(model, data, overrides, where={"twin": "1"})
 
     other = study(tmp_path / "other", "other")
     shutil.copy(tmp_path / "other/raw/sub-00.npy", tmp_path / "other/raw/sub-02.npy")
     assert brainscale.evaluate(model, build(other)).groups == 23
-    assert brainscale.evaluate(model, tmp_path / "other/raw", ["source.dataset=other"]).groups == 23
+    assert brainscale.evaluate(model, tmp_path / "other/raw", ["source.dataset=other", *rate]).groups == 23

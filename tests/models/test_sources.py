@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from brainscale.config.model import BrainMambaConfig
+from brainscale.errors import UserError
 from brainscale.features.unit_sets import UnitSet
 from brainscale.inference.building import build_model
 from brainscale.models.architecture import Architecture, Shape, sized
@@ -94,10 +95,11 @@ def test_a_long_window_is_predicted_in_spans_that_overlap_and_end_with_it():
     torch.testing.assert_close(predict(net.encoder, net.decoder, batch(samples), hidden, 1), together)
 
 
-def test_a_sample_of_unknown_rate_is_at_the_rate_of_the_training_samples():
+def test_a_samples_rate_counts_and_must_be_known():
     net, samples = model(time_step=3.0), [sample(0, 20)]
-    assert torch.equal(net(batch(samples)), net(timed(samples, [2.0])))
-    assert not torch.allclose(net(batch(samples)), net(timed(samples, [3.0])))
+    assert not torch.allclose(net(timed(samples, [2.0])), net(timed(samples, [3.0])))
+    with pytest.raises(UserError, match="no repetition time"):
+        net(timed(samples, [np.nan]))
 
 
 @pytest.mark.parametrize("time", [2, 30, 39, 59])
@@ -149,7 +151,10 @@ def test_a_transfer_to_other_units_embeds_them_as_the_old_model_does():
     with torch.no_grad():
         for weight in new.parameters():
             weight.normal_()
-    assert "5 are known" in new.encoder.load_from(old.encoder, same_cleaning=True).summary
+    assert (
+        "5 of 11 units keep their own weights. 6 of 11"
+        in new.encoder.load_from(old.encoder, same_cleaning=True).summary
+    )
     given = replace(batch([sample(0)]), units=units)
     torch.testing.assert_close(new.embed(given), old.embed(given))
 

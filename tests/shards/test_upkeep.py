@@ -142,7 +142,7 @@ task, earlier = tasks.task_of(planned), dict.fromkeys(planned.recordings.path)
 with RayRuntime() as runtime:
     runtime.start()
     small = [result.split()[-1] for _, result in dispatch.shard_on_ray(task, planned.entries, earlier)]
-    tasks._MANY_UNITS = 0
+    tasks.MANY_UNITS = 0
     large = [result for _, result in dispatch.shard_on_ray(task, planned.entries[-2:], earlier)]
 print(*small, *large)
 """

@@ -34,7 +34,8 @@ def sample(seed, length=12, windows=1, missing=()):
     signal = np.random.default_rng(seed).standard_normal((windows, UNITS, length)).astype(np.float32)
     present = ~np.isin(np.arange(UNITS), missing)
     signal[:, ~present] = 0
-    return Sample(str(seed), signal, np.stack([nearest_neighbours(window, 3) for window in signal]), present)
+    graphs = np.stack([nearest_neighbours(window, 3) for window in signal])
+    return Sample(str(seed), signal, graphs, present, repetition_time=2.0)
 
 
 def batch(samples, seeds=None):

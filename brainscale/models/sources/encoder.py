@@ -236,7 +236,8 @@ class SourceEncoder(Encoder):
             int((source.places.geometry(spec.units).shares.amax(1) == 1).sum()) for spec in self.specs
         )
         total = sum(len(spec.units) for spec in self.specs)
-        summary = f"Of {total} units, {known} are known to it. Any others get weights from their positions."
+        counts = {"keep their own weights": known, "get weights from their positions": total - known}
+        summary = " ".join(f"{count} of {total} units {how}." for how, count in counts.items() if count)
         return Transfer(list(dict.fromkeys([*transfer.loaded, "places.offsets"])), transfer.fitted, summary)
 
     def memory(self, spec: InputSpec, device: str, trains: bool) -> SampleMemory:

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from brainscale.errors import UserError
 from brainscale.features.unit_sets import UnitSet
 from brainscale.models.devices import sent
 from brainscale.models.edges import weighted_rows
@@ -29,10 +30,19 @@ class Series:
 
 
 def step_ratio(time_step: float | None, seconds: np.ndarray, typical: float | None) -> np.ndarray:
-    """A sample of unknown rate is taken to have the `typical` one of the model's training samples."""
+    """Divides the model's time step by each sample's.
+
+    `typical` is the repetition time of the model's training samples. Only a model that was trained without
+    one takes samples without one.
+    """
     if time_step is None:
         return np.ones(len(seconds))
-    ratio = time_step / np.nan_to_num(seconds, nan=typical or time_step)
+    if typical and np.isnan(seconds).any():
+        raise UserError(
+            "A sample has no repetition time, which this model needs. Give the batch its repetition_time in "
+            "seconds, or shard with source.repetition_time."
+        )
+    ratio = time_step / np.nan_to_num(seconds, nan=time_step)
     return np.where(np.abs(ratio - 1) < SAME_RATE, 1.0, ratio)
 
 
