@@ -206,7 +206,7 @@ def check_amplitudes(found: np.ndarray, expected: float, origin: str, remedy: st
 
 
 def _check_scale(model: Trained, origin: str, source: Source, rows: np.ndarray) -> None:
-    """Checks some of the samples in `rows` for a model of arrays, whose cleaning shows only in their scale."""
+    """Checks some samples of `rows` for a model of arrays, whose cleaning shows only in their scale."""
     if "amplitude" in model.config:
         some = source.read(rows[:: max(1, len(rows) // _MANY_SAMPLES)])
         found = amplitudes(sample.signal for sample in some)
