@@ -24,9 +24,9 @@ from brainscale.config.compute import Compute
 from brainscale.config.job import Stage
 from brainscale.config.model import BrainMambaConfig
 from brainscale.features.unit_sets import UnitSet
-from brainscale.inference.building import build_model
 from brainscale.kernels import triton
 from brainscale.models.architecture import Architecture, Shape, sized
+from brainscale.models.building import build_model
 from brainscale.models.steps import MicroBatch
 from brainscale.training.loader import Layout
 from brainscale.training.ranks import join_ranks, stay_on_loopback

@@ -9,8 +9,8 @@ import torch
 from brainscale.config.job import Pretrain
 from brainscale.config.model import BrainMambaConfig
 from brainscale.features.unit_sets import UnitSet
-from brainscale.inference.building import build_model
 from brainscale.models.architecture import Architecture, Shape, sized
+from brainscale.models.building import build_model
 from brainscale.models.inputs import Batch
 from brainscale.training.optimizer import parameter_groups
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from brainscale.models.encoder import Encoder, Encoding
     from brainscale.models.inputs import Batch
     from brainscale.models.mamba import Mamba
-    from brainscale.objectives.base import Objective
+    from brainscale.models.objective import Objective
     from brainscale.plugins import Options
     from brainscale.shards.dataset import Dataset
     from brainscale.shards.store import open_store
@@ -68,7 +68,7 @@ _MODULES = {
     "Imputer": "estimators.imputer",
     "InputSpec": "models.architecture",
     "Mamba": "models.mamba",
-    "Objective": "objectives.base",
+    "Objective": "models.objective",
     "Options": "plugins",
     "Regressor": "estimators.supervised",
     "Target": "evaluation.targets",

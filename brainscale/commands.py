@@ -1,5 +1,6 @@
 """The commands as functions. Each imports what it needs, so that sharding starts without torch."""
 
+import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -13,6 +14,7 @@ from brainscale.config.loading import validate
 from brainscale.config.spec import Spec, load_spec
 from brainscale.errors import UserError
 from brainscale.ray_runtime import RayRuntime
+from brainscale.report.text import answer_of
 from brainscale.shards.store import Store
 
 if TYPE_CHECKING:
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from brainscale.inference.model_folder import Trained
     from brainscale.inference.sources import Labels, Source
 
+log = logging.getLogger(__name__)
 Location = str | os.PathLike
 Data = Location | Store | Sequence[Location]
 
@@ -74,19 +77,20 @@ class Results:
 
     @property
     def table(self) -> pd.DataFrame:
-        """A row for each head and metric: the score, the ends of its interval, and the baseline's score."""
+        """A row for each head and metric: the score, its interval, and the baseline's and members'."""
         rows = [
-            [
-                head,
-                metric,
-                value,
-                *(scores["interval"][metric] or [None] * 2),
-                scores["baseline"]["test"][metric],
-            ]
+            {"head": head, "metric": metric, "score": value}
+            | dict(zip(("low", "high"), scores["interval"][metric] or [None] * 2, strict=True))
+            | {
+                name: each["test"][metric]
+                for name, each in ({"baseline": scores["baseline"]} | scores["members"]).items()
+            }
             for head, scores in self.scores.items()
             for metric, value in scores["test"].items()
         ]
-        return pd.DataFrame(rows, columns=["head", "metric", "score", "low", "high", "baseline"])
+        return pd.DataFrame(
+            rows, columns=None if rows else ["head", "metric", "score", "low", "high", "baseline"]
+        )
 
 
 def run(job: Location, overrides: Sequence[str] = ()) -> Results:
@@ -156,6 +160,7 @@ def applying(
     allow_code: bool,
     embeds: bool = False,
     labels: Sequence[str] | None = None,
+    member: str | None = None,
 ) -> Iterator["Application"]:
     """`place` is a device of this process, or the workers to start. `labels` are the columns to score by."""
     import torch
@@ -165,9 +170,9 @@ def applying(
 
     if isinstance(place, str) and torch.device(place).type == "cuda" and not torch.cuda.is_available():
         raise UserError("--device is cuda, but torch sees no GPU. Check the driver, or use cpu.")
-    trained = Trained.load(str(model), allow_code)
+    trained = Trained.load(str(model), allow_code, member)
     if not embeds:
-        trained.require_head()
+        log.info(f"The answers are those of {answer_of(trained.require_head().weights)}")
     source = _source(trained, data, overrides, embeds, labels)
     if isinstance(place, str):
         trained.module.to(place)
@@ -187,6 +192,7 @@ def predict(
     overrides: Sequence[str] = (),
     *,
     per_sample: bool = False,
+    member: str | None = None,
     device: str = "cpu",
     workers: int = 1,
     allow_code: bool = False,
@@ -203,6 +209,8 @@ def predict(
         For a spec or recordings, such as `["clean.resample=250"]`.
     per_sample : bool
         Does not average a subject's samples.
+    member : {"network", "probe", "linear"}, optional
+        The one member that answers. Unset, the ensemble does.
     device : str
         Where the model runs, such as "cuda".
     workers : int
@@ -224,7 +232,9 @@ def predict(
     """
     from brainscale.inference.apply import prediction_tables
 
-    with applying(model, data, overrides, place_of(device, workers), allow_code) as application:
+    with applying(
+        model, data, overrides, place_of(device, workers), allow_code, member=member
+    ) as application:
         return pd.concat(prediction_tables(application, per_sample), ignore_index=True)
 
 
@@ -238,6 +248,7 @@ def evaluate(
     merge: Mapping[str, Any] | None = None,
     group: str = "subject",
     disjoint: bool = False,
+    member: str | None = None,
     device: str = "cpu",
     workers: int = 1,
     allow_code: bool = False,
@@ -246,7 +257,7 @@ def evaluate(
 
     Parameters
     ----------
-    model, data, overrides, device, workers, allow_code
+    model, data, overrides, member, device, workers, allow_code
         As for `predict`.
     target : str, optional
         The column of the labels. Unset, it has the name that it had in training.
@@ -273,6 +284,6 @@ def evaluate(
 
     labels = scoring_columns(target, where, group)
     with applying(
-        model, data, overrides, place_of(device, workers), allow_code, labels=labels
+        model, data, overrides, place_of(device, workers), allow_code, labels=labels, member=member
     ) as application:
         return evaluate_model(application, target, where, merge, group, disjoint)

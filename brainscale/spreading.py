@@ -54,6 +54,7 @@ class _Setup:
     url: str
     checksums: dict[str, str]
     allow_code: Allowed
+    member: str | None
     source: Source
     device: str
     threads: int
@@ -66,7 +67,7 @@ class _Worker:
         if os.path.isdir(setup.directory):  # a model may name its classes from there
             os.chdir(setup.directory)
         torch.set_num_threads(setup.threads)
-        model = Trained.load(setup.url, setup.allow_code)
+        model = Trained.load(setup.url, setup.allow_code, setup.member)
         if model.config["checksums"] != setup.checksums:
             raise UserError(f"The model at {setup.url} was replaced while it was in use. Run this again.")
         model.module.to(setup.device)
@@ -93,7 +94,7 @@ class SpreadApplication(Application):
         device = "cuda" if "GPU" in self._needs else "cpu"
         checksums = model.config["checksums"]
         self._setup = ray.put(
-            _Setup(model.url, checksums, model.allow_code, source, device, threads, os.getcwd())
+            _Setup(model.url, checksums, model.allow_code, model.member, source, device, threads, os.getcwd())
         )
         self._idle: list[Any] = []
         # By the answer that is awaited: the worker, and the number of its piece, or None while it loads.

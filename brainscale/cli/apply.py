@@ -28,6 +28,10 @@ Workers = Annotated[
     typer.Option(min=1, help="How many share the samples. Unset, one, or as a cluster's profile says."),
 ]
 Cluster = Annotated[str | None, typer.Option(metavar="PROFILE", help="Submit it as a job.")]
+Member = Annotated[
+    Literal["network", "probe", "linear"] | None,
+    typer.Option(help="The one member that answers. Unset, the ensemble does."),
+]
 AllowCode = Annotated[
     bool, typer.Option("--allow-code", help="Import the classes of someone's own that the model names.")
 ]
@@ -88,6 +92,7 @@ def predict(
     per_sample: Annotated[
         bool, typer.Option("--per-sample", help="Do not average a subject's samples.")
     ] = False,
+    member: Member = None,
     device: Device = None,
     workers: Workers = None,
     cluster: Cluster = None,
@@ -102,6 +107,7 @@ def predict(
         workers,
         cluster,
         command="predict",
+        member=member,
         model=model,
         allow_code=allow_code,
         options=options,
@@ -126,6 +132,7 @@ def evaluate(
     disjoint: Annotated[
         bool, typer.Option("--disjoint", help="Declare that the model saw none of these people.")
     ] = False,
+    member: Member = None,
     device: Device = None,
     workers: Workers = None,
     cluster: Cluster = None,
@@ -141,6 +148,7 @@ def evaluate(
         workers,
         cluster,
         command="evaluate",
+        member=member,
         model=model,
         allow_code=allow_code,
         options=options,
@@ -185,6 +193,7 @@ def explain(
     ] = None,
     samples: Annotated[int, typer.Option(min=1, help="The most samples to average over.")] = 100,
     steps: Annotated[int, typer.Option(min=2, help="Points along the path of integration.")] = 32,
+    member: Member = None,
     device: Device = None,
     allow_code: AllowCode = False,
 ) -> None:
@@ -193,21 +202,22 @@ def explain(
 
     from brainscale.cli.output import print_lines
     from brainscale.commands import applying
-    from brainscale.inference.attribution import mean_attribution
+    from brainscale.inference.attribution import components_of, mean_attribution
     from brainscale.report.maps import check_replaceable, write_maps
+    from brainscale.report.text import answer_of
     from brainscale.report.time_course import write_time_course
     from brainscale.storage import outputs
 
     out = _writable(out)
     check_replaceable(out)
-    with applying(model, *_split(data), device or "cpu", allow_code) as application:
+    with applying(model, *_split(data), device or "cpu", allow_code, member=member) as application:
         trained, source = application.model, application.source
         indices = np.sort(np.random.default_rng(0).permutation(len(source.samples))[:samples])
         found = mean_attribution(trained, source, indices, only, steps)
-    component = trained.require_head().frontend.anatomy.component.cpu().numpy()
-    written = write_maps(out, found.values, trained.units, component)
+    answer = answer_of(trained.require_head().weights)
+    written = write_maps(out, found.values, trained.units, components_of(trained), answer)
     for url in written:
         outputs.claim(url, "explain")
     if found.over_time is not None:
-        written += write_time_course(written[0].removesuffix(".tsv"), found.over_time)
+        written += write_time_course(written[0].removesuffix(".tsv"), found.over_time, answer)
     print_lines(written)

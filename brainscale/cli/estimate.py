@@ -91,13 +91,10 @@ def describe_job(job: Job, cohort: Cohort | None) -> Iterator[str]:
         yield f"runs: {len(sized.runs)}, each with these stages"
     stages = []
     for stage in sized.stages():
-        if stage.trains:
-            read = stores if stage.plan.task is None else stores[: len(job.sources)]
-            sample_bytes = sum(each.sample_bytes for each in read) / sum(each.samples for each in read)
-            yield from _stage_lines(stage, sample_bytes)
-            stages.append(stage)
-        else:
-            yield f"{stage.plan.name}: no steps of its own"
+        read = stores if stage.plan.task is None else stores[: len(job.sources)]
+        sample_bytes = sum(each.sample_bytes for each in read) / sum(each.samples for each in read)
+        yield from _stage_lines(stage, sample_bytes)
+        stages.append(stage)
     for name in job.finetune.keys() - sized.job.finetune.keys():
         yield f"finetune/{name}: left out, since its task reads columns that a described cohort lacks"
     kept = len(sized.runs) * sum(stage.kept_bytes for stage in stages)

@@ -9,9 +9,9 @@ import pandas as pd
 from brainscale import storage
 from brainscale.config.spec import Clean
 from brainscale.inference.membership import Seen
-from brainscale.inference.model_config import Config, read_private, read_units, spelled_rates
+from brainscale.inference.model_config import FORMAT_VERSION, Config, read_private, read_units, spelled_rates
 from brainscale.report.summaries import counts
-from brainscale.report.text import score_lines
+from brainscale.report.text import answer_of, score_lines
 
 _NAMED_UNITS = 4
 
@@ -28,7 +28,7 @@ def _settings(values: dict[str, Any]) -> str:
     return ", ".join(f"{key} {value}" for key, value in values.items() if value is not None) or "none"
 
 
-def _network(config: Config) -> Iterator[str]:
+def _network(url: str, config: Config) -> Iterator[str]:
     architecture = config["architecture"]
     if architecture["has_encoder"]:
         sizes = {key: architecture["config"][key] for key in ("preset", "width", "layers")}
@@ -37,6 +37,15 @@ def _network(config: Config) -> Iterator[str]:
         yield f"objective: {architecture['objective']}"
     for head in config["settings"].get("finetune", {}).values():
         yield f"head: {_settings({key: head[key] for key in ('target', 'init', 'mode', 'epochs')})}"
+    if architecture["outputs"]:
+        weights = architecture["members"]
+        if (
+            len(weights) > 1 and config["format_version"] < FORMAT_VERSION
+        ):  # which kept them among its tensors
+            from brainscale.inference.model_folder import Trained
+
+            weights = Trained.load(url).architecture.members
+        yield f"answers as: {answer_of(weights)}"
     if config.get("selected_by"):
         known = config.get("where", {})
         conditions = (" ".join([name, *known.get(name, [])]) for name in config["selected_by"])
@@ -86,7 +95,7 @@ def _scores(url: str, config: Config) -> Iterator[str]:
 
 def model_card(url: str, config: Config) -> Iterator[str]:
     yield headline(config)
-    yield from _network(config)
+    yield from _network(url, config)
     yield from _inputs(config, read_units(url, config)[0])
     yield from _training_data(url, config)
     yield from _scores(url, config)

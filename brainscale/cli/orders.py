@@ -34,6 +34,7 @@ class Order(BaseModel):
     overrides: list[str]
     out: str | None  # absolute
     allow_code: bool
+    member: str | None = None
     options: dict[str, Any]  # the keywords of the command's function
 
     def check_out(self) -> None:
@@ -47,7 +48,9 @@ class Order(BaseModel):
         if self.command == "evaluate":
             labels = scoring_columns(*(self.options[name] for name in ("target", "where", "group")))
         embeds = self.command == "embed"
-        return applying(self.model, self.data, self.overrides, place, self.allow_code, embeds, labels)
+        return applying(
+            self.model, self.data, self.overrides, place, self.allow_code, embeds, labels, self.member
+        )
 
 
 def carry_out(order: Order, place: str | Compute) -> None:

@@ -9,8 +9,7 @@ from brainscale import storage
 from brainscale.clusters.submission import Sighting, Submission
 from brainscale.errors import UserError
 from brainscale.jobs.checkpoint_folder import CheckpointFolder
-from brainscale.jobs.controls import control_stages
-from brainscale.jobs.folders import PRETRAIN, fold_folders, is_finished, possible_stages
+from brainscale.jobs.folders import PRETRAIN, control_stages, fold_folders, is_finished, possible_stages
 from brainscale.jobs.metrics import read_metrics
 from brainscale.jobs.record import read_record
 from brainscale.jobs.staleness import read_staleness

@@ -18,10 +18,10 @@ from pydantic import (
 from brainscale import storage
 from brainscale.config.compute import Compute
 from brainscale.config.loading import Section, Text, escaped, read_yaml, resolve, validate
-from brainscale.config.model import BrainMambaConfig, Fraction, FSTMambaConfig
-from brainscale.config.released import upgraded
+from brainscale.config.model import AnyModelConfig, BrainMambaConfig, Fraction, FSTMambaConfig
 from brainscale.config.spec import AS_LIST, OneOrMore, Spec
 from brainscale.errors import UserError
+from brainscale.migrations.settings import for_begun_run, upgraded
 
 # A fold or a class: a value from one of the user's tables.
 Label = Annotated[Text, BeforeValidator(lambda value: str(value) if isinstance(value, int) else value)]
@@ -41,9 +41,9 @@ class Split(Section):
     test: Label = "0"
     """A fold, or `all`, which makes a run under `fold-K/` for each and averages their scores."""
     validation: Label | None = None
-    """A fold, or `none`. Unset, about a sixth of the training groups. They weigh a default head's network
-    against its linear path. Any other head keeps its epoch of lowest validation loss, or with `none` its
-    last."""
+    """A fold, or `none`. Unset, about a sixth of the training groups. They weigh a head's members. A head
+    that has only a network, on another encoder than the default, keeps its epoch of lowest validation
+    loss."""
     seed: Seed | None = None
     """Draws the folds, the validation groups and a head's share of the labels. Unset, the first seed."""
 
@@ -100,7 +100,7 @@ class Pretrain(Stage):
 
     objective: Text | None = None
     """`masked`, `contrastive`, or your own subclass of `brainscale.Objective` as `package.module:Class` or
-    `FILE.py:Class`. Unset, `masked`, or `contrastive` for the `per-unit` encoder."""
+    `FILE.py:Class`. Unset, `masked`, or `contrastive` for the paper's encoder."""
     init: Text | None = None
     """The URL of a model to continue, on this job's data and with a new schedule. The keys of `model` that
     the job leaves out are then that model's."""
@@ -144,7 +144,7 @@ class Finetune(Stage):
     balance: bool = True
     """Weights the loss so that each class counts equally."""
     loss: Literal["squared", "cross-entropy"] | None = None
-    """For classes. Unset, `cross-entropy`, or `squared` where a linear readout trains with the network."""
+    """For classes. Unset, `cross-entropy`, or `squared` under `mode: probe`."""
     corrupt: float = Field(default=0.05, gt=0, le=0.5)
     """`unit-anomaly`: the share of units that are corrupted."""
     corruptions: Annotated[list[Corruption], AS_LIST] = Field(list(get_args(Corruption)), min_length=1)
@@ -158,16 +158,16 @@ class Finetune(Stage):
     `pretrained` means `scratch`."""
     mode: Literal["full", "frozen", "probe"] | None = None
     """`full` trains every weight, `frozen` leaves the encoder as it is, and `probe` trains only a linear map
-    of its encodings. Unset, `full` from scratch and for a BrainMamba head that classifies or regresses on
-    `sources`, and else `frozen`."""
+    of its encodings. Unset, `full` from scratch and for a BrainMamba head on the default encoder, unless it
+    finds unit anomalies, and else `frozen`."""
     encoder_lr: PositiveFloat | None = None
-    """The encoder's share of `lr` under `mode: full`. Unset, 1 for a head that classifies or regresses on
-    `sources`. For others it is 0.1, or 1 from scratch."""
+    """The encoder's share of `lr` under `mode: full`. Unset, 1 for the default encoder and from scratch,
+    and else 0.1."""
     labels: float = Field(default=1.0, gt=0, le=1)
     """The share of the training and validation groups whose labels are used."""
     controls: bool = False
-    """Also trains and scores the same encoder with random weights, the linear path alone, and the network
-    alone. Each has every other setting of the head."""
+    """Also trains and scores `random_encoder`, which is the head from random weights, and `no_scans`, which
+    is that network with an MLP in place of each Mamba block."""
     epochs: PositiveInt | None = None
     """Passes over the training samples. Unset, they follow from the preset and the amount of data."""
     patience: PositiveInt | None = None
@@ -218,8 +218,8 @@ class Job(Section):
     split: Split | None = Split()
     """Who trains, validates and tests. Null trains on everything, keeps the last epoch, and scores
     nothing."""
-    model: BrainMambaConfig = BrainMambaConfig()
-    """The sizes and switches of BrainMamba."""
+    model: AnyModelConfig = BrainMambaConfig()
+    """The encoder, with its sizes and switches."""
     compute: Compute = Compute()
     """Where and how the job trains."""
     pretrain: Pretrain | None = None
@@ -235,7 +235,7 @@ class Job(Section):
     @model_validator(mode="before")
     @classmethod
     def _as_it_was_meant(cls, values: Any) -> Any:
-        """A run's job.yaml keeps the encoder and the objective that it had before they had keys."""
+        """The job.yaml of a run that an earlier release began keeps its meaning."""
         return upgraded(values) if isinstance(values, dict) and values.get("provenance") else values
 
     @field_validator("finetune", mode="before", json_schema_input_type=dict[Name, Finetune | None] | None)
@@ -323,7 +323,7 @@ class Job(Section):
         """With the defaults that depend on the rest of the job filled in."""
         head = self.finetune[name]
         scratch = head.init == "scratch" or (head.init == "pretrained" and self.pretrain is None)
-        loss = "cross-entropy" if self.model.preset == "paper" else "squared"
+        loss = "squared" if head.mode == "probe" else "cross-entropy"
         defaults = {
             "init": "scratch" if scratch else head.init,
             "mode": head.mode or ("full" if scratch else "frozen"),
@@ -368,4 +368,4 @@ def load_job(url: str, overrides: Sequence[str] = ()) -> Job:
         pretrain["extra_data"] = [
             _source(each, [], url) for each in (extra if isinstance(extra, list) else [extra])
         ]
-    return validate(Job, values, url)
+    return validate(Job, for_begun_run(values), url)

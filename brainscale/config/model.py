@@ -1,17 +1,20 @@
-"""The sizes and switches of the two models."""
+"""The sizes and switches of the models. Each encoder has a class of its own, with its own keys."""
 
+import pkgutil
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     Field,
     ModelWrapValidatorHandler,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    SerializeAsAny,
     model_validator,
 )
 
-from brainscale.config.loading import Section, Text
+from brainscale.config.loading import Section, Text, validate
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
@@ -19,171 +22,183 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 class _WithPresets(Section):
     presets: ClassVar[dict[str, dict[str, Any]]]
 
-    @classmethod
-    def preset_values(cls, written: dict[str, Any]) -> dict[str, Any]:
-        return cls.presets.get(str(written.get("preset")), {})
-
     @model_validator(mode="wrap")
     @classmethod
     def _from_preset(cls, values: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
         if not isinstance(values, dict):
             return handler(values)
-        section = handler(cls.preset_values(values) | values)
+        section = handler(cls.presets.get(str(values.get("preset")), {}) | values)
         # A run that has begun keeps its own values for the keys that the user did not write.
         object.__setattr__(section, "__pydantic_fields_set__", set(values))
         return section
 
 
-_PER_UNIT_PRESETS: dict[str, dict[str, Any]] = {
-    "tiny": {"width": 16, "bottleneck": 8},
-    "small": {"width": 32},
-    "base": {"width": 128, "layers": 4, "bottleneck": 128},
-    "large": {"width": 256, "layers": 8, "bottleneck": 512},
-    "paper": {
-        "width": 64,
-        "bottleneck": 64,
-        "profiles": False,
-        "whitening": False,
-        "unit_embeddings": False,
-        "unit_readout": False,
-        "linear_path": False,
-        "mixer": "replace",
-        "messages": "sum",
-        "pooling": "last",
-        "reconstruction": 0,
-        "contrastive": 1,
-        "dropout": 0,
-    },
-}
-_PER_UNIT_KEYS = {
-    *("anchors", "bottleneck", "messages", "order", "mixer", "readout", "pooling", "profiles", "whitening"),
-    *("unit_embeddings", "contrastive", "temperature", "reconstruction", "sampled_units", "noise"),
-}
-
-
-class BrainMambaConfig(_WithPresets):
-    """BrainMamba. The defaults are the `small` preset of the `sources` encoder. The keys from `anchors` on
-    belong to the `per-unit` encoder, and writing one of them selects it."""
+class ModelConfig(_WithPresets):
+    """The keys that every encoder has. An encoder of your own has these alone, and its `options`."""
 
     presets: ClassVar = {
-        "tiny": {"width": 32, "sources": 16},
-        "medium": {"width": 128, "sources": 96, "graph_width": 32, "layers": 3},
-        "base": {"width": 384, "sources": 128, "graph_width": 64, "layers": 8, "state": 16, "expand": 2},
-        "large": {"width": 768, "sources": 192, "graph_width": 128, "layers": 16, "state": 16, "expand": 2},
-        "huge": {"width": 1536, "sources": 256, "graph_width": 256, "layers": 24, "state": 16, "expand": 2},
+        "tiny": {"width": 32},
+        "medium": {"width": 128, "layers": 3},
+        "base": {"width": 384, "layers": 8, "state": 16, "expand": 2},
+        "large": {"width": 768, "layers": 16, "state": 16, "expand": 2},
+        "huge": {"width": 1536, "layers": 24, "state": 16, "expand": 2},
     }
-
-    @classmethod
-    def preset_values(cls, written: dict[str, Any]) -> dict[str, Any]:
-        preset = str(written.get("preset", "small"))
-        implied = preset == "paper" or bool(written.keys() & {*_PER_UNIT_KEYS, "unit_readout"})
-        if written.get("encoder", "per-unit" if implied else "sources") != "per-unit":
-            return cls.presets.get(preset, {})
-        return {"encoder": "per-unit", "state": 16, "expand": 2} | _PER_UNIT_PRESETS.get(preset, {})
+    # Whether the encoder may read the samples' stored graphs.
+    reads_graphs: ClassVar[bool] = True
+    # Whether a head keeps its last epoch even where it is the only member, rather than the best one.
+    keeps_last_epoch: ClassVar[bool] = False
+    # The keys that concern only a head, and only the objective. They may differ from a pretrained model's.
+    head_keys: ClassVar[set[str]] = {"linear_path", "dropout"}
+    objective_keys: ClassVar[set[str]] = set()
 
     preset: Literal["tiny", "small", "medium", "base", "large", "huge", "paper"] = "small"
-    """Sets other keys, any of which can be overridden beside it. `paper` is the `per-unit` encoder with none
-    of our additions."""
+    """Sets other keys, any of which can be overridden beside it. `paper` selects the paper's encoder."""
     encoder: Text = "sources"
-    """`sources` takes any units and rates. `per-unit` has a token for each unit of one set, as in the paper.
-    Or your own subclass of `brainscale.Encoder`, as `package.module:Class` or `FILE.py:Class`."""
+    """`sources` is the default BrainMamba, and `paper` is the paper's. Or your own subclass of
+    `brainscale.Encoder`, as `package.module:Class` or `FILE.py:Class`."""
     options: dict[str, Any] = Field(default_factory=dict)
     """The settings of your own encoder."""
     width: PositiveInt = 96
-    """The size of a token of the series encoder. For `per-unit`, of a unit's encoding in each view."""
-    sources: PositiveInt = 48
-    """How many sources explain the units. They are the series encoder's channels and the graph's nodes."""
-    graph_width: PositiveInt = 16
-    """The size of a node's encoding in the graph of the sources."""
+    """The size of a token."""
     layers: PositiveInt = 1
-    """Mamba layers in the series encoder. The graph has a quarter as many, or for `per-unit` as many."""
+    """How many Mamba layers follow one another."""
     state: PositiveInt = 8
     """The size of a Mamba block's state."""
     expand: PositiveInt = 1
     """A Mamba block's inner width, as a multiple of its outer."""
-    time_step: PositiveFloat | None = None
-    """The seconds between the time points that `sources` scans. Other rates are resampled to it. Unset, the
-    first store's median, and at least 4 ms."""
-    patch: PositiveInt | None = None
-    """Time steps in a patch. Unset, about 4.5 s of fMRI, or 0.1 s of EEG or MEG. For `per-unit`, the longest
-    training window makes about 16 patches, of 3 to 64 points."""
-    states: NonNegativeInt | None = None
-    """The most states that pretraining looks for in windows at events. It takes one for every 40 samples.
-    Unset, 256."""
-    components: PositiveInt = 56
-    """The clusters that systems are split into by position, for profiles and FST-Mamba. Up to 64 units are
-    components already."""
-    regions: PositiveInt | None = None
-    """The most clusters whose covariance the linear path takes. Unset, 400 for EEG and MEG, and for fMRI
-    twice the longest training window, from 64 to 400."""
-    views: Literal["both", "network", "series"] = "both"
-    """The encoders: `network` reads the graph, and `series` the time series."""
     selective: bool = True
     """False makes the scan's step, B and C independent of its input."""
+    patch: PositiveInt | None = None
+    """Time steps in a patch. Unset, the longest training window makes about 16 patches, of 3 to 64 points."""
+    components: PositiveInt = 56
+    """The clusters that systems are split into by position, for FST-Mamba. Up to 64 units are components
+    already."""
+    regions: PositiveInt | None = None
+    """The most clusters whose covariance the `linear` member takes. Unset, 400 for EEG and MEG, and for fMRI
+    twice the longest training window, from 64 to 400."""
     linear_path: bool = True
-    """Gives a head a linear model of the whitened input, to which the network adds."""
+    """Gives a head the members `probe` and `linear` beside its network. False leaves the network alone."""
     dropout: Fraction = 0.1
     """On the encodings that a BrainMamba head reads."""
+
+    @property
+    def stage_keys(self) -> set[str]:
+        """The keys that do not shape the encoder."""
+        return self.head_keys | self.objective_keys
+
+
+class BrainMambaConfig(ModelConfig):
+    """The default encoder, `sources`, which takes any units and rates. The defaults are `small`."""
+
+    presets: ClassVar = {
+        "tiny": ModelConfig.presets["tiny"] | {"sources": 16},
+        "medium": ModelConfig.presets["medium"] | {"sources": 96, "graph_width": 32},
+        "base": ModelConfig.presets["base"] | {"sources": 128, "graph_width": 64},
+        "large": ModelConfig.presets["large"] | {"sources": 192, "graph_width": 128},
+        "huge": ModelConfig.presets["huge"] | {"sources": 256, "graph_width": 256},
+    }
+    reads_graphs: ClassVar[bool] = False
+    keeps_last_epoch: ClassVar[bool] = True
+
+    preset: Literal["tiny", "small", "medium", "base", "large", "huge"] = "small"
+    """The size. The graph encoder has a quarter as many layers as the series encoder."""
+    sources: PositiveInt = 48
+    """How many sources explain the units. They are the series encoder's channels and the graph's nodes."""
+    graph_width: PositiveInt = 16
+    """The size of a node's encoding in the graph of the sources."""
+    time_step: PositiveFloat | None = None
+    """The seconds between the time points that are scanned. Other rates are resampled to it. Unset, the first
+    store's median, and at least 4 ms."""
+    patch: PositiveInt | None = None
+    """Time steps in a patch. Unset, about 4.5 s of fMRI, or 0.1 s of EEG or MEG."""
+    states: NonNegativeInt | None = None
+    """The most prototypes that pretraining looks for in windows at events. It takes one for every 40 samples.
+    Unset, 256."""
+    views: Literal["both", "network", "series"] = "both"
+    """The encoders: `network` reads the graph, and `series` the time series."""
+
+
+class PaperConfig(ModelConfig):
+    """BrainMamba as its paper has it, with a token for each unit of one set. `preset: paper` selects it."""
+
+    presets: ClassVar = {}
+    objective_keys: ClassVar[set[str]] = {"temperature", "sampled_units"}
+
+    preset: Literal["paper"] = "paper"
+    """It has one size."""
+    encoder: Text = "paper"
+    """Its name."""
+    width: PositiveInt = 64
+    """The size of a unit's encoding in each view."""
+    state: PositiveInt = 16
+    """The size of a Mamba block's state."""
+    expand: PositiveInt = 2
+    """A Mamba block's inner width, as a multiple of its outer."""
+    linear_path: bool = False
+    """True gives a head the members `probe` and `linear`, which the paper does not have."""
+    dropout: Fraction = 0.0
+    """On the encodings that a BrainMamba head reads."""
+    views: Literal["both", "network", "series"] = "both"
+    """The encoders: `network` is BNMamba, and `series` is BTMamba."""
     anchors: PositiveInt = 8
     """A unit's position is its distance to this many anchors of its system."""
-    bottleneck: PositiveInt = 16
+    bottleneck: PositiveInt = 64
     """The hidden size of the MLP that mixes units (Eq. 8). Its weights grow with the units."""
-    messages: Literal["mean", "sum", "none"] = "mean"
+    messages: Literal["sum", "none"] = "sum"
     """How a unit gathers from its neighbours (Eq. 6)."""
     order: Literal["functional", "random"] = "functional"
     """The order in which units are scanned."""
-    mixer: Literal["residual", "replace", "none"] = "residual"
-    """Whether Eq. 8 adds to the signal, replaces it, or is left out."""
+    mixer: Literal["replace", "none"] = "replace"
+    """Whether Eq. 8 replaces the signal, or is left out."""
     readout: Literal["bidirectional", "unidirectional"] = "bidirectional"
     """Whether the readout scans the units both ways."""
-    pooling: Literal["mean", "last"] = "mean"
-    """With `mean`, a series is the mean of its patches, and the readout adds the mean of the units. `last`
-    takes only a scan's last output."""
-    profiles: bool = True
-    """Makes each unit's correlation with the components an input."""
-    whitening: bool = True
-    """Makes each unit's whitened mean, and the regions' covariance in tangent space, inputs. Both are fitted
-    on training samples."""
-    unit_embeddings: bool = True
-    """Gives each unit a learnt vector."""
-    unit_readout: bool = True
-    """Gives a BrainMamba head a linear readout of the encodings, with weights for each unit."""
-    contrastive: float = Field(default=0.1, ge=0)
-    """In pretraining, the weight of the contrastive loss (Eq. 10)."""
     temperature: float = Field(default=0.2, gt=0)
-    """Divides the cosine similarities of the contrastive loss."""
-    reconstruction: float = Field(default=5.0, ge=0)
-    """In pretraining, the weight of giving back the whitened inputs from each unit's encoding. It needs
-    `whitening`."""
+    """Divides the cosine similarities of the contrastive loss (Eq. 10)."""
     sampled_units: PositiveInt = 256
-    """How many of a sample's units the pretraining losses are taken on."""
-    noise: float = Field(default=0.7, ge=0)
-    """The standard deviation of the noise that is added to the encodings before reconstruction."""
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if self.encoder == "per-unit" and self.preset not in _PER_UNIT_PRESETS:
-            raise ValueError(f"the per-unit encoder has no preset {self.preset}. Use base or large.")
-        if self.encoder == "sources":
-            defaults = type(self).model_fields
-            foreign = sorted(key for key in _PER_UNIT_KEYS if getattr(self, key) != defaults[key].default)
-            if self.preset == "paper" or foreign:
-                key = foreign[0] if foreign else "preset: paper"
-                raise ValueError(f"{key} is for the per-unit encoder. Remove it, or use encoder: per-unit.")
-        if not (self.contrastive or self.reconstruction):
-            raise ValueError("contrastive and reconstruction are both 0. Give one of them a weight.")
-        if (self.linear_path or self.reconstruction) and not self.whitening:
-            raise ValueError("linear_path and reconstruction need whitening. Switch it on, or them off.")
-        return self
-
-    @property
-    def reads_graphs(self) -> bool:
-        """Whether the encoder may read the samples' stored graphs. `sources` makes its own."""
-        return self.encoder != "sources"
+    """How many of a sample's units the contrastive loss is taken on."""
 
     @property
     def view_count(self) -> int:
         return 2 if self.views == "both" else 1
+
+
+# They are named here, and not by the encoders' classes, so that a job can be read without torch.
+_CONFIGS = {
+    "sources": "brainscale.config.model:BrainMambaConfig",
+    "paper": "brainscale.config.model:PaperConfig",
+    "per-unit": "brainscale.migrations.settings:PerUnitConfig",
+}
+
+
+def read_model(values: Any) -> ModelConfig:
+    """Reads a job's `model` with the class of the encoder that it names."""
+    if not isinstance(values, dict):
+        return ModelConfig.model_validate(values)
+    name = str(values.get("encoder", "paper" if values.get("preset") == "paper" else "sources")).strip()
+    config = pkgutil.resolve_name(_CONFIGS[name]) if name in _CONFIGS else ModelConfig
+    for key in sorted(values.keys() - config.model_fields.keys(), key=str):
+        for other, path in _CONFIGS.items():
+            if key in pkgutil.resolve_name(path).model_fields:
+                raise ValueError(
+                    f"{key} is a key of the encoder {other}, and not of {name}. Remove it, or write "
+                    f"model.encoder: {other}."
+                )
+    return config.model_validate(values)
+
+
+AnyModelConfig = Annotated[
+    SerializeAsAny[ModelConfig],
+    BeforeValidator(read_model, json_schema_input_type=BrainMambaConfig | PaperConfig | ModelConfig),
+]
+
+
+class _WithModel(Section):
+    model: AnyModelConfig
+
+
+def validate_model(values: dict[str, Any], origin: str) -> ModelConfig:
+    """As `read_model`, with a mistake explained to the user."""
+    return validate(_WithModel, {"model": values}, origin).model
 
 
 class FSTMambaConfig(_WithPresets):

@@ -9,7 +9,7 @@ from pydantic.fields import FieldInfo
 from brainscale.config.compute import Compute
 from brainscale.config.job import Finetune, Job, Pretrain, Split, Stage
 from brainscale.config.loading import Section
-from brainscale.config.model import BrainMambaConfig, FSTMambaConfig
+from brainscale.config.model import BrainMambaConfig, FSTMambaConfig, ModelConfig, PaperConfig
 from brainscale.config.profile import (
     Allocation,
     KubeRayProfile,
@@ -30,7 +30,9 @@ SECTIONS: dict[type[Section], str] = {
     Graph: "### `graph`",
     Job: "## Job",
     Split: "### `split`",
-    BrainMambaConfig: "### `model`",
+    ModelConfig: "### Every model",
+    BrainMambaConfig: "### The default model",
+    PaperConfig: "### The paper model",
     Compute: "### `compute`",
     Stage: "### Every stage",
     Pretrain: "### `pretrain`",

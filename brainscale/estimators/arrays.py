@@ -22,7 +22,6 @@ from brainscale.inference.sources import amplitudes, check_amplitudes
 from brainscale.inference.unit_matching import rows_by_name
 from brainscale.models.architecture import InputSpec, Shape
 from brainscale.models.inputs import Average, Batch
-from brainscale.models.sources.encoder import SourceEncoder
 from brainscale.recordings.formats.common import AXES, unit_table
 from brainscale.shards.cohorts import RATE_TOLERANCE
 from brainscale.shards.sample import Sample
@@ -89,8 +88,8 @@ def _trained_amplitude(model: Trained, units: UnitSet) -> float | None:
     """Gives the rough root mean square of a model's training data, where its folder shows it."""
     if "amplitude" in model.config:
         return model.config["amplitude"]
-    if isinstance(encoder := model.module.encoder, SourceEncoder):
-        return float(encoder.scales[encoder.number_of(units)])
+    if model.module.encoder and (known := model.module.encoder.amplitude(units)):
+        return known
     return 1.0 if model.config["spec"]["clean"]["standardize"] else None
 
 

@@ -1,111 +1,128 @@
-"""A head's training in one process: a job's set-up, loss, optimiser and schedule, without its machinery."""
+"""Runs the jobs' fine-tuning routine on arrays in the calling process, without DeepSpeed or checkpoints."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from brainscale.config.compute import Compute
-from brainscale.errors import BrainscaleError
 from brainscale.estimators.arrays import Arrays
-from brainscale.evaluation.splits import held_out_part
 from brainscale.inference.batches import batch_size
-from brainscale.inference.building import build_model
-from brainscale.inference.model_folder import Trained
-from brainscale.inference.transfer import carry_over
-from brainscale.models.architecture import Architecture
-from brainscale.models.heads import Head
-from brainscale.models.inputs import Batch, Features
-from brainscale.models.sources.heads import SourceHead
-from brainscale.seeds import derived_seed
-from brainscale.tasks.base import Task
-from brainscale.training.optimizer import parameter_groups, update
-from brainscale.training.sampler import training_batches
-from brainscale.training.stacking import draw_backgrounds, fit_stack
+from brainscale.jobs.metrics import Line
+from brainscale.jobs.stages import StagePlan
+from brainscale.models.inputs import Features
+from brainscale.shards.cohorts import Cohorts, Kind
+from brainscale.shards.sample import Sample
+from brainscale.shards.stream import Stream
+from brainscale.training.criteria import Criterion
+from brainscale.training.loader import Layout, Loader
+from brainscale.training.loop import train
+from brainscale.training.optimizer import parameter_groups
+from brainscale.training.passes import Passes
+from brainscale.training.ranks import Ranks
 
 
-@torch.no_grad()
-def _frozen_features(model: Head, arrays: Arrays, device: str) -> list[Features] | None:
-    """Each sample's, unless they would change in training or take too much memory."""
-    if not model.is_frozen:
-        return None
-    features: list[Features] = []
-    for batch in arrays.batches(device):
-        found = model.describe(batch).to(torch.device("cpu"))
-        features += map(Features._make, zip(*(part.split(1) for part in found), strict=True))
-        if len(arrays) * sum(part.nbytes for part in features[0]) > Compute().encodings_mb * 2**20:
-            return None
-    return features
+class ArrayCohort(Cohorts):
+    """Samples in memory, in place of a store. `spec` says how they are taken to have been made."""
+
+    def __init__(self, arrays: Arrays, spec: dict[str, Any]) -> None:
+        self._arrays, keys = arrays, [sample.key for sample in arrays.samples]
+        self.spec, self.modality, self.units = spec, arrays.units.modality, arrays.units.table
+        self.kinds = [Kind("X", spec, arrays.units, arrays.spec.shape.rate, [0])]
+        self.kind_numbers = np.zeros(len(arrays), int)
+        self.samples = pd.DataFrame({"subject": keys, "key": keys, "length": arrays.lengths})
+        self._seconds = np.full(len(arrays), arrays.repetition_time, float)
+
+    def __getitem__(self, index: int) -> Sample:
+        return self._arrays.samples[index]
+
+    def bundles(self, indices: Iterable[int]) -> list[list[int]]:
+        return [list(indices)]
+
+    def read_bundle(self, bundle: list[int]) -> list[Sample]:
+        return [self[index] for index in bundle]
 
 
-def _rows(arrays: Arrays, device: str, indices: np.ndarray, function: Callable[[Batch], Tensor]) -> Tensor:
-    pieces = np.array_split(indices, -(-len(indices) // batch_size(arrays.spec)))
-    return torch.cat([function(arrays.batch(piece).to(device)).cpu() for piece in pieces])
+class _OneRank(Ranks):
+    def sum(self, values: Tensor) -> Tensor:
+        return values.detach().to(self.device)
+
+    def concatenate(self, values: Tensor) -> Tensor:
+        return values.detach()
+
+    def exchange(self, value: Any, background: bool = False) -> list[Any]:
+        return [value]
 
 
-def _initial_head(
-    architecture: Architecture, start: Trained | None, arrays: Arrays, seed: int, device: str
-) -> Head:
-    model = build_model(architecture, [arrays.units], seed)
-    assert isinstance(model, Head)
-    fitted = start is not None and carry_over(start, model, same_cleaning=True).fitted
-    model.to(device).eval()
-    average = arrays.average(device, seed)
-    model.fit(average, fitted)
-    model.standardise(average)
-    return model
+class _PlainEngine:
+    """Does with torch's own AdamW what DeepSpeed does for a job."""
+
+    def __init__(self, model: nn.Module, plan: StagePlan, layout: Layout, ranks: Ranks) -> None:
+        self.model, self.ranks = model, ranks
+        self._clip, self._accumulation, self._passes = plan.config.clip, layout.accumulation, 0
+        self._optimizer = torch.optim.AdamW(parameter_groups(model, plan.config), fused=True)
+
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(*arguments)
+
+    def set_learning_rate(self, rate: float) -> None:
+        for group in self._optimizer.param_groups:
+            group["lr"] = rate * group["lr_factor"]
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+        self._passes += 1
+        if self._passes % self._accumulation == 0:
+            self._norm = nn.utils.clip_grad_norm_(self.model.parameters(), self._clip)
+            self._optimizer.step()
+            self._optimizer.zero_grad()
+
+    def gradient_norm(self) -> float:
+        return float(self._norm)
 
 
-@torch.enable_grad()
-def fit_head(
-    architecture: Architecture,
-    task: Task,
-    start: Trained | None,
-    arrays: Arrays,
-    groups: np.ndarray,
-    seed: int,
-    device: str,
-) -> tuple[Head, list[float]]:
-    """The head after its last epoch, and the loss of each step."""
-    head = task.head
-    model = _initial_head(architecture, start, arrays, seed, device)
-    features = _frozen_features(model, arrays, device)
-    train = np.arange(len(arrays))
-    held = held_out_part(task.target, train, groups, seed) if architecture.has_stack else train[:0]
-    parts = {"train": np.setdiff1d(train, held), "validation": held}
-    rows = partial(_rows, arrays, device)
-    draw_backgrounds(model, rows, parts["train"])
-    optimizer = torch.optim.AdamW(parameter_groups(model, head), fused=True)
-    truth = torch.tensor(task.target.truth, dtype=torch.float32)
-    steps, _ = head.schedule(len(parts["train"]))
-    micro_size = batch_size(arrays.spec, head.samples_per_step)
-    batches = training_batches([parts["train"]], head.samples_per_step, seed, range(1, steps + 1))
-    losses = []
-    model.train()
-    for step, drawn in enumerate(batches, 1):
-        assert drawn.seed is not None
-        total = torch.zeros((), device=device)
-        for first in range(0, len(drawn.indices), micro_size):
-            indices = drawn.indices[first : first + micro_size]
-            seeds = tuple(derived_seed(drawn.seed, first + place) for place in range(len(indices)))
-            batch = arrays.batch(indices, seeds).to(device)
-            known = None
-            if features:
-                fields = zip(*(features[index] for index in indices), strict=True)
-                known = Features(*map(torch.cat, fields)).to(torch.device(device))
-            outputs = model(batch, known)
-            loss = task.batch_losses(outputs, truth[indices].to(device), batch).sum() / len(drawn.indices)
-            loss.backward()
-            total += loss.detach()
-        if not total.isfinite():
-            raise BrainscaleError(f"The loss is not finite at step {step}. Standardise X, or lower lr.")
-        update(optimizer, head, step, steps)
-        losses.append(float(total))
-    model.eval()
-    if isinstance(model, SourceHead):  # or a pickle of the estimator would hold people's signals
-        model.backgrounds = model.backgrounds.new_empty(0)
-    if architecture.has_stack:
-        fit_stack(model, model, rows, task.target, parts, groups, head.balance)
-    return model, losses
+@dataclass
+class LocalTrainer:
+    """A `HeadTrainer`, and the loop's monitor too, which keeps each step's loss."""
+
+    device: torch.device
+    seed: int
+    encodings_bytes: int = Compute().encodings_mb * 2**20
+    losses: list[float] = field(default_factory=list)
+
+    def building(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def passes(self, data: Cohorts) -> Passes:
+        return Passes(
+            data, Stream(data, 0, 0), _OneRank(0, 1, self.device, None, None), self.seed, bf16=False
+        )
+
+    def loader(
+        self, plan: StagePlan, model: Any, criterion: Any, features: dict[int, Features] | None
+    ) -> Loader:
+        size, passes = plan.config.samples_per_step, self.passes(plan.data)
+        layout = Layout.of(size, 1, batch_size(plan.specs[0], size))
+        return Loader(plan.data, passes.stream, layout, passes.ranks, self.seed, plan.task, features)
+
+    @contextmanager
+    def trained(
+        self, plan: StagePlan, model: Any, criterion: Criterion, loader: Loader
+    ) -> Iterator[_PlainEngine]:
+        engine = _PlainEngine(model, plan, loader.layout, loader.ranks)
+        # The loop seeds torch's generator, which here is the user's.
+        with torch.enable_grad(), torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            train(plan, criterion, loader, engine, None, self, plan.name, range(1, plan.steps + 1))
+        model.eval()
+        yield engine
+
+    def report(self, stage: str, steps: int, line: Line) -> None:
+        self.losses.append(line["loss"])
+
+    def stop_requested(self) -> bool:
+        return False

@@ -12,7 +12,7 @@ from sklearn.utils import Tags
 from brainscale.errors import InputError
 from brainscale.estimators.arrays import ArrayEstimator, Arrays
 from brainscale.inference.model_folder import Trained
-from brainscale.objectives.masked import Masked
+from brainscale.models.masked import Masked
 
 
 class Imputer(TransformerMixin, ArrayEstimator):

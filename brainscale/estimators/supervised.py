@@ -13,22 +13,24 @@ from sklearn.utils.validation import assert_all_finite, check_is_fitted
 
 from brainscale.config.job import Finetune, Job
 from brainscale.config.loading import validate
-from brainscale.config.model import BrainMambaConfig
+from brainscale.config.model import BrainMambaConfig, ModelConfig, validate_model
 from brainscale.config.spec import Spec
 from brainscale.errors import InputError
 from brainscale.estimators.arrays import ArrayEstimator, Arrays
 from brainscale.estimators.embedder import check_arrays
-from brainscale.estimators.fitting import fit_head
+from brainscale.estimators.fitting import ArrayCohort, LocalTrainer
 from brainscale.estimators.grouping import similar_groups
 from brainscale.evaluation.targets import Target
 from brainscale.inference.adaptation import check_other_units, has_units
 from brainscale.inference.membership import Seen
-from brainscale.inference.model_config import HEAD_FIELDS, check_rates
+from brainscale.inference.model_config import check_rates
 from brainscale.inference.model_folder import Description, Trained, described
-from brainscale.jobs.defaults import Amount, head_defaults
-from brainscale.jobs.stages import head_architecture, head_config
+from brainscale.jobs.defaults import head_defaults
+from brainscale.jobs.stages import head_architecture, head_config, head_plan
+from brainscale.models.encoder import Amount
 from brainscale.recordings.formats.common import Units
 from brainscale.tasks import task_class
+from brainscale.training.fitting import FeatureCache, fit_head, initial_head
 
 _PARAMETERS = """
 
@@ -37,7 +39,7 @@ _PARAMETERS = """
     units. A missing unit is NaN throughout.
 
     The last epoch is kept. By default, about a sixth of X is held out from the network, to weigh it against
-    the linear path. `groups` in `fit` keeps a subject's samples on one side. Without it, samples that look
+    the linear members. `groups` in `fit` keeps a subject's samples on one side. Without it, samples that look
     alike stay together, as one person's do.
 
     Parameters
@@ -132,13 +134,13 @@ class _HeadEstimator(ArrayEstimator):
 
     def _settings(
         self, arrays: Arrays, target: Target, start: Trained | None
-    ) -> tuple[BrainMambaConfig, Finetune]:
+    ) -> tuple[ModelConfig, Finetune]:
         """Those of a job with this one head."""
         given = {"epochs": self.epochs, "batch_size": self.batch_size, "lr": self.lr, "mode": self.mode}
         head = (self.head or {}) | {key: value for key, value in given.items() if value is not None}
         if unusable := head.keys() & {"where", "merge", "labels", "covariates", "controls", "patience"}:
             raise InputError(f"head: {min(unusable)} needs the tables and the split of a job. Remove it.")
-        if self.init and (fixed := (self.model or {}).keys() - HEAD_FIELDS):
+        if self.init and (fixed := (self.model or {}).keys() - ModelConfig.head_keys):
             raise InputError(f"model: {min(fixed)} belongs to the encoder, which init decides. Remove it.")
         head |= {"task": self._task, "target": "y", "init": str(self.init or "scratch")}
         values = {"data": "none", "output": "none", "split": None, "finetune": {"head": head}}
@@ -147,14 +149,16 @@ class _HeadEstimator(ArrayEstimator):
         )
         model = start.architecture.config if start else job.model
         task = task_class(self._task)("head", job.head("head"), target)
-        defaults = head_defaults(model, task, Amount(len(arrays), int(arrays.lengths.sum())))
+        defaults = head_defaults(
+            model, task, Amount(len(arrays), int(arrays.lengths.sum()), arrays.units.modality)
+        )
         unset = {key: value for key, value in defaults.items() if head.get(key) is None}
         return job.model, task.head.model_copy(update=unset)
 
     def _training_arrays(self, X: Any, start: Trained | None) -> Arrays:
         signals = self._read(X, fits=True)
         if start is None:
-            model = validate(BrainMambaConfig, {"preset": self.preset} | (self.model or {}), "model")
+            model = validate_model({"preset": self.preset} | (self.model or {}), type(self).__name__)
             neighbours = _default_spec().graph.neighbours * model.reads_graphs
             return Arrays.alone(signals, self.units, self.repetition_time, neighbours)
         arrays = Arrays.for_model(start, signals, self.units, self.repetition_time)
@@ -175,9 +179,7 @@ class _HeadEstimator(ArrayEstimator):
         task = task_class(self._task)("head", head, target)
         shape = arrays.spec.shape
         config = head_config(model_settings, start.config if start else None, shape)
-        architecture = head_architecture(task, config, shape, np.arange(len(arrays)))
         seed = int(check_random_state(self.random_state).randint(2**31))
-        module, self.loss_curve_ = fit_head(architecture, task, start, arrays, groups, seed, self.device)
 
         on_its_units = start is not None and has_units(start, arrays.units)
         units = start.units if start and on_its_units else Units(arrays.units.table, arrays.units.modality)
@@ -187,6 +189,14 @@ class _HeadEstimator(ArrayEstimator):
             kept = theirs if on_its_units else ("clean", "graph", "float16")
             spec |= {key: theirs[key] for key in kept} | {"lengths": [None]}
             spec["windows"] = spec["windows"] | {"per_sample": shape.windows}
+        data, trainer = ArrayCohort(arrays, spec), LocalTrainer(torch.device(self.device), seed)
+        parts = {"train": np.arange(len(arrays)), "validation": np.arange(0)}
+        plan = head_plan(
+            "The head", task, head_architecture(task, config, arrays.spec), data, parts, groups, (seed, seed)
+        )
+        with fit_head(trainer, plan, *initial_head(trainer, plan, start), groups, FeatureCache()) as fitted:
+            assert fitted is not None
+        module, architecture, self.loss_curve_ = fitted.model, fitted.model.architecture, trainer.losses
         about: Any = {  # a config without the keys that writing a folder adds
             "spec": spec,
             "settings": {"seed": seed, "finetune": {"head": head.settings()}},

@@ -5,14 +5,14 @@ from dataclasses import replace
 from brainscale.errors import UserError
 from brainscale.features.components import same_units
 from brainscale.features.unit_sets import UnitSet
-from brainscale.inference.building import Model, build_model
 from brainscale.inference.model_config import check_modality, check_units_match
 from brainscale.inference.model_folder import Trained
-from brainscale.inference.transfer import carry_over
+from brainscale.inference.transfer import load_pretrained
 from brainscale.models.architecture import InputSpec
-from brainscale.models.heads import Head
+from brainscale.models.building import Model, build_model
+from brainscale.models.ensemble import Ensemble
 from brainscale.models.inputs import Average
-from brainscale.objectives.base import Objective
+from brainscale.models.objective import Objective
 
 
 def has_units(model: Trained, units: UnitSet) -> bool:
@@ -39,11 +39,11 @@ def embedding_model(model: Trained, spec: InputSpec, average: Average) -> Model:
     encoder = model.module.encoder
     assert encoder is not None
     if model.takes_any_units:
-        return Objective(encoder).eval() if isinstance(model.module, Head) else model.module
+        return Objective(encoder).eval() if isinstance(model.module, Ensemble) else model.module
     architecture = replace(model.architecture, model="pretrained", shape=spec.shape)
     adapted = build_model(architecture, [spec.units])
-    carry_over(model, adapted, same_cleaning=False)
+    assert isinstance(adapted, Objective)
+    load_pretrained(model, adapted, same_cleaning=False)
     adapted.to(model.device).eval()
-    assert adapted.encoder is not None
     adapted.encoder.fit(spec, average)
     return adapted

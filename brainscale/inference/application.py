@@ -9,9 +9,9 @@ import numpy as np
 
 from brainscale.inference.adaptation import embedding_model
 from brainscale.inference.batches import batch_size, sample_average
-from brainscale.inference.building import Model
 from brainscale.inference.model_folder import Trained
 from brainscale.inference.sources import Source
+from brainscale.models.building import Model
 from brainscale.progress import ProgressBar
 
 T = TypeVar("T")

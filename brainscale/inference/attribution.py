@@ -6,7 +6,7 @@ the scan order stay the sample's own.
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -19,8 +19,8 @@ from brainscale.evaluation.targets import merged_labels
 from brainscale.inference.model_folder import Trained
 from brainscale.inference.sources import Source
 from brainscale.inference.time_course import occlusion, stretch_edges, time_table
-from brainscale.models.frontend import Inputs
-from brainscale.models.heads import FSTMambaHead, Head
+from brainscale.models.ensemble import Ensemble
+from brainscale.models.heads import Contribution, FSTMambaHead
 from brainscale.models.inputs import Batch
 from brainscale.progress import ProgressBar
 from brainscale.recordings.tables import find_column, label_key
@@ -35,7 +35,13 @@ class Attribution:
     over_time: pd.DataFrame | None = None  # for windows at events
 
 
-def _decision(head: Head, outputs: Tensor, chosen: int) -> Tensor:
+def components_of(model: Trained) -> np.ndarray | None:
+    """Gives each unit's component, for a head whose map is one of connections."""
+    network = model.require_head().network
+    return network.anatomy.component.cpu().numpy() if isinstance(network, FSTMambaHead) else None
+
+
+def _decision(head: Ensemble, outputs: Tensor, chosen: int) -> Tensor:
     """The lead of the chosen class over the mean of the others, or for any other task the chosen output."""
     classes = outputs.shape[1]
     if classes == 1 or head.architecture.task not in (None, "classification"):
@@ -43,7 +49,7 @@ def _decision(head: Head, outputs: Tensor, chosen: int) -> Tensor:
     return (classes * outputs[:, chosen] - outputs.sum(1)) / (classes - 1)
 
 
-def _decide(head: Head, chosen: int, batch: Batch) -> Tensor:
+def _decide(head: Ensemble, chosen: int, batch: Batch) -> Tensor:
     return _decision(head, head(batch), chosen)
 
 
@@ -69,71 +75,50 @@ def _integrate(
     return [each.detach().double() for each in filled(found)], float(change)
 
 
-def _shares(head: Head, batch: Batch) -> Tensor:
-    """Each unit's share of its region."""
-    region, present = head.frontend.anatomy.region, batch.present[0].double()
-    return present / torch.bincount(region, present).clamp(min=1)[region]
+def _shares(groups: Tensor, present: Tensor) -> Tensor:
+    """Gives each unit's share of its group."""
+    return present / torch.bincount(groups, present).clamp(min=1)[groups]
 
 
-def _by_region(tangent: Tensor) -> Tensor:
-    """Regions × regions, over windows and bands."""
-    regions = tangent.shape[-2]
-    return tangent.reshape(-1, regions, tangent.shape[-1] // regions, regions).sum((0, 2))
+def _on_units(part: Contribution, present: Tensor) -> Tensor:
+    if part.groups is None:
+        return part.values
+    ends = (part.values.sum(0) + part.values.sum(1)) / 2  # a connection counts half for each end
+    return ends[part.groups] * _shares(part.groups, present)
 
 
-def _of_units(head: Head, batch: Batch, chosen: int, steps: int) -> tuple[Tensor, float]:
-    *inputs, components = head.frontend(batch)
+def _on_connections(part: Contribution, present: Tensor, component: Tensor) -> Tensor:
+    count = int(component.max()) + 1
+    if part.groups is None:  # what belongs to one unit goes on its component's diagonal
+        return torch.bincount(component, part.values, count).diag()
+    pairs, size = component * len(part.values) + part.groups, count * len(part.values)
+    overlap = torch.bincount(pairs, _shares(part.groups, present), size).view(count, -1)
+    return overlap @ ((part.values + part.values.T) / 2) @ overlap.T
 
-    def decide(*values: Tensor) -> Tensor:
-        return _decision(
-            head, head.read(head.describe(batch, Inputs._make([*values, components])), batch), chosen
+
+def attribute(head: Ensemble, batch: Batch, chosen: int, steps: int) -> Attribution:
+    """Attributes one sample's decision. An ensemble's attributions are the weighted sum of its members'."""
+    changes = []
+
+    def integrate(weight: float, outputs: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> list[Tensor]:
+        found, change = _integrate(
+            lambda *values: weight * _decision(head, outputs(*values), chosen), inputs, steps
         )
+        changes.append(change)
+        return found
 
-    (*series, means, tangent), change = _integrate(decide, tuple(inputs), steps)
-    values = sum(each[0].sum((0, 2)) for each in series if each.numel())
-    if means.numel():
-        values = values + means[0].sum(0)
-    if tangent.numel():  # a connection counts half for each end
-        cells = _by_region(tangent)
-        ends = (cells.sum(0) + cells.sum(1)) / 2
-        values = values + ends[head.frontend.anatomy.region] * _shares(head, batch)
-    return torch.as_tensor(values), change
-
-
-def _of_connections(head: FSTMambaHead, batch: Batch, chosen: int, steps: int) -> tuple[Tensor, float]:
-    with torch.no_grad():
-        (dfnc, *masks), features = head.connectivity(batch), head.describe(batch)
-
-    def decide(
-        dfnc: Tensor, views: Tensor, means: Tensor, tangent: Tensor, course: Tensor, signal: Tensor
-    ) -> Tensor:
-        varied = features._replace(units=views, means=means, tangent=tangent, course=course)
-        if signal.numel():
-            varied = varied._replace(probed=head.probe_inputs(replace(batch, signal=signal)))
-        return _decision(head, head.read(varied, batch, (dfnc, *masks)), chosen)
-
-    probed = batch.masked_signal() if features.probed.numel() else batch.signal[:, :0]
-    inputs = dfnc, features.units, features.means, features.tangent, features.course, probed
-    (frames, views, means, tangent, course, signal), change = _integrate(decide, inputs, steps)
-    anatomy, cells = head.frontend.anatomy, frames[0].sum(0)
-    # What belongs to one unit goes on its component's diagonal.
-    by_unit = views[0], means[0, :, None], course[0], signal[0].transpose(0, 1).flatten(1)
-    for own in (each for each in by_unit if each.numel()):
-        cells = cells + torch.bincount(anatomy.component, own.sum(-1), len(cells)).diag()
-    if tangent.numel():
-        pairs, regions = anatomy.component * anatomy.regions.count + anatomy.region, anatomy.regions.count
-        overlap = torch.bincount(pairs, _shares(head, batch), len(cells) * regions).view(-1, regions)
-        cells = cells + overlap @ _by_region(tangent) @ overlap.T
-    return (cells + cells.T) / 2, change
-
-
-def attribute(head: Head, batch: Batch, chosen: int, steps: int) -> Attribution:
-    """Of one sample."""
-    if isinstance(head, FSTMambaHead):
-        values, change = _of_connections(head, batch, chosen, steps)
+    parts = [
+        part
+        for name in head.answering
+        for part in head.members[name].attribute(batch, partial(integrate, head.weights[name]))
+        if part.values.numel()
+    ]
+    present = batch.present[0].double()
+    if isinstance(head.network, FSTMambaHead):
+        maps = [_on_connections(part, present, head.network.anatomy.component) for part in parts]
     else:
-        values, change = _of_units(head, batch, chosen, steps)
-    return Attribution(values.cpu().numpy(), change)
+        maps = [_on_units(part, present) for part in parts]
+    return Attribution(torch.stack(maps).sum(0).cpu().numpy(), sum(changes))
 
 
 def _known_classes(model: Trained, source: Source) -> list[str | None]:

@@ -10,34 +10,18 @@ import numpy as np
 import pandas as pd
 
 from brainscale import storage
-from brainscale.config.released import upgraded
 from brainscale.config.spec import BORROWED_KEYS, TIMING_KEYS, only_keys
 from brainscale.errors import DamagedError, UserError
 from brainscale.features.unit_sets import match_units
 from brainscale.inference.model_schema import Config, Expectations, checked
+from brainscale.migrations.model_folders import upgraded_config
 from brainscale.shards.cohorts import RATE_TOLERANCE
 from brainscale.shards.store import Store
 
-FORMAT, FORMAT_VERSION = "brainscale-model", 2
-# The fields of `model` that concern a head, and not its encoder.
-HEAD_FIELDS = {"linear_path", "unit_readout", "dropout"}
-# Those that concern the contrastive objective.
-OBJECTIVE_FIELDS = {"contrastive", "temperature", "reconstruction", "sampled_units", "noise"}
+FORMAT, FORMAT_VERSION = "brainscale-model", 3
 
 # Weights that belong to units are of no use unless this share of the new units has a match.
 _LEAST_MATCHED = 0.25
-
-
-def _from_version_1(config: dict[str, Any]) -> dict[str, Any]:
-    """It did not name its one encoder and objective. `format_version` stays, for the weights."""
-    architecture = config["architecture"]
-    heads = config["settings"].get("finetune", {}).values()
-    named = {
-        "config": upgraded({"model": architecture["config"]})["model"],
-        "objective": None if heads else "contrastive",
-        "task": next((head["task"] for head in heads), None),
-    }
-    return config | {"architecture": architecture | named, "other_modalities": [], "names": []}
 
 
 def read_config(url: str) -> Config | None:
@@ -47,10 +31,8 @@ def read_config(url: str) -> Config | None:
         config = storage.read_json(url)
     except FileNotFoundError:
         return None
-    if isinstance(config, dict) and (config.get("format"), config.get("format_version")) == (FORMAT, 1):
-        return checked(_from_version_1(config), url)
-    storage.check_format(config, url, FORMAT, FORMAT_VERSION)
-    return checked(config, url)
+    storage.check_format(config, url, FORMAT, FORMAT_VERSION, oldest=1)
+    return checked(config if config["format_version"] == FORMAT_VERSION else upgraded_config(config), url)
 
 
 def require_config(url: str) -> Config:
@@ -107,6 +89,9 @@ def record_scores(url: str, scores: dict[str, Any]) -> None:
     """Keeps the main figures of a head's scores.json with its model, for its card."""
     config = require_config(url)
     main = {key: scores[key] for key in ("level", "n", "test", "interval")}
+    main["members"] = {
+        name: {key: each[key] for key in ("weight", "test")} for name, each in scores["members"].items()
+    }
     if "baseline" in scores:
         main["baseline"] = {key: scores["baseline"][key] for key in ("name", "test")}
     if config["format_version"] == FORMAT_VERSION:

@@ -18,7 +18,6 @@ from brainscale.config.job import Finetune
 from brainscale.errors import UserError
 from brainscale.evaluation.targets import Target
 from brainscale.features.unit_sets import UnitSet
-from brainscale.inference.building import Model, build_model
 from brainscale.inference.membership import Seen
 from brainscale.inference.model_config import (
     FORMAT,
@@ -30,10 +29,12 @@ from brainscale.inference.model_config import (
     write_private,
 )
 from brainscale.inference.model_schema import Expectations
-from brainscale.models.architecture import Architecture
+from brainscale.migrations.model_folders import earlier_names, member_weights, stored_blocks
+from brainscale.models.architecture import NETWORK, Architecture
+from brainscale.models.building import Model, build_model
 from brainscale.models.encoder import ENCODERS
-from brainscale.models.heads import Head
-from brainscale.objectives import OBJECTIVES
+from brainscale.models.ensemble import Ensemble
+from brainscale.models.objective import OBJECTIVES
 from brainscale.recordings.formats.common import Units
 from brainscale.shards.store import Store
 from brainscale.tasks import TASKS, task_class
@@ -125,28 +126,24 @@ def _require_allowed(url: str, name: str, allow_code: Allowed) -> None:
         )
 
 
-def _from_version_1(name: str, module: Model) -> str:
-    """The whitening lay beside the encoder."""
-    owner = "encoder.frontend." if module.encoder else "own_frontend."
-    return owner + name.removeprefix("frontend.") if name.startswith("frontend.") else name
-
-
-def _load_weights(url: str, config: Config, module: Model, prefix: str) -> None:
-    """Of the names that start with `prefix`. One at a time, so that loading takes no second copy."""
-    own, state = module.state_dict(), {}
+def _with_weights(url: str, config: Config, architecture: Architecture, unit_sets: list[UnitSet]) -> Model:
+    """Builds the model and reads its tensors one at a time, so that loading takes no second copy."""
     with (
         storage.checked_copy(storage.join(url, _WEIGHTS), config["checksums"][_WEIGHTS]) as path,
         safetensors.safe_open(path, "pt", backend="pread") as file,
     ):
-        for stored in file.offset_keys():
-            name = _from_version_1(stored, module) if config["format_version"] == 1 else stored
-            # Version 1 kept the whitening even where nothing read it.
-            if name.startswith(prefix) and (name == stored or name in own):
-                value = file.get_tensor(stored)
-                state[name] = (
-                    own[name].copy_(value) if name in own and own[name].shape == value.shape else value
-                )
+        stored = set(file.keys())
+        if config["format_version"] < FORMAT_VERSION:
+            members = member_weights(stored, file.get_tensor)
+            architecture = replace(architecture, members=members, blocks=stored_blocks(stored))
+        module = build_model(architecture, unit_sets)
+        state = {}
+        for name, own in module.state_dict().items():
+            if found := next((each for each in earlier_names(name) if each in stored), None):
+                value = file.get_tensor(found)
+                state[name] = own.copy_(value) if own.shape == value.shape else value
     module.load_state_dict(state)  # which checks the names and shapes, and runs the modules' hooks
+    return module
 
 
 @dataclass(frozen=True)
@@ -158,6 +155,7 @@ class Trained:
     module: Model
     allow_code: Allowed = False
     other_units: Sequence[UnitSet] = ()
+    member: str | None = None  # the one that answers in place of the ensemble
 
     @property
     def seen(self) -> Seen:
@@ -175,8 +173,8 @@ class Trained:
     def device(self) -> torch.device:
         return next(self.module.parameters()).device
 
-    def require_head(self) -> Head:
-        if not isinstance(self.module, Head):
+    def require_head(self) -> Ensemble:
+        if not isinstance(self.module, Ensemble):
             raise UserError(
                 f"{self.url} is a pretrained encoder, which predicts nothing. Name RUN/finetune/NAME/model, "
                 "or use `brainscale embed`."
@@ -209,7 +207,7 @@ class Trained:
         return [*names, *scored_by, *self.seen.groups] if self.architecture.task in TASKS else None
 
     @classmethod
-    def load(cls, url: str, allow_code: Allowed = False) -> "Trained":
+    def load(cls, url: str, allow_code: Allowed = False, member: str | None = None) -> "Trained":
         """A user's encoder needs `allow_code`. Without it, a user's objective is left out."""
         url = storage.absolute(url)
         config = require_config(url)
@@ -225,15 +223,21 @@ class Trained:
         unit_sets = [UnitSet(units.table, units.modality)]
         for number, modality in enumerate(config["other_modalities"], 1):
             unit_sets.append(UnitSet(pd.read_parquet(io.BytesIO(read(f"units-{number}.parquet"))), modality))
-        prefix = ""
         if architecture.objective and not _may_import(architecture.objective, allow_code):
-            architecture, prefix = replace(architecture, objective=None, options={}), "encoder."
-        module = build_model(architecture, unit_sets)
-        _load_weights(url, config, module, prefix)
-        return cls(url, config, architecture, units, module.eval(), allow_code, unit_sets[1:])
+            architecture = replace(architecture, objective=None, options={})
+        module = _with_weights(url, config, architecture, unit_sets).eval()
+        architecture = module.architecture if isinstance(module, Ensemble) else architecture
+        trained = cls(url, config, architecture, units, module, allow_code, unit_sets[1:], member)
+        if member:
+            trained.require_head().unstack(member)
+        return trained
 
 
 def described(module: nn.Module, description: Description) -> nn.Module:
+    """Gives a model, and a head's network, what `save_model` and a user need to know of it."""
+    if isinstance(module, Ensemble):
+        alone = replace(description.architecture, members={NETWORK: 1.0}, blocks=())
+        described(module.network, replace(description, architecture=alone))
     model: Any = module
     model.description = description
     model.classes = description.config.get("classes")
@@ -256,7 +260,9 @@ def load_model(url: str | os.PathLike, allow_code: bool = False) -> nn.Module:
     torch.nn.Module
         It takes a `Batch`. A head gives batch × classes logits, or batch × 1 values. `embed(batch)` gives the
         brain's encoding (batch × features) and each unit's (batch × units × features). `classes` lists a
-        head's classes, and `units` is the table of its units.
+        head's classes, and `units` is the table of its units. A head answers as `predict` does, with the
+        weighted sum of its members. Its `network` is the member that trains, and `weights` has each member's
+        weight.
 
     Examples
     --------

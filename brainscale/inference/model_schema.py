@@ -40,6 +40,7 @@ class StoredArchitecture(TypedDict):
     outputs: int
     objective: str | None
     task: str | None
+    members: dict[str, float]
 
 
 class Config(TypedDict):

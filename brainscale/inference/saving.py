@@ -12,9 +12,11 @@ from torch.utils.data import Subset
 from brainscale import storage
 from brainscale.errors import UserError
 from brainscale.inference import membership
-from brainscale.inference.building import build_model
 from brainscale.inference.model_config import read_config
 from brainscale.inference.model_folder import Description, write_model
+from brainscale.models.building import build_model
+from brainscale.models.ensemble import Ensemble
+from brainscale.models.heads import Head
 from brainscale.shards.cohorts import Cohorts
 from brainscale.shards.dataset import Dataset
 
@@ -22,7 +24,7 @@ from brainscale.shards.dataset import Dataset
 def _weights(model: Any, description: Description) -> dict[str, Tensor]:
     """In the types that the folder's architecture builds, which has to be the model's still."""
     wanted = build_model(description.architecture, description.unit_sets).state_dict()
-    state = model.state_dict()
+    state = model.state_dict(prefix="network." if isinstance(model, Head) else "")
     for name in {**wanted, **state}:
         if name not in state or name not in wanted or state[name].shape != wanted[name].shape:
             raise UserError(
@@ -55,7 +57,7 @@ def save_model(model: Any, url: str | os.PathLike, trained_on: Dataset | Subset 
     Parameters
     ----------
     model : torch.nn.Module, Classifier or Regressor
-        What `load_model` gave, with any weights, or a fitted estimator.
+        What `load_model` gave or its `network`, with any weights, or a fitted estimator.
     url : str or path
         A new folder or URL, or one that `save_model` wrote.
     trained_on : Dataset or a Subset of one, optional
@@ -70,6 +72,8 @@ def save_model(model: Any, url: str | os.PathLike, trained_on: Dataset | Subset 
     description = getattr(model, "description", None)
     if not isinstance(description, Description):
         raise UserError("save_model takes what `load_model` gave, or a fitted Classifier or Regressor.")
+    if isinstance(model, Ensemble):  # whose weights may have been changed
+        description = replace(description, architecture=model.architecture)
     url = storage.absolute(str(url))
     _check_replaceable(url)
     seen = description.seen if trained_on is None else _with_data(description.seen, trained_on)

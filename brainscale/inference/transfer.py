@@ -4,29 +4,25 @@ from dataclasses import replace
 
 import torch
 
-from brainscale.features.components import same_units
-from brainscale.inference.building import Model
 from brainscale.inference.model_folder import Trained
 from brainscale.models.encoder import Transfer
+from brainscale.models.ensemble import Ensemble
 from brainscale.models.heads import Head
+from brainscale.models.objective import Objective
 
 
 @torch.no_grad()
-def carry_over(source: Trained, model: Model, same_cleaning: bool) -> Transfer:
+def load_pretrained(source: Trained, model: Head | Objective, same_cleaning: bool) -> Transfer:
     """The encoder takes what it can. Beyond it, a head takes its readout or decoder, and an objective all.
 
-    `loaded` names the model's parameters, and `fitted` is for `Head.fit`.
+    `loaded` names the model's parameters, and `fitted` says whether the encoder needs no `fit`.
     """
     theirs = source.module.encoder
-    assert theirs is not None
-    if model.encoder is None:
-        assert isinstance(model, Head)
-        same = same_cleaning and same_units(source.units.table, model.spec.units.table)
-        fitted = same and theirs.frontend is not None and model.frontend.adopt(theirs.frontend)
-        return Transfer([], fitted, f"{'takes' if fitted else 'does not take'} the whitening of {source.url}")
+    assert theirs is not None and model.encoder is not None
     transfer = model.encoder.load_from(theirs, same_cleaning)
     loaded = [f"encoder.{name}" for name in transfer.loaded]
-    old = dict(source.module.named_parameters())
+    trained = source.module.network if isinstance(source.module, Ensemble) else source.module
+    old = dict(trained.named_parameters())
     new = dict(model.named_parameters())
     for name, weight in new.items():
         if isinstance(model, Head):
@@ -38,8 +34,6 @@ def carry_over(source: Trained, model: Model, same_cleaning: bool) -> Transfer:
             loaded.append(name)
     fresh = (name.split(".") for name in new if name not in loaded)
     parts = list(dict.fromkeys(".".join(name[: 2 if name[0] == "encoder" else 1]) for name in fresh))
-    if theirs.frontend and model.config.whitening and not transfer.fitted:
-        parts.append("whitening")
     sentences = [
         f"loaded {sum(new[name].numel() for name in loaded):,} weights from {source.url}.",
         transfer.summary,

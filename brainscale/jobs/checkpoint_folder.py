@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -80,6 +81,14 @@ class CheckpointFolder:
             raise DamagedError(f"{url} fails its checksum")
         storage.check_format(manifest, url, FORMAT, FORMAT_VERSION, oldest=1)
         return Manifest.model_validate(manifest)
+
+    def newest_manifest(self) -> Manifest | None:
+        """Reads that of the newest checkpoint that is complete and whose manifest is sound."""
+        for step in self.steps():
+            with suppress(DamagedError):
+                if manifest := self.manifest(step):
+                    return manifest
+        return None
 
     def commit(self, step: int, manifest: Manifest) -> None:
         # An earlier try at this step may have had more workers.

@@ -4,86 +4,63 @@ A run that has begun keeps the values that it began with, whatever the defaults 
 a model takes that model's. The rest follow from the preset and the amount of data.
 """
 
-import math
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from brainscale import storage
-from brainscale.config import released
-from brainscale.config.job import Job, Pretrain
+from brainscale.config.job import Job
 from brainscale.config.loading import Section, validate
-from brainscale.config.model import BrainMambaConfig
+from brainscale.config.model import ModelConfig, read_model, validate_model
+from brainscale.errors import UserError
 from brainscale.inference.model_config import read_config, require_config
 from brainscale.jobs.folders import fold_folders
 from brainscale.jobs.record import Record, begun_stages
-from brainscale.models.encoder import ENCODERS, encoder_class
-from brainscale.models.sources.decoder import span_of
-from brainscale.objectives import OBJECTIVES, objective_class
+from brainscale.migrations import settings as released
+from brainscale.models.encoder import ENCODERS, Amount, TargetKind, encoder_class
+from brainscale.models.objective import OBJECTIVES, objective_class
 from brainscale.shards.cohorts import Cohorts
 from brainscale.tasks import read_task
 from brainscale.tasks.base import Task
 
 Values = dict[str, Any]
 S = TypeVar("S", bound=Section)
-_SHORT_WINDOW, _STEPS_OF_ONE_CROP, _FEWEST_EPOCHS, _FEWEST_STEPS = 16, 10, 2, 200
-_EPOCHS_OF_ONE_SAMPLE, _ANOMALY_SAMPLES = 50, 1500
 
 
-@dataclass(frozen=True)
-class Amount:
-    """How much a stage has to train on. It is counted over all folds, so that they get the same settings."""
-
-    samples: int
-    time_points: int  # of all samples together
-
-
-def _batch_size(samples: int) -> int:
-    return min(max(2 ** round(math.log2(max(samples, 1)) / 2), 16), 64)
+def head_defaults(model: ModelConfig, task: Task, amount: Amount) -> Values:
+    """Asks the head's own encoder, which may be that of the model that it starts from."""
+    kind: TargetKind = (
+        "units" if task.target.level == "unit" else "classes" if task.target.classes else "numbers"
+    )
+    return encoder_class(model).head_defaults(model, task.head, kind, amount)
 
 
-def pretrain_defaults(model: BrainMambaConfig, stage: Pretrain, amount: Amount, modality: str) -> Values:
-    if model.encoder != "sources":
-        return {"objective": "contrastive", "steps": 1000, "lr": 0.001, "batch_size": 16}
-    # Windows of a few time points need more of them in a step.
-    is_short = amount.time_points < _SHORT_WINDOW * amount.samples
-    batch_size = stage.batch_size or (_batch_size(amount.samples) if is_short else 16)
-    # A long recording holds several crops. More of them, or a larger model, repay more steps.
-    crops = max(amount.samples, amount.time_points / span_of(modality))
-    size = model.width * model.layers / BrainMambaConfig().width
-    steps = max(_STEPS_OF_ONE_CROP * crops**0.45 * math.sqrt(size), _FEWEST_EPOCHS * crops / batch_size)
-    steps = max(10 * math.ceil(steps / 10), _FEWEST_STEPS)
-    return {"objective": "masked", "steps": steps, "lr": 0.004, "batch_size": batch_size}
+def require_trusted(job: Job, url: str, model: ModelConfig) -> None:
+    """A model folder does not get to choose code to import."""
+    if model.encoder not in (*ENCODERS, job.model.encoder):
+        raise UserError(
+            f"{url} needs the code of {model.encoder}. If you trust it, write that name as model.encoder."
+        )
 
 
-def head_defaults(model: BrainMambaConfig, task: Task, amount: Amount) -> Values:
-    """`model` is the head's own, which may be that of the model that it starts from."""
-    if model.encoder == "sources" and task.target.level == "unit":
-        return {"epochs": math.ceil(_ANOMALY_SAMPLES / max(amount.samples, 1)), "lr": 0.01, "batch_size": 16}
-    if not task.is_stacked(model):
-        return {"epochs": 20, "lr": 0.001, "batch_size": 16}
-    epochs = _EPOCHS_OF_ONE_SAMPLE / max(amount.samples, 1) ** 0.25
-    values: Values = {"lr": 0.006, "batch_size": _batch_size(amount.samples), "encoder_lr": 1.0}
-    if task.target.classes:
-        values["loss"] = "cross-entropy"
-    if task.head.model == "fst-mamba":  # whose steps cost several times as much
-        return values | {"epochs": math.ceil(epochs / 2)}
-    return values | {"epochs": math.ceil(epochs), "mode": "full"}
-
-
-def model_of(job: Job, name: str) -> BrainMambaConfig:
+def model_of(job: Job, name: str) -> ModelConfig:
     """The settings of a head's encoder. A finished head's start may be gone, and then its own model tells."""
     url = job.finetune[name].init_url
     start = read_config(storage.absolute(url)) if url else None
     for run in (fold_folders(job.output) or [job.output]) if url else ():
         start = start or read_config(storage.join(run, "finetune", name, "model"))
-    return BrainMambaConfig.model_validate(start["architecture"]["config"]) if start else job.model
+    model = read_model(start["architecture"]["config"]) if start else job.model
+    require_trusted(job, f"finetune.{name}.init: {url}", model)
+    return model
 
 
 def _filled(section: S, values: Values, key: str) -> S:
     """With `values` for the keys that the user left out or set to null. It still knows which those are."""
     written = section.model_dump(exclude_unset=True)
     kept = {name: value for name, value in written.items() if value is not None or name not in values}
-    filled = validate(type(section), values | kept, key)
+    filled: Any = (
+        validate_model(values | kept, "job")
+        if key == "model"
+        else validate(type(section), values | kept, key)
+    )
     object.__setattr__(filled, "__pydantic_fields_set__", set(section.model_fields_set))
     return filled
 
@@ -125,8 +102,8 @@ def with_recorded_values(job: Job, record: Record | None) -> Job:
 
     model = {}
     if _fits(job, stored["model"]):
-        model = unset("model", stored["model"], released.MODEL_DEFAULTS.get(stored["model"]["preset"], {}))
-        if written is None:  # or the old defaults among these would select the per-unit encoder
+        model = unset("model", stored["model"], released.model_defaults(stored["model"]))
+        if written is None:
             model["encoder"] = stored["model"]["encoder"]
     begun = {stage for run in fold_folders(job.output) or [job.output] for stage in begun_stages(run)}
 
@@ -184,9 +161,11 @@ def with_defaults(job: Job, data: Cohorts, pretraining: Cohorts) -> Job:
         "finetune": {},
     }
     if job.pretrain:
-        amount = Amount(len(pretraining), int(pretraining.samples.length.sum()))
-        values = pretrain_defaults(job.model, job.pretrain, amount, pretraining.modality)
-        objective = objective_class(job.pretrain.objective or values["objective"])
+        amount = Amount(len(pretraining), int(pretraining.samples.length.sum()), pretraining.modality)
+        if (chosen := job.pretrain.objective or encoder.objective) is None:
+            raise UserError(f"pretrain.objective: {job.model.encoder} has no objective of its own. Name one.")
+        values = encoder.pretrain_defaults(job.model, job.pretrain, amount) | {"objective": chosen}
+        objective = objective_class(chosen)
         objective.check(encoder)
         sections["pretrain"] = _completed(
             job.pretrain,
@@ -196,7 +175,7 @@ def with_defaults(job: Job, data: Cohorts, pretraining: Cohorts) -> Job:
     for name, head in job.finetune.items():
         task = read_task(name, job.head(name), data.samples, data.participant_columns)
         lengths = data.samples.length[task.target.is_labelled]
-        amount = Amount(round(head.labels * len(lengths)), round(head.labels * lengths.sum()))
+        amount = Amount(round(head.labels * len(lengths)), round(head.labels * lengths.sum()), data.modality)
         sections["finetune"][name] = _completed(
             head, head_defaults(model_of(job, name), task, amount), task.options
         )

@@ -1,6 +1,7 @@
 """The runs and stages that a job's output holds. `status` needs no more, so this imports little."""
 
 from brainscale import storage
+from brainscale.config.job import Job
 
 PRETRAIN = "pretrain"
 
@@ -17,6 +18,13 @@ def fold_folders(output: str) -> list[str]:
     ]
 
 
+def control_stages(job: Job, name: str) -> dict[str, str]:
+    """Names the stage of each of a head's controls. It is the head's own where nothing would differ."""
+    head, own = job.head(name), f"finetune/{name}"
+    random = own if head.init == "scratch" else f"{own}/controls/random_encoder"
+    return {"random_encoder": random, "no_scans": f"{own}/controls/no_scans"} if head.controls else {}
+
+
 def possible_stages(output: str) -> list[str]:
     """Pretraining, and each head and control that has a folder, whether or not the job still names it."""
     stages = [PRETRAIN]
@@ -31,6 +39,11 @@ def head_of(stage: str) -> tuple[str, str | None]:
     """The head's name in a stage `finetune/NAME` or `finetune/NAME/controls/CONTROL`, and the control."""
     name, _, control = stage.removeprefix("finetune/").partition("/controls/")
     return name, control or None
+
+
+def member_table(member: str) -> str:
+    """Names a member's test predictions within its head's folder."""
+    return f"members/{member}.tsv"
 
 
 def is_finished(stage_url: str) -> bool:

@@ -13,13 +13,13 @@ from pydantic import BaseModel
 from brainscale import storage
 from brainscale.config.job import Finetune, Job, Pretrain
 from brainscale.config.loading import escaped, redacted, unescaped, validate
-from brainscale.config.model import BrainMambaConfig
-from brainscale.config.released import upgraded
-from brainscale.errors import DamagedError, UserError
+from brainscale.config.model import read_model
+from brainscale.errors import UserError
 from brainscale.evaluation.splits import COLUMNS
 from brainscale.inference.model_config import read_config, trained_settings
 from brainscale.jobs.checkpoint_folder import CheckpointFolder
 from brainscale.jobs.folders import fold_folders, is_finished, possible_stages
+from brainscale.migrations.settings import upgraded
 from brainscale.recordings.tables import from_tsv, to_tsv
 
 _LIBRARIES = ("brainscale", "torch", "deepspeed", "ray", "numpy", "nilearn")
@@ -93,7 +93,7 @@ def read_record(output: str) -> Record | None:
 def _with_new_fields(stored: Settings) -> Settings:
     """Read through the types, so that a field which was added since has its default."""
     settings = upgraded(stored)
-    settings["model"] = BrainMambaConfig.model_validate(settings["model"]).model_dump(mode="json")
+    settings["model"] = read_model(settings["model"]).model_dump(mode="json")
     if "pretrain" in settings:
         settings["pretrain"] = Pretrain.model_validate(settings["pretrain"]).settings()
     if "finetune" in settings:
@@ -109,12 +109,8 @@ def recorded_settings(stage_url: str) -> Settings | None:
     model = storage.join(stage_url, "model")
     if config := read_config(model):
         return _with_new_fields(trained_settings(model, config))
-    checkpoints = CheckpointFolder(stage_url)
-    for step in checkpoints.steps():
-        with suppress(DamagedError):
-            if manifest := checkpoints.manifest(step):
-                return _with_new_fields(manifest.settings)
-    return None
+    manifest = CheckpointFolder(stage_url).newest_manifest()
+    return _with_new_fields(manifest.settings) if manifest else None
 
 
 def begun_stages(output: str) -> dict[str, Settings]:

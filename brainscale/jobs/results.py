@@ -13,19 +13,20 @@ from brainscale.evaluation.covariates import read_covariates
 from brainscale.evaluation.groups import linked_groups
 from brainscale.evaluation.splits import partition
 from brainscale.evaluation.summary import Scores, Tested, Trials, mean_of
-from brainscale.inference.model_config import read_config, record_scores
+from brainscale.inference.model_config import FORMAT_VERSION, read_config, record_scores
 from brainscale.jobs.comparisons import FoldComparisons, HeadComparisons
-from brainscale.jobs.controls import control_stages
+from brainscale.jobs.folders import control_stages, member_table
 from brainscale.jobs.run import Run
 from brainscale.jobs.staleness import read_staleness
 from brainscale.jobs.tested import GROUPS, HeadFolder
+from brainscale.models.architecture import NETWORK
 from brainscale.recordings.tables import to_tsv
 from brainscale.report.text import headline
 from brainscale.shards.cohorts import Cohorts
 from brainscale.tasks import read_task
 
 # Scores that an earlier version worked out in another way are worked out again.
-_VERSION = 2
+_VERSION = 3
 _SIMPLER = ("baseline", "covariates")
 
 
@@ -37,6 +38,7 @@ class _ScoredRun:
     folder: HeadFolder
     weights: str  # a digest of the head's
     controls: dict[str, str]  # the stages of those that are finished
+    members: dict[str, float]  # those that have been tested, with their weights
     inputs: str  # a digest of all that decides the scores
     scores: Scores | None = None
 
@@ -63,6 +65,13 @@ def _named_by_fold(names: list[str]) -> str:
     return "; ".join(f"{name} in {count} of {len(names)} folds" for name, count in counts.most_common())
 
 
+def _against(own: Trials, other: Trials, reference: str | None = None) -> Scores:
+    """Gives the other's scores, and the interval of `own` minus them. `reference` names an `own` that is not
+    the head's answer."""
+    found = other.scores() | {"difference": own.minus(other)}
+    return found | {"reference": {"name": reference, "test": own.scores()["test"]}} if reference else found
+
+
 class _HeadResults:
     def __init__(self, job: Job, name: str, data: Cohorts, groups: np.ndarray, stale: list[str]) -> None:
         self.stale = stale
@@ -83,7 +92,12 @@ class _HeadResults:
         labels = storage.checksum(self.task.target.truth.tobytes() + to_tsv(self.covariates))
         inputs = storage.digest([_VERSION, weights, controls, labels])
         folder = HeadFolder(run.url(own), self.task, self.job.split_seed)
-        return _ScoredRun(run, folder, weights[own], controls, inputs)
+        config = configs[own]
+        assert config is not None
+        members = config["architecture"]["members"]
+        if len(members) > 1 and config["format_version"] < FORMAT_VERSION:  # which tested only the ensemble
+            members = {}
+        return _ScoredRun(run, folder, weights[own], controls, members, inputs)
 
     def score_run(self, run: Run, comparisons: FoldComparisons) -> None:
         each = self._finished(run)
@@ -148,22 +162,24 @@ class _HeadResults:
         table = pd.DataFrame({"group": groups, "scored": (~seen).astype(int)})
         storage.write(storage.join(each.folder.url, GROUPS), to_tsv(table))
 
-    def _test(self, each: _ScoredRun, method: str) -> Tested:
+    def _test(self, each: _ScoredRun, method: str, member: str | None) -> Tested:
         """Kept, so that its resamples are scored once for the fold, the seed and the job."""
         if method in _SIMPLER:
             key, url = (each.fold, method), storage.join(each.folder.url, f"{method}.tsv")
         else:
-            url = each.run.url(each.controls.get(method, f"finetune/{self.name}"), "predictions.tsv")
+            table = member_table(member) if member and len(each.members) > 1 else "predictions.tsv"
+            url = each.run.url(each.controls.get(method, f"finetune/{self.name}"), table)
             key = (each.fold, url)
         if key not in self._tests:
             self._tests[key] = each.folder.tested(each.fold, url)
         return self._tests[key]
 
-    def _trials(self, runs: list[_ScoredRun], method: str) -> Trials:
+    def _trials(self, runs: list[_ScoredRun], method: str, member: str | None = None) -> Trials:
+        """Gathers the tests of `model`, a control or a simpler method, or of one member of the first two."""
         trials = Trials()
         for each in runs:
             seed = (runs[0] if method in _SIMPLER else each).run.job.training_seed
-            trials.add(seed, each.fold, self._test(each, method))
+            trials.add(seed, each.fold, self._test(each, method, member))
         return trials
 
     def _summary(self, runs: list[_ScoredRun], names: dict[str, list[str]]) -> Scores:
@@ -171,18 +187,35 @@ class _HeadResults:
         own = self._trials(runs, "model")
         scores = {"level": self.task.target.level, **own.sizes(), **own.scores()}
         scores["metric"] = headline(scores, self.task.target.positive is not None)
+        members = [name for name in runs[0].members if all(name in each.members for each in runs)]
+        scores["members"] = {
+            name: {"weight": float(np.mean([each.members[name] for each in runs]))}
+            | _against(own, self._trials(runs, "model", name))
+            for name in members
+        }
+        network = self._trials(runs, "model", NETWORK) if len(members) > 1 else None
 
         def against(method: str) -> Scores:
-            other = self._trials(runs, method)
-            return other.scores() | {"difference": own.minus(other)}
+            """The network of an ensemble is also set against the method, or against a control's network."""
+            found = _against(own, self._trials(runs, method))
+            if network:
+                found[NETWORK] = _against(network, self._trials(runs, method, NETWORK), "network")
+            return found
 
         for method in names:
             scores[method] = {"name": _named_by_fold(names[method]), **against(method)}
-        controls = {
-            control: against(control) | {"is_head": stage == f"finetune/{self.name}"}
-            for control, stage in runs[0].controls.items()
-            if all(control in each.controls for each in runs)
-        }
+        finished = [name for name in runs[0].controls if all(name in each.controls for each in runs)]
+        controls = {}
+        if "random_encoder" in finished:
+            is_head = runs[0].controls["random_encoder"] == f"finetune/{self.name}"
+            controls["random_encoder"] = against("random_encoder") | {"is_head": is_head}
+            if "no_scans" in finished and members:
+                # It has no pretraining, so it differs in the scans alone from the network that has none.
+                random = self._trials(runs, "random_encoder", NETWORK)
+                title = "network" if is_head else "network from random weights"
+                controls["no_scans"] = _against(random, self._trials(runs, "no_scans"), title) | {
+                    "is_head": False
+                }
         folds = list({each.fold: each for each in runs}.values())
         optional = {
             "stale": self.stale,

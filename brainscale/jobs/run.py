@@ -9,8 +9,7 @@ from brainscale import storage
 from brainscale.config.job import Job
 from brainscale.config.loading import differences
 from brainscale.inference.model_config import require_config
-from brainscale.jobs.controls import control_stages
-from brainscale.jobs.folders import PRETRAIN, head_of, is_finished
+from brainscale.jobs.folders import PRETRAIN, control_stages, head_of, is_finished
 from brainscale.jobs.labels import labelled_data, narrowed
 from brainscale.jobs.record import Settings, begun_stages, refuse_changes
 from brainscale.shards.cohorts import Cohorts

@@ -6,15 +6,17 @@ from typing import Any
 import numpy as np
 
 from brainscale.config.job import Job, Split, Stage
-from brainscale.config.model import BrainMambaConfig
+from brainscale.config.model import ModelConfig, read_model
 from brainscale.errors import UserError
 from brainscale.evaluation.groups import linked_groups
 from brainscale.evaluation.splits import head_parts, held_out_part
 from brainscale.features.unit_sets import UnitSet
-from brainscale.inference.model_config import HEAD_FIELDS, OBJECTIVE_FIELDS, Config
+from brainscale.inference.model_config import Config
 from brainscale.jobs.extra_data import usable_extra_samples
 from brainscale.jobs.folders import PRETRAIN, head_of
-from brainscale.models.architecture import Architecture, InputSpec, Shape, sized
+from brainscale.models.architecture import NETWORK, Architecture, InputSpec, Shape
+from brainscale.models.classical import suitable_blocks
+from brainscale.models.encoder import sized
 from brainscale.seeds import derived_seed
 from brainscale.shards.cohorts import Cohorts
 from brainscale.tasks import read_task
@@ -34,6 +36,7 @@ class StagePlan:
     parts: Parts  # indices into `data`
     task: Task | None = None  # of a head
     control: str | None = None
+    keeps_best: bool = False  # rather than its last epoch
 
     @property
     def steps(self) -> int:
@@ -42,13 +45,6 @@ class StagePlan:
     @property
     def validate_every(self) -> int:
         return self.config.schedule(len(self.parts["train"]))[1]
-
-    @property
-    def keeps_best(self) -> bool:
-        if self.task is None or not len(self.parts["validation"]):
-            return False
-        # There the validation groups weigh the network, which would be unfair to an epoch chosen on them.
-        return bool(self.task.head.patience) or not self.architecture.has_stack
 
     @property
     def train_by_kind(self) -> list[np.ndarray]:
@@ -109,73 +105,87 @@ def plan_pretraining(job: Job, data: Cohorts, pretraining: Cohorts, parts: Parts
     )
 
 
-def head_config(own: BrainMambaConfig, start: Config | None, shape: Shape) -> BrainMambaConfig:
+def head_config(own: ModelConfig, start: Config | None, shape: Shape) -> ModelConfig:
     """The encoder's settings are those of the model that a head starts from, and its own are the job's."""
     if start is None:
         return sized(own, shape)
-    values = start["architecture"]["config"] | own.model_dump(include=HEAD_FIELDS)
-    return BrainMambaConfig(**values | {"linear_path": values["linear_path"] and values["whitening"]})
+    theirs = read_model(start["architecture"]["config"])
+    return theirs.model_copy(update=own.model_dump(include=theirs.head_keys))
 
 
 def inherited_settings(job: Job, plan: StagePlan) -> dict[str, dict[str, Any]]:
-    """The keys of `model` in which a head differs from one that the same job would train from scratch."""
-    ignored = HEAD_FIELDS | OBJECTIVE_FIELDS
-    scratch = sized(job.model, plan.architecture.shape).model_dump(mode="json", exclude=ignored)
-    own = plan.architecture.config.model_dump(mode="json", exclude=ignored)
-    return {key: {"value": own[key], "scratch": scratch[key]} for key in own if own[key] != scratch[key]}
+    """Finds the keys of `model` in which a head differs from one that the job would train from scratch."""
+    config = plan.architecture.config
+    scratch = sized(job.model, plan.architecture.shape).model_dump(mode="json")
+    own = config.model_dump(mode="json", exclude=config.stage_keys)
+    differing = (key for key in own if key in scratch and own[key] != scratch[key])
+    return {key: {"value": own[key], "scratch": scratch[key]} for key in differing}
 
 
-def head_architecture(task: Task, config: BrainMambaConfig, shape: Shape, train: np.ndarray) -> Architecture:
-    """Also fits the task, on the labels of `train` alone."""
+def head_architecture(
+    task: Task, config: ModelConfig, spec: InputSpec, joint: tuple[str, ...] = ()
+) -> Architecture:
+    """Lays out a head and its members. `Task.fit` then sets its outputs."""
     head = task.head
     is_fst = head.model == "fst-mamba"
     has_encoder = not (is_fst and head.init == "scratch")
-    architecture = Architecture(
+    is_ensemble = task.suits_linear_models and config.linear_path and not joint
+    others = ["probe"] * has_encoder + ["linear"] if is_ensemble else []
+    return Architecture(
         head.model,
-        shape,
+        spec.shape,
         config,
         mode=head.mode or "full",
         has_encoder=has_encoder,
         fst=head.fst if is_fst else None,
         task=head.task,
         options=head.options,
-        stacked=task.is_stacked(config),
-        has_probe=task.is_stacked(config) and has_encoder,
+        members={NETWORK: 1.0} | dict.fromkeys(others, 0.0),
+        blocks=tuple(suitable_blocks(spec)) if is_ensemble else (),
+        joint_readouts=joint,
     )
-    return task.fit(architecture, train)
 
 
-def _controlled(architecture: Architecture, control: str | None) -> Architecture:
-    """`random_encoder` differs in its weights alone."""
-    if architecture.stacked and control != "random_encoder":
-        # The two parts are fitted apart anyway, so each control is the head with one share set to zero.
-        linear_path = architecture.config.linear_path or control == "linear_only"
-        return replace(
-            architecture, config=architecture.config.model_copy(update={"linear_path": linear_path})
-        )
-    if control == "linear_only":
-        return replace(architecture, model="linear", has_encoder=False, fst=None)
-    if control == "network_only":
-        return replace(architecture, config=architecture.config.model_copy(update={"linear_path": False}))
-    return architecture
+def head_plan(
+    stage: str,
+    task: Task,
+    architecture: Architecture,
+    data: Cohorts,
+    parts: Parts,
+    groups: np.ndarray,
+    seeds: tuple[int, int],
+) -> StagePlan:
+    """Plans a head on its labelled `parts`. `seeds` are those of the split and of the training."""
+    is_ensemble = len(architecture.members) > 1
+    if is_ensemble and not len(parts["validation"]):
+        held = held_out_part(task.target, parts["train"], groups, seeds[0])
+        parts = parts | {"train": np.setdiff1d(parts["train"], held), "validation": held}
+    # The validation groups weigh an ensemble's network, which would be unfair to an epoch chosen on them.
+    keeps_last = is_ensemble or (task.suits_linear_models and architecture.config.keeps_last_epoch)
+    keeps_best = len(parts["validation"]) > 0 and bool(task.head.patience or not keeps_last)
+    architecture = task.fit(architecture, parts["train"])
+    return StagePlan(stage, task.head, seeds[1], architecture, data, parts, task, keeps_best=keeps_best)
 
 
 def groups_of(job: Job, data: Cohorts) -> np.ndarray:
     return linked_groups(job.split or Split(), data).to_numpy()
 
 
-def plan_head(job: Job, stage: str, data: Cohorts, parts: Parts, start: Config | None) -> StagePlan:
-    """`start` describes the model that the head starts from. A control has the seed of its head."""
+def plan_head(
+    job: Job, stage: str, data: Cohorts, parts: Parts, start: Config | None, joint: tuple[str, ...] = ()
+) -> StagePlan:
+    """Plans a head or a control, which has its head's seed, samples and schedule.
+
+    `start` describes the model that the head starts from. `joint` is for a head that an earlier release
+    began.
+    """
     name, control = head_of(stage)
     task = read_task(name, job.head(name), data.samples, data.participant_columns)
     labelled = head_parts(job, name, task.target, parts, data.samples)
-    shape = shape_of(data, parts["train"])
-    architecture = head_architecture(task, head_config(job.model, start, shape), shape, labelled["train"])
-    if architecture.has_stack and not len(labelled["validation"]):
-        held = held_out_part(task.target, labelled["train"], groups_of(job, data), job.split_seed)
-        labelled |= {"train": np.setdiff1d(labelled["train"], held), "validation": held}
-        architecture = task.fit(architecture, labelled["train"])
-    seed = derived_seed(job.training_seed, f"finetune/{name}")
-    return StagePlan(
-        stage, task.head, seed, _controlled(architecture, control), data, labelled, task, control
-    )
+    spec = InputSpec(data.kind_of(parts["train"][0]).units, shape_of(data, parts["train"]))
+    architecture = head_architecture(task, head_config(job.model, start, spec.shape), spec, joint)
+    seeds = job.split_seed, derived_seed(job.training_seed, f"finetune/{name}")
+    plan = head_plan(stage, task, architecture, data, labelled, groups_of(job, data), seeds)
+    if control == "no_scans":
+        plan = replace(plan, architecture=replace(plan.architecture, scans=False, members={NETWORK: 1.0}))
+    return replace(plan, control=control)

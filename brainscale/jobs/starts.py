@@ -6,12 +6,10 @@ from contextlib import contextmanager
 from brainscale import storage
 from brainscale.config.job import Job
 from brainscale.config.loading import differences
-from brainscale.config.model import BrainMambaConfig
+from brainscale.config.model import read_model
 from brainscale.errors import UserError
 from brainscale.inference.membership import require_fair_test
 from brainscale.inference.model_config import (
-    HEAD_FIELDS,
-    OBJECTIVE_FIELDS,
     Config,
     check_modality,
     check_rates,
@@ -19,10 +17,10 @@ from brainscale.inference.model_config import (
     read_units,
     require_config,
 )
-from brainscale.jobs.controls import control_stages
-from brainscale.jobs.folders import PRETRAIN, is_finished
+from brainscale.jobs.defaults import require_trusted
+from brainscale.jobs.folders import PRETRAIN, control_stages, is_finished
 from brainscale.jobs.record import begun_stages
-from brainscale.models.encoder import ENCODERS, encoder_class
+from brainscale.models.encoder import encoder_class
 from brainscale.shards.cohorts import Cohorts
 from brainscale.tasks.base import Parts
 
@@ -40,9 +38,7 @@ def check_starts(job: Job, data: Cohorts, pretraining: Cohorts, parts: Parts) ->
     if job.pretrain and job.pretrain.init and not is_finished(storage.join(job.output, PRETRAIN)):
         with _blamed_on("pretrain.init"):
             config = _usable(job.pretrain.init, job, pretraining, PRETRAIN)
-            _require_same_encoder(
-                config, job.model.model_dump(mode="json", exclude=HEAD_FIELDS | OBJECTIVE_FIELDS)
-            )
+            _require_same_encoder(config, job.model.model_dump(mode="json", exclude=job.model.stage_keys))
             if job.split:
                 require_fair_test(job.pretrain.init, config, data, job.split, parts, job.pretrain.disjoint)
     for name in job.finetune:
@@ -53,7 +49,9 @@ def check_starts(job: Job, data: Cohorts, pretraining: Cohorts, parts: Parts) ->
                 config = _usable(url, job, data, stages[0])
                 # A setting that no stage would follow is refused, or an ablation would score the whole model.
                 if job.pretrain is None and all(job.head(each).init_url for each in job.finetune):
-                    changed = job.model.model_dump(mode="json", exclude=HEAD_FIELDS, exclude_defaults=True)
+                    changed = job.model.model_dump(
+                        mode="json", exclude=job.model.head_keys, exclude_defaults=True
+                    )
                     written = {key: changed[key] for key in changed if key in job.model.model_fields_set}
                     _require_same_encoder(config, written)
                 if job.split:
@@ -64,11 +62,8 @@ def _usable(url: str, job: Job, data: Cohorts, stage: str) -> Config:
     config = require_config(url)
     if not config["architecture"]["has_encoder"]:
         raise UserError(f"{url} has no encoder. Name a pretrained model, or a head that has one.")
-    model = BrainMambaConfig.model_validate(config["architecture"]["config"])
-    if model.encoder not in ENCODERS and model.encoder != job.model.encoder:
-        raise UserError(
-            f"{url} needs the code of {model.encoder}. If you trust it, write that name as model.encoder."
-        )
+    model = read_model(config["architecture"]["config"])
+    require_trusted(job, url, model)
     if "fmri" in (data.modality, config["spec"]["modality"]):  # EEG and MEG may serve each other
         check_modality(config, url, data.modality)
     takes_any_units = encoder_class(model).takes_any_units
@@ -81,7 +76,7 @@ def _usable(url: str, job: Job, data: Cohorts, stage: str) -> Config:
 
 
 def _require_same_encoder(config: Config, own: dict) -> None:
-    theirs = BrainMambaConfig.model_validate(config["architecture"]["config"]).model_dump(mode="json")
+    theirs = read_model(config["architecture"]["config"]).model_dump(mode="json")
     own = {key: value for key, value in own.items() if value is not None}  # None is left to the data
-    if changes := differences({key: theirs[key] for key in own}, own, "model"):
+    if changes := differences({key: theirs.get(key) for key in own}, own, "model"):
         raise UserError(f"that model's encoder cannot change: {'; '.join(changes)}. Remove these settings.")

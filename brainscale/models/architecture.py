@@ -1,19 +1,14 @@
 """All that is needed to build a model again, but for its units and weights."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from brainscale.config.model import BrainMambaConfig, FSTMambaConfig
+from brainscale.config.model import AnyModelConfig, FSTMambaConfig
 from brainscale.features.unit_sets import UnitSet
 
-# Unless the patch size is set, the longest window is cut into about this many patches.
-_PATCHES, _SMALLEST_PATCH, _LARGEST_PATCH = 16, 3, 64
-_FEWEST_REGIONS, _MOST_REGIONS = 64, 400
-_FEWEST_POINTS, _STATES = 16, 256
-# For the `sources` encoder, in seconds. fMRI without a repetition time is taken to have the typical one.
-_FMRI_PATCH, _SENSOR_PATCH, _SHORTEST_STEP, _TYPICAL_STEP = 4.5, 0.1, 0.004, 2.0
+_FEWEST_POINTS = 16
+NETWORK = "network"
 
 
 @dataclass(frozen=True)
@@ -65,7 +60,7 @@ class Architecture:
     # `pretrained` is an encoder with its objective. The others are heads.
     model: Literal["pretrained", "brainmamba", "fst-mamba", "unit-anomaly", "linear"]
     shape: Shape
-    config: BrainMambaConfig
+    config: AnyModelConfig
     mode: Literal["full", "frozen", "probe"] = "full"
     has_encoder: bool = True
     fst: FSTMambaConfig | None = None
@@ -79,33 +74,15 @@ class Architecture:
     options: dict[str, Any] = field(default_factory=dict)
     # Of a model that was pretrained on several sets of units, those after the first.
     other_shapes: tuple[Shape, ...] = ()
-    # Whether a head trains its network alone, and then gets its linear path in closed form.
-    stacked: bool = False
-    # Whether its network also gets a readout, in closed form, of the encoder that it started from.
-    has_probe: bool = False
-
-    @property
-    def has_stack(self) -> bool:
-        """Whether the part that trains is added to parts in closed form."""
-        return self.has_probe or (self.stacked and self.config.linear_path)
+    # False for the control that has an MLP in place of each Mamba block.
+    scans: bool = True
+    # A head's members, with their weights in its answer.
+    members: dict[str, float] = field(default_factory=lambda: {NETWORK: 1.0})
+    # The blocks of classical features that the `linear` member reads.
+    blocks: tuple[str, ...] = ()
+    # Only a head from before version 0.3 has these: see `migrations/heads.py`.
+    joint_readouts: tuple[str, ...] = ()
 
     def specs(self, unit_sets: Sequence[UnitSet]) -> list[InputSpec]:
         shapes = self.shape, *self.other_shapes
         return [InputSpec(units, shape) for units, shape in zip(unit_sets, shapes, strict=True)]
-
-
-def with_regions(config: BrainMambaConfig, shape: Shape) -> BrainMambaConfig:
-    # A short stretch of fMRI says little of the covariance of many regions. Sensors are best left unpooled.
-    regions = _MOST_REGIONS if shape.rate else min(max(2 * shape.longest, _FEWEST_REGIONS), _MOST_REGIONS)
-    return config.model_copy(update={"regions": config.regions or regions})
-
-
-def sized(config: BrainMambaConfig, shape: Shape) -> BrainMambaConfig:
-    """With the encoder's sizes that were left to the data filled in."""
-    if config.encoder != "sources":
-        patch = min(max(math.ceil(shape.longest / _PATCHES), _SMALLEST_PATCH), _LARGEST_PATCH)
-        return with_regions(config, shape).model_copy(update={"patch": config.patch or patch})
-    step = config.time_step or (shape.repetition_time and max(shape.repetition_time, _SHORTEST_STEP))
-    patch = max(1, round((_SENSOR_PATCH if shape.rate else _FMRI_PATCH) / (step or _TYPICAL_STEP)))
-    states = _STATES if config.states is None else config.states
-    return config.model_copy(update={"time_step": step, "patch": config.patch or patch, "states": states})

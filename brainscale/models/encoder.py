@@ -1,26 +1,42 @@
 """The interface of an encoder, and the ones that are built in."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from brainscale import plugins
-from brainscale.config.model import BrainMambaConfig
-from brainscale.models.architecture import InputSpec
-from brainscale.models.frontend import Frontend
+from brainscale.config.job import Finetune, Pretrain
+from brainscale.config.model import ModelConfig
+from brainscale.features.unit_sets import UnitSet
+from brainscale.models.architecture import InputSpec, Shape
 from brainscale.models.inputs import Average, Batch
-from brainscale.models.memory import TOKEN_BYTES, UNIT_BYTES, SampleMemory
+from brainscale.models.sequences import Readout
 
 ENCODERS = {
-    "sources": "brainscale.models.sources.encoder:SourceEncoder",
-    "per-unit": "brainscale.models.per_unit:PerUnitEncoder",
+    "sources": "brainscale.models.brainmamba:BrainMamba",
+    "paper": "brainscale.models.paper:PaperBrainMamba",
+    "per-unit": "brainscale.migrations.per_unit:PerUnitEncoder",
 }
+# Unless the patch size is set, the longest window is cut into about this many patches.
+_PATCHES, _SMALLEST_PATCH, _LARGEST_PATCH = 16, 3, 64
 
 # Gives a function's row, on the CPU, for each of at most this many training samples.
 SampleRows = Callable[[Callable[[Batch], Tensor], int], Tensor]
+# What a head predicts.
+TargetKind = Literal["classes", "numbers", "units"]
+
+
+@dataclass(frozen=True)
+class Amount:
+    """How much a stage has to train on. It is counted over all folds, so that they get the same settings."""
+
+    samples: int
+    time_points: int  # of all samples together
+    modality: str
 
 
 class Encoding(NamedTuple):
@@ -58,7 +74,7 @@ class Encoder(nn.Module, plugins.Configurable):
 
     Parameters
     ----------
-    config : BrainMambaConfig
+    config : ModelConfig
         The job's `model`. Its `options` are checked against the class's `Options`, and become `self.options`.
     specs : sequence of InputSpec
         The units and shape of each kind of input that it trains on: just one, unless `takes_any_units`.
@@ -77,26 +93,60 @@ class Encoder(nn.Module, plugins.Configurable):
 
     # Whether one set of weights serves any units and rates, which it then reads from each batch.
     takes_any_units: ClassVar[bool] = False
+    # The objective that was written for it, which is also its default.
+    objective: ClassVar[str | None] = None
+    # The classes that it has in place of the general ones: by the name of a head or an objective, or `probe`.
+    variants: ClassVar[dict[str, str]] = {}
     unit_width: int
     brain_width: int = 0
 
-    def __init__(self, config: BrainMambaConfig, specs: Sequence[InputSpec]) -> None:
+    def __init__(self, config: ModelConfig, specs: Sequence[InputSpec]) -> None:
         super().__init__()
         self.config = config
         self.specs = list(specs)
         self.options = self.read_options(config.options, "model.options")
-        # An encoder that reads the whitened input keeps its Frontend here, and takes its `Inputs` as a second
-        # argument of `forward`. A head's linear path then shares them.
-        self.frontend: Frontend | None = None
+
+    @classmethod
+    def sized(cls, config: Any, shape: Shape) -> Any:
+        """Fills in the keys of `config` that were left to the training samples' shape."""
+        patch = min(max(math.ceil(shape.longest / _PATCHES), _SMALLEST_PATCH), _LARGEST_PATCH)
+        return config.model_copy(update={"patch": config.patch or patch})
+
+    @classmethod
+    def pretrain_defaults(cls, config: Any, stage: Pretrain, amount: Amount) -> dict[str, Any]:
+        """Chooses the keys that a job's `pretrain` may leave unset."""
+        return {"steps": 1000, "lr": 0.001, "batch_size": 16}
+
+    @classmethod
+    def head_defaults(cls, config: Any, head: Finetune, kind: TargetKind, amount: Amount) -> dict[str, Any]:
+        """Chooses the keys that a head may leave unset."""
+        return {"epochs": 20, "lr": 0.001, "batch_size": 16}
 
     def forward(self, batch: Batch) -> Encoding:
+        """Encodes each unit, and perhaps the whole brain, of each sample."""
         raise NotImplementedError
+
+    def explained_inputs(self, batch: Batch) -> tuple[Tensor, ...]:
+        """The signal, and any further arguments of `forward` that attributions should be taken on.
+
+        Each is batch × windows × units × time. A step that ignores the signal's scale belongs here, since no
+        gradient would show what it contributes.
+        """
+        return (batch.masked_signal(),)
+
+    def new_readout(self) -> Readout:
+        """Makes the layer that sums up the units' encodings, where there is no `brain_width`."""
+        return Readout(self.config, bidirectional=True, adds_mean=True)
 
     def fit(self, spec: InputSpec, average: Average) -> None:
         """Fits buffers in closed form on the training samples of one of `specs`, before the first step.
 
         Checkpoints hold only the buffers that the steps change, so it is called again after a resume.
         """
+
+    def amplitude(self, units: UnitSet) -> float | None:
+        """Gives the rough root mean square of its training signals on these units, if `fit` has kept it."""
+        return None
 
     def finish(self, spec: InputSpec, rows: SampleRows) -> None:
         """Fits buffers that depend on the trained weights, for one of `specs`, when pretraining ends."""
@@ -127,12 +177,12 @@ class Encoder(nn.Module, plugins.Configurable):
             self.load_state_dict({name: old[name] for name in own})
         return Transfer(loaded, fitted)
 
-    def memory(self, spec: InputSpec, device: str, trains: bool) -> SampleMemory:
-        """An estimate, beyond the sample itself. By default, of Mamba layers with a token for each unit."""
-        rows = spec.shape.windows * len(spec.units)
-        layers = TOKEN_BYTES[device] * self.config.layers * trains
-        return SampleMemory(rows * self.unit_width * (UNIT_BYTES + layers))
 
-
-def encoder_class(config: BrainMambaConfig) -> type[Encoder]:
+def encoder_class(config: ModelConfig) -> type[Encoder]:
+    """Finds the class that `config` names, and imports it if it is a user's."""
     return plugins.find_class(config.encoder, ENCODERS, Encoder, "model.encoder")
+
+
+def sized(config: ModelConfig, shape: Shape) -> ModelConfig:
+    """Fills in the keys of `config` that its encoder derives from the training samples' shape."""
+    return encoder_class(config).sized(config, shape)

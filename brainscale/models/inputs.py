@@ -11,19 +11,16 @@ from torch import Tensor
 
 from brainscale.features.unit_sets import UnitSet
 from brainscale.models import random_numbers
+from brainscale.models.architecture import InputSpec
 from brainscale.models.devices import sent
 
 
 class Features(NamedTuple):
-    """All that a head reads from the encoder and the whitening. What it has no use for is empty."""
+    """All that a head reads from its encoder. What it has no use for is empty."""
 
     units: Tensor  # batch × units × the encoder's unit width
     order: Tensor  # batch × units
-    means: Tensor  # batch × units
-    tangent: Tensor  # batch × regions × (bands · regions)
     brain: Tensor  # batch × the encoder's brain width
-    course: Tensor  # batch × units × bins of time
-    probed: Tensor  # batch × the features of the probe
 
     def to(self, device: torch.device) -> "Features":
         return Features(*(sent(part, device) for part in self))
@@ -98,6 +95,14 @@ class Batch:
             present=sent(self.present, device),
             lengths=sent(self.lengths, device),
         )
+
+    def require_shape(self, spec: InputSpec) -> None:
+        """Checks the windows and the units, for a model that is tied to those of `spec`."""
+        if self.signal.shape[1:3] != (spec.shape.windows, len(spec.units)):
+            raise ValueError(
+                f"This model takes {spec.shape.windows} window(s) of {len(spec.units)} units per sample, "
+                f"not {self.signal.shape[1]} of {self.signal.shape[2]}."
+            )
 
     def between(self, start: int, stop: int) -> Self:
         """These time points of each window. A sample that ends before them keeps one point of padding."""

@@ -90,3 +90,38 @@ class Mamba(SelectiveSSM):
 
     def weights(self) -> Weights:
         return super().weights()._replace(in_proj=self.in_proj.weight, out_proj=self.out_proj.weight)
+
+
+class GatedMLP(nn.Module):
+    """A block's projections and gate, around an MLP of each token in place of its convolution and scan.
+
+    The MLP has as many weights as those had, to within one hidden unit.
+    """
+
+    zero3 = "fused"
+
+    def __init__(self, block: SelectiveSSM) -> None:
+        super().__init__()
+        channels = len(block.D)
+        self.in_proj, self.out_proj = (
+            getattr(block, name, nn.Identity()) for name in ("in_proj", "out_proj")
+        )
+        replaced = sum(each.numel() for each in block.parameters()) - sum(
+            each.numel() for each in self.parameters()
+        )
+        hidden = max(1, round((replaced - channels) / (2 * channels + 1)))
+        self.mlp = nn.Sequential(nn.Linear(channels, hidden), nn.SiLU(), nn.Linear(hidden, channels))
+        self.requires_grad_(block.D.requires_grad).train(block.training)
+
+    def forward(self, x: Tensor) -> Tensor:
+        values, gate = nn.functional.silu(self.in_proj(x)).chunk(2, -1)
+        return self.out_proj((values + self.mlp(values)) * gate)
+
+
+def remove_scans(model: nn.Module) -> None:
+    """Replaces each Mamba block within a model by a `GatedMLP`, through which no token sees another."""
+    for name, child in model.named_children():
+        if isinstance(child, SelectiveSSM):
+            setattr(model, name, GatedMLP(child))
+        else:
+            remove_scans(child)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from brainscale.config.model import BrainMambaConfig
+from brainscale.config.model import ModelConfig
 from brainscale.models.inputs import Batch
 from brainscale.models.mamba import Mamba
 
@@ -54,10 +54,28 @@ class NormedMamba(nn.Module):
 
     zero3 = "fused"
 
-    def __init__(self, config: BrainMambaConfig) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(config.width)
         self.mamba = Mamba(config.width, config.state, expand=config.expand, selective=config.selective)
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.mamba(self.norm(tokens))
+
+
+class Readout(nn.Module):
+    """The Mamba readout: the last output of a scan along the units, or the sum of one each way."""
+
+    def __init__(self, config: ModelConfig, bidirectional: bool, adds_mean: bool) -> None:
+        super().__init__()
+        self.adds_mean = adds_mean
+        self.forwards = NormedMamba(config)
+        self.backwards = NormedMamba(config) if bidirectional else None
+
+    def forward(self, encodings: Tensor, order: Tensor, present: Tensor) -> Tensor:
+        last = (present.sum(1, keepdim=True) - 1).clamp(min=0)
+        summary = take(self.forwards(take(encodings, order)), last)[:, 0]
+        if self.backwards:
+            reverse = valid_first(order.flip(1), present)
+            summary = summary + take(self.backwards(take(encodings, reverse)), last)[:, 0]
+        return summary + masked_mean(encodings, present[..., None], 1) if self.adds_mean else summary

@@ -7,10 +7,9 @@ from matplotlib.figure import Figure
 from brainscale.features.components import spatial_clusters
 from brainscale.inference.model_folder import Trained
 from brainscale.inference.sources import Source
+from brainscale.models.geometry import placed
 from brainscale.models.inputs import Batch
-from brainscale.models.sources.decoder import span_of
-from brainscale.models.sources.geometry import placed
-from brainscale.objectives.masked import Masked
+from brainscale.models.masked import Masked, span_of
 from brainscale.report.drawing import plain
 
 # Units are hidden in clusters, as in training, since a voxel's neighbours would give it away.

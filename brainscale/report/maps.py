@@ -53,22 +53,27 @@ def check_replaceable(out: str) -> None:
         outputs.check_replaceable(name + ending, "explain")
 
 
-def write_maps(out: str, values: np.ndarray, units: Units, component: np.ndarray) -> list[str]:
-    """`out` gives the files their common name, and may have the ending of one. Returns their URLs."""
+def write_maps(
+    out: str, values: np.ndarray, units: Units, component: np.ndarray | None, answer: str
+) -> list[str]:
+    """Writes a map of units or, with each unit's `component`, of connections. Returns the files' URLs.
+
+    `out` gives the files their common name, and may have the ending of one. `answer` says whose map it is.
+    """
     ending = _ending(out)
-    if values.ndim == 2:
+    if component is not None:
         components = component_table(units.table, component)
         centres = components.join(units.table[AXES].groupby(component).mean())
         centres = centres.assign(name=centres.component, **units.table.filter(["type"]).iloc[0])
         cells = pd.DataFrame(values, columns=components.component.to_numpy())
         files = {
             ".tsv": to_tsv(pd.concat([components, cells], axis=1)),
-            ".png": png(connection_map(replace(units, table=centres), values)),
+            ".png": png(connection_map(replace(units, table=centres), values), f"Of {answer}"),
         }
     else:
         files = {
             ".tsv": to_tsv(units.table.assign(attribution=values)),
-            ".png": png(unit_map(units, values, "attribution")),
+            ".png": png(unit_map(units, values, "attribution"), f"Of {answer}"),
         }
         files |= _image(values, units, ending)
     urls = [out[: len(out) - len(ending)] + each for each in files]

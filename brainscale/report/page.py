@@ -76,7 +76,7 @@ def _make_attribution(head: str, data: Cohorts) -> None:
     values = len(data.units) * data.spec["windows"]["per_sample"] * data.samples.length.max()
     if (count := min(_MAP_SAMPLES, _MAP_VALUES // (_MAP_STEPS * values))) < 2:
         return
-    from brainscale.inference.attribution import mean_attribution
+    from brainscale.inference.attribution import components_of, mean_attribution
     from brainscale.inference.model_folder import Trained
     from brainscale.inference.sources import Source
 
@@ -86,11 +86,13 @@ def _make_attribution(head: str, data: Cohorts) -> None:
         found = mean_attribution(model, Source.of(data), chosen, None, _MAP_STEPS)
     except UserError:  # the model needs a user's code, or no sample is predicted rightly
         return
-    component = model.require_head().frontend.anatomy.component.numpy()
-    for written in maps.write_maps(f"{head}/attribution", found.values, model.units, component):
+    answer = text.answer_of(model.require_head().weights)
+    for written in maps.write_maps(
+        f"{head}/attribution", found.values, model.units, components_of(model), answer
+    ):
         outputs.claim(written, "explain")  # which may replace it with a finer one
     if found.over_time is not None:
-        write_time_course(f"{head}/attribution", found.over_time)
+        write_time_course(f"{head}/attribution", found.over_time, answer)
 
 
 def _predictions_picture(heads: list[str], scores: dict[str, Any], config: Config) -> str:

@@ -23,7 +23,8 @@ _MOST_REGIONS = 1000
 _PEAK_MM = 8
 
 
-def png(figure: Figure) -> bytes:
+def png(figure: Figure, caption: str = "") -> bytes:
+    figure.text(0.005, 0.005, caption, fontsize=8, va="bottom")
     figure.savefig(buffer := io.BytesIO(), format="png", dpi=110, metadata={"Software": None})
     return buffer.getvalue()
 

@@ -17,12 +17,6 @@ METRICS = {
     "r": "correlation",
 }
 _LOWER_IS_BETTER = ("mae", "mse")
-# For each control: what the head has that it lacks, the control in words, and why it may be the head itself.
-_CONTROLS = {
-    "random_encoder": ("Pretraining", "the same encoder with random weights", "The head has no pretraining"),
-    "linear_only": ("The network", "the linear path alone", "The head has no network"),
-    "network_only": ("The linear path", "the network alone", "The head has no separate linear path"),
-}
 _WIDTH = 100
 # Fewer groups than this all agree by chance more than once in twenty, so no interval of theirs is 95%.
 _FEWEST_GROUPS = 6
@@ -73,9 +67,27 @@ def headline(scores: Scores, has_positive_class: bool) -> str:
     return next((metric for metric in order if scores["test"][metric] is not None), order[0])
 
 
+def answer_of(weights: dict[str, float]) -> str:
+    """Says which member a model's answer is, or how the ensemble weighs them."""
+    if [weight for weight in weights.values() if weight] == [1]:
+        return f"the {max(weights, key=weights.__getitem__)} member"
+    shares = ", ".join(f"{name} {weight:.2f}" for name, weight in weights.items())
+    return f"the ensemble ({shares})" if weights else "the ensemble"
+
+
+def weights_of(scores: Scores) -> dict[str, float]:
+    return {name: member["weight"] for name, member in scores.get("members", {}).items()}
+
+
+def title_of(scores: Scores) -> str:
+    """Names the column or row of a head's own scores."""
+    return next(iter(members)) if len(members := scores.get("members", {})) == 1 else "ensemble"
+
+
 def others_of(scores: Scores) -> dict[str, Scores]:
-    """What a head is scored against, by name."""
-    found = {method: scores[method] for method in ("baseline", "covariates") if method in scores}
+    """Gives what a head is scored against, by name: its members, the simpler methods, and its controls."""
+    found = dict(members) if len(members := scores.get("members", {})) > 1 else {}
+    found |= {method: scores[method] for method in ("baseline", "covariates") if method in scores}
     return found | {name: each for name, each in scores.get("controls", {}).items() if not each["is_head"]}
 
 
@@ -95,7 +107,7 @@ def mean_over(scores: Scores, metric: str) -> str:
 
 
 def difference(own: Scores, other: Scores, metric: str) -> float | None:
-    first, second = own["test"][metric], other["test"][metric]
+    first, second = other.get("reference", own)["test"][metric], other["test"][metric]
     if first is None or second is None:
         return None
     return 0.0 if math.isclose(first, second, rel_tol=1e-12) else first - second
@@ -107,7 +119,7 @@ def _finding(scores: Scores, other: Scores, against: str, verdicts: tuple[str, s
     label, change = METRICS.get(metric, metric), difference(scores, other, metric)
     if change is None:
         return f"The {label} is undefined, so the head cannot be compared with {against}."
-    own, ends = scores["test"][metric], other["difference"][metric]
+    own, ends = other.get("reference", scores)["test"][metric], other["difference"][metric]
     facts = f"{label} {number(own)} against {number(other['test'][metric])} for {against}"
     facts += f", a difference of {number(change, '+', own)}"
     if ends is None:
@@ -123,23 +135,43 @@ def _finding(scores: Scores, other: Scores, against: str, verdicts: tuple[str, s
     return f"{verdicts[0 if better else 1]}: {facts}."
 
 
+def _lead(subject: str) -> tuple[str, str, str]:
+    return (
+        f"{subject} beats its baseline",
+        f"{subject} does worse than its baseline",
+        f"{subject} is not shown to differ from its baseline",
+    )
+
+
+def _credit(part: str, whom: str) -> tuple[str, str, str]:
+    return (
+        f"{part} helped {whom}",
+        f"{part} did harm to {whom}",
+        f"{part} added nothing to {whom} that this test can show",
+    )
+
+
 def findings(scores: Scores) -> list[str]:
-    """In plain words: whether the head beats its baseline, and what each of its parts added."""
-    found = []
+    """Says in plain words whether the head and its network beat the baseline, and what each part added."""
+    found, head = [], f"the {title_of(scores)}"
+    if len(scores.get("members", ())) > 1:
+        found.append(f"The answer is that of {answer_of(weights_of(scores))}.")
     if "baseline" in scores and "metric" in scores:
-        verdicts = (
-            "The head beats its baseline",
-            "The head does worse than its baseline",
-            "The head is not shown to differ from its baseline",
-        )
-        found.append(_finding(scores, scores["baseline"], "the baseline", verdicts))
-    for name, control in scores.get("controls", {}).items():
-        part, against, absent = _CONTROLS[name]
-        verdicts = (f"{part} helped", f"{part} did harm", f"{part} added nothing that this test can show")
-        if control["is_head"]:
-            found.append(f"{absent}, so {name} is the head itself.")
-        else:
-            found.append(_finding(scores, control, against, verdicts))
+        found.append(_finding(scores, scores["baseline"], "the baseline", _lead(head.capitalize())))
+        if alone := scores["baseline"].get("network"):
+            found.append(_finding(scores, alone, "the baseline", _lead("The network alone")))
+    controls = scores.get("controls", {})
+    if (random := controls.get("random_encoder")) and random["is_head"]:
+        found.append("The head has no pretraining, so random_encoder is the head itself.")
+    elif random:
+        found.append(_finding(scores, random, "the same from random weights", _credit("Pretraining", head)))
+        if alone := random.get("network"):
+            found.append(
+                _finding(scores, alone, "the same from random weights", _credit("Pretraining", "the network"))
+            )
+    if no_scans := controls.get("no_scans"):
+        verdicts = _credit("The scans", f"the {no_scans['reference']['name']}")
+        found.append(_finding(scores, no_scans, "the same with MLPs in their place", verdicts))
     if "controls" in scores and "seeds" not in scores:
         found.append("The intervals leave out the noise of training, because the job lists only one seed.")
     if "left_out" in scores:
@@ -154,7 +186,11 @@ def score_lines(name: str, scores: Scores) -> list[str]:
     others = others_of(scores)
     rows = []
     for metric, value in scores["test"].items():
-        row = {"": metric, "model": number(value), "95% interval": interval(scores["interval"][metric])}
+        row = {
+            "": metric,
+            title_of(scores): number(value),
+            "95% interval": interval(scores["interval"][metric]),
+        }
         if "seeds" in scores:
             row["SD of seeds"] = number(scores["seed_spread"][metric])
         row |= {method: number(each["test"][metric]) for method, each in others.items()}

@@ -18,9 +18,9 @@ def time_figure(table: pd.DataFrame) -> Figure:
     return figure
 
 
-def write_time_course(name: str, table: pd.DataFrame) -> list[str]:
+def write_time_course(name: str, table: pd.DataFrame, answer: str) -> list[str]:
     """`name` is that of the maps, without an ending. Returns the files' URLs."""
-    files = {f"{name}-time.tsv": to_tsv(table), f"{name}-time.png": png(time_figure(table))}
+    files = {f"{name}-time.tsv": to_tsv(table), f"{name}-time.png": png(time_figure(table), f"Of {answer}")}
     for url, data in files.items():
         outputs.write(url, data, "explain")
     return list(files)

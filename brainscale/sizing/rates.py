@@ -34,7 +34,7 @@ def _url(stage: SizedStage) -> str:
             built.model,
             built.mode,
             built.has_encoder,
-            built.stacked,
+            built.scans,
             built.objective,
             built.task,
             built.options,

@@ -12,7 +12,6 @@ from brainscale.config.job import Job
 from brainscale.config.spec import Spec
 from brainscale.errors import UserError
 from brainscale.evaluation.splits import partition
-from brainscale.inference.building import Model, build_model
 from brainscale.inference.model_config import require_config
 from brainscale.jobs.folders import PRETRAIN, head_of
 from brainscale.jobs.labels import labelled_data
@@ -20,7 +19,8 @@ from brainscale.jobs.plan import plan_job
 from brainscale.jobs.record import read_record
 from brainscale.jobs.run import stage_names
 from brainscale.jobs.stages import StagePlan, plan_head, plan_pretraining
-from brainscale.models.heads import Head
+from brainscale.models.building import Model, build_model
+from brainscale.models.ensemble import Ensemble
 from brainscale.shards.plan import Plan, plan_store
 from brainscale.shards.store import Store, open_store
 from brainscale.sizing import described
@@ -60,11 +60,6 @@ class SizedStage:
         return -(-self.plan.config.samples_per_step // self.workers)
 
     @property
-    def trains(self) -> bool:
-        """Two controls of a stacked head are parts of the finished head."""
-        return not (self.plan.architecture.stacked and self.plan.control in ("linear_only", "network_only"))
-
-    @property
     def effective_steps(self) -> float:
         """With the validations, as so many steps."""
         plan = self.plan
@@ -98,7 +93,7 @@ class SizedStage:
     @property
     def _solving_bytes(self) -> int:
         plan, model = self.plan, self._model
-        if plan.task is None or not isinstance(model, Head):
+        if plan.task is None or not isinstance(model, Ensemble):
             return 0
         labelled = len(plan.parts["train"]) + len(plan.parts["validation"])
         return solving_bytes(model, labelled, len(plan.task.target.classes or []))

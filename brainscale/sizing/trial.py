@@ -114,7 +114,7 @@ def time_steps(stages: list[SizedStage]) -> Iterator[tuple[SizedStage, float | N
         with _quietly():
             job = _short_job(stages, *_write_samples(stages, folder), folder / "run")
             run_job(job, max_steps=_WARM_UP_STEPS + _TIMED_STEPS)
-        for stage in (stage for stage in stages if stage.trains):
+        for stage in stages:
             lines = read_metrics(f"{job.output}/{stage.plan.name}")[_WARM_UP_STEPS:]
             if not lines:
                 yield stage, None

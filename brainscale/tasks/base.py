@@ -10,12 +10,11 @@ from torch import Tensor
 
 from brainscale import plugins
 from brainscale.config.job import Finetune, Job
-from brainscale.config.model import BrainMambaConfig
+from brainscale.config.model import ModelConfig
 from brainscale.evaluation.predictions import at_level
 from brainscale.evaluation.scores import Metrics, Resamples
 from brainscale.evaluation.targets import Target
-from brainscale.models.architecture import Architecture, InputSpec
-from brainscale.models.heads import Head
+from brainscale.models.architecture import Architecture
 from brainscale.models.inputs import Batch
 from brainscale.shards.cohorts import Cohorts
 from brainscale.shards.sample import Sample
@@ -56,8 +55,6 @@ class Task(plugins.Configurable):
 
     # Whether `example` changes the samples, so that a frozen encoder's outputs cannot be kept.
     changes_samples: ClassVar[bool] = False
-    # Whether it has an output for each unit, and so no use for the linear path.
-    scores_units: ClassVar[bool] = False
 
     @classmethod
     def read_target(
@@ -72,24 +69,17 @@ class Task(plugins.Configurable):
         self.target = target
         self.options = self.read_options(head.options, f"finetune.{name}.options")
 
-    def check(self, data: Cohorts, model: BrainMambaConfig) -> None:
+    def check(self, data: Cohorts, model: ModelConfig) -> None:
         """Raises UserError for data that it cannot train on, before the job does any work."""
 
-    def is_stacked(self, model: BrainMambaConfig) -> bool:
-        """Whether the linear path is fitted in closed form, which needs one class or number for a sample.
-
-        Otherwise it trains with the network, on the task's own loss.
-        """
+    @property
+    def suits_linear_models(self) -> bool:
+        """Whether a head can have linear members, which need one class or number for each sample."""
         return False
 
     def fit(self, architecture: Architecture, train: np.ndarray) -> Architecture:
         """Learns what it needs from the labels of `train`, and sets the head's outputs and their scale."""
         return replace(architecture, outputs=len(self.target.names))
-
-    @classmethod
-    def build_head(cls, architecture: Architecture, spec: InputSpec) -> Head:
-        """For a built-in task with a network of its own, whose `fit` gives `model` the task's name."""
-        raise NotImplementedError
 
     def adapt(self, architecture: Architecture) -> None:
         """Takes what `as_input` needs to know of a head that has been trained already."""

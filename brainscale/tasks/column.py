@@ -4,7 +4,6 @@ import numpy as np
 import pandas as pd
 
 from brainscale.config.job import Finetune
-from brainscale.config.model import BrainMambaConfig
 from brainscale.evaluation.predictions import outputs_of, prediction_table
 from brainscale.evaluation.scores import Metrics, Resamples, score
 from brainscale.evaluation.targets import Target, read_target
@@ -18,8 +17,9 @@ class ColumnTask(Task):
     ) -> Target:
         return read_target(name, head, samples, participant_columns)
 
-    def is_stacked(self, model: BrainMambaConfig) -> bool:
-        return model.encoder == "sources" and self.head.mode != "probe" and self.target.level != "unit"
+    @property
+    def suits_linear_models(self) -> bool:
+        return self.head.mode != "probe" and self.target.level != "unit"
 
     def score(self, truth: np.ndarray, outputs: np.ndarray) -> dict[str, float | None]:
         return score(self.target, truth, outputs)

@@ -9,17 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from brainscale.config.job import Finetune, Job
-from brainscale.config.model import BrainMambaConfig
+from brainscale.config.model import ModelConfig
 from brainscale.errors import UserError
 from brainscale.evaluation.corruption import Corrupter, profile_detector, with_own_graphs
 from brainscale.evaluation.predictions import unit_rows
 from brainscale.evaluation.targets import Target, selected
 from brainscale.features.components import components_of
-from brainscale.models.architecture import Architecture, InputSpec
-from brainscale.models.heads import Head, UnitAnomalyHead
+from brainscale.models.architecture import Architecture
 from brainscale.models.inputs import Batch
 from brainscale.models.sequences import masked_mean
-from brainscale.models.sources.heads import PredictionErrorHead
 from brainscale.seeds import derived_seed
 from brainscale.shards.cohorts import Cohorts
 from brainscale.shards.sample import Sample
@@ -34,7 +32,6 @@ _DETECTOR_SAMPLES = 256
 
 class UnitAnomaly(ColumnTask):
     changes_samples = True
-    scores_units = True
     needs_graphs = False
 
     @classmethod
@@ -49,7 +46,7 @@ class UnitAnomaly(ColumnTask):
             )
         return Target(np.where(selected(name, head, samples), 0, np.nan), ["normal", "anomalous"], "unit", 1)
 
-    def check(self, data: Cohorts, model: BrainMambaConfig) -> None:
+    def check(self, data: Cohorts, model: ModelConfig) -> None:
         if model.reads_graphs and len(data.units) > _MOST_UNITS:
             raise UserError(
                 f"finetune.{self.name}: this encoder needs every corrupted sample's graph, which is too slow "
@@ -63,11 +60,6 @@ class UnitAnomaly(ColumnTask):
         self.adapt(architecture)
         prior = math.log(self.head.corrupt / (1 - self.head.corrupt))
         return replace(architecture, model="unit-anomaly", outputs=1, centre=prior)
-
-    @classmethod
-    def build_head(cls, architecture: Architecture, spec: InputSpec) -> Head:
-        on_sources = architecture.config.encoder == "sources"
-        return (PredictionErrorHead if on_sources else UnitAnomalyHead)(architecture, spec)
 
     def example(self, sample: Sample, index: int, seed: int) -> tuple[Sample, np.ndarray]:
         corrupted, anomalous = Corrupter(self.head.corrupt, self.head.corruptions)(sample, seed)

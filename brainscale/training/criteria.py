@@ -9,8 +9,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from brainscale.models.objective import Objective
 from brainscale.models.steps import Learner, MicroBatch, Terms, accumulate
-from brainscale.objectives.base import Objective
 from brainscale.shards.cohorts import Cohorts
 from brainscale.tasks.base import Task
 from brainscale.training.loader import Loaded
@@ -56,13 +56,14 @@ class SelfSupervised:
 
 
 @dataclass(frozen=True)
-class Predictions:
-    """The rows that are scored."""
+class Outputs:
+    """What a network gave for the samples that are scored, on the CPU."""
 
     loss: float
-    rows: pd.DataFrame
-    truth: np.ndarray
-    outputs: np.ndarray
+    indices: np.ndarray
+    present: Tensor
+    truth: Tensor
+    outputs: Tensor
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,8 @@ class Supervised:
     def step(self, learner: Learner, micro_batches: list[MicroBatch]) -> Terms:
         return accumulate(learner, micro_batches, lambda micro: self._forward(learner, micro)[1])
 
-    def predict(self, learner: Learner, batches: Iterable[Loaded], scored: np.ndarray) -> Predictions:
-        """The loss is that of all the batches, and the rows are those of the samples in `scored`."""
+    def outputs(self, learner: Learner, batches: Iterable[Loaded], scored: np.ndarray) -> Outputs:
+        """The loss is that of all the batches, and the outputs are those of the samples in `scored`."""
         means = _Means()
         own: list[tuple[Tensor, ...]] = []
         found = []
@@ -101,19 +102,25 @@ class Supervised:
             kept = np.flatnonzero(is_scored[batch.indices])
             gathered = [learner.ranks.concatenate(torch.cat(parts)).cpu() for parts in zip(*own, strict=True)]
             found.append([torch.from_numpy(batch.indices[kept]), *(part[kept] for part in gathered)])
-        indices, present, truth, outputs = (torch.cat(parts) for parts in zip(*found, strict=True))
-        rows = self.task.rows(
-            self.data.samples.iloc[indices.numpy()],
+        indices, *others = (torch.cat(parts) for parts in zip(*found, strict=True))
+        return Outputs(means.over_ranks(learner)["loss"], indices.numpy(), *others)
+
+    def rows(self, found: Outputs) -> tuple[pd.DataFrame, np.ndarray, np.ndarray]:
+        """Gives the names, the truth and the predictions of the rows that are scored."""
+        return self.task.rows(
+            self.data.samples.iloc[found.indices],
             self.data.units,
-            present.numpy(),
+            found.present.numpy(),
             # The device holds the truth in float32.
-            truth.double().numpy() if self.task.changes_samples else self.task.target.truth[indices.numpy()],
-            self.task.predictions(outputs.double()).numpy(),
+            found.truth.double().numpy()
+            if self.task.changes_samples
+            else self.task.target.truth[found.indices],
+            self.task.predictions(found.outputs.double()).numpy(),
         )
-        return Predictions(means.over_ranks(learner)["loss"], *rows)
 
     def validate(self, learner: Learner, batches: Iterable[Loaded]) -> dict[str, float | None]:
-        found = self.predict(learner, batches, self.task.tested(self.validation, self.data))
-        if not np.isfinite(found.outputs).all():
+        found = self.outputs(learner, batches, self.task.tested(self.validation, self.data))
+        _, truth, predictions = self.rows(found)
+        if not np.isfinite(predictions).all():
             return {"loss": np.nan}
-        return {"loss": found.loss, **self.task.score(found.truth, found.outputs)}
+        return {"loss": found.loss, **self.task.score(truth, predictions)}

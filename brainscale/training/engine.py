@@ -5,7 +5,6 @@ import math
 import os
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache
 from itertools import chain
 from typing import Any
@@ -123,21 +122,6 @@ def _prepare_for_zero3(module: nn.Module) -> None:
     else:
         for child in module.children():
             _prepare_for_zero3(child)
-
-
-@dataclass(frozen=True)
-class Unpartitioned:
-    """Runs a model that every rank holds whole, and that does not train."""
-
-    ranks: Ranks
-    bf16: bool
-
-    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        with torch.autocast(self.ranks.device.type, torch.bfloat16, enabled=self.bf16):
-            return function(*arguments)
-
-    def backward(self, loss: Tensor) -> None:
-        raise NotImplementedError
 
 
 class Engine:

@@ -10,8 +10,8 @@ import psutil
 import torch
 
 from brainscale.config.compute import Compute
-from brainscale.inference.building import Model
 from brainscale.models.architecture import InputSpec
+from brainscale.models.building import Model
 from brainscale.models.memory import EDGE_BYTES, SIGNAL_BYTES, SampleMemory
 from brainscale.training.paging import LEAST_PAGED_BYTES
 
@@ -73,7 +73,7 @@ def footprint(
     cached = min(compute.cache_mb * 2**20, stored * samples)
     host = _PROCESS_BYTES + max(read, cached) + 4 * stored * per_worker
     edge = EDGE_BYTES if model.config.reads_graphs else _HELD_EDGE_BYTES
-    memory = [model.memory(spec, device).plus(_input_bytes(spec, SIGNAL_BYTES, edge)) for spec in specs]
+    memory = [SampleMemory(0).plus(_input_bytes(spec, SIGNAL_BYTES, edge)) for spec in specs]
     return Footprint(parameters, int(state), saved * parameters, host, memory)
 
 

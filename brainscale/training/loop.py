@@ -2,7 +2,7 @@
 
 import math
 import time
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 import torch
@@ -11,15 +11,28 @@ from brainscale.errors import BrainscaleError
 from brainscale.jobs.metrics import Line
 from brainscale.jobs.stages import StagePlan
 from brainscale.models.devices import sent
+from brainscale.models.steps import Learner
 from brainscale.seeds import derived_seed
-from brainscale.training.checkpoints import Checkpoints
 from brainscale.training.criteria import Criterion
-from brainscale.training.engine import Engine
 from brainscale.training.loader import Loader
 from brainscale.training.optimizer import learning_rate
 from brainscale.training.sampler import evaluation_batches, training_batches
 
+if TYPE_CHECKING:  # which would import DeepSpeed
+    from brainscale.training.checkpoints import Checkpoints
+
 _SECONDS_BETWEEN_SEGMENTS = 20
+
+
+class Engine(Learner, Protocol):
+    """A model with its optimizer."""
+
+    @property
+    def model(self) -> torch.nn.Module: ...
+
+    def set_learning_rate(self, rate: float) -> None: ...
+
+    def gradient_norm(self) -> float: ...
 
 
 class Monitor(Protocol):
@@ -41,7 +54,7 @@ def train(
     criterion: Criterion,
     loader: Loader,
     engine: Engine,
-    checkpoints: Checkpoints,
+    checkpoints: "Checkpoints | None",
     monitor: Monitor,
     title: str,
     steps: range,
@@ -77,10 +90,13 @@ def train(
             checkpoints.buffers.synchronise()
             line |= _validate(plan, criterion, loader, engine)
             _require_finite(plan, line, plan.parts["validation"])
-            checkpoints.offer_as_best(step, line["validation_loss"])
 
-        lines.append(line)
         monitor.report(title, plan.steps, line)
+        if checkpoints is None:
+            continue
+        if "validation_loss" in line:
+            checkpoints.offer_as_best(step, line["validation_loss"])
+        lines.append(line)
         milestone = any(every and step % every == 0 for every in (stage.checkpoint_every, stage.keep_every))
         stopping = stopping or is_over(plan, step, checkpoints.best_step)
         if milestone or stopping or step == steps[-1]:
@@ -114,6 +130,6 @@ def _require_finite(plan: StagePlan, line: Line, indices: np.ndarray) -> None:
         if not math.isfinite(value):
             raise BrainscaleError(
                 f"{plan.name}: {name} is non-finite ({value}) at step {line['step']}, on the samples "
-                f"{', '.join(plan.data.samples.key.take(indices))}. The checkpoints before this step are "
+                f"{', '.join(plan.data.samples.key.take(indices))}. Any checkpoints before this step are "
                 "untouched. Check those recordings, or lower lr in a new run."
             )

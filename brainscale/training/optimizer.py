@@ -4,11 +4,10 @@ import math
 from collections import defaultdict
 from typing import Any
 
-import torch
 from torch import nn
 
 from brainscale.config.job import Finetune, Stage
-from brainscale.models.readouts import LinearReadout
+from brainscale.models.heads import LinearReadout
 
 # At this rate, one step moves a linear readout this share of the way to each sample's target, for
 # batches up to this size. Beyond, a batch's samples would together overshoot.
@@ -24,16 +23,6 @@ def learning_rate(stage: Stage, step: int, steps: int) -> float:
         return stage.lr * step / warmup
     cosine = (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
     return stage.lr * (_FINAL_RATE + (1 - _FINAL_RATE) * cosine)
-
-
-def update(optimizer: torch.optim.Optimizer, stage: Stage, step: int, steps: int) -> None:
-    """What DeepSpeed does after a backward pass, for a model that trains in one process."""
-    parameters = [each for group in optimizer.param_groups for each in group["params"]]
-    nn.utils.clip_grad_norm_(parameters, stage.clip)
-    for group in optimizer.param_groups:
-        group["lr"] = learning_rate(stage, step, steps) * group["lr_factor"]
-    optimizer.step()
-    optimizer.zero_grad()
 
 
 def parameter_groups(model: nn.Module, stage: Stage) -> list[dict[str, Any]]:

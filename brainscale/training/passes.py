@@ -85,10 +85,16 @@ class Passes:
             found.append(ranks.concatenate(function(batch)).cpu())
         return torch.cat(found)[: len(indices)]
 
+    def sample_rows(
+        self, indices: np.ndarray, size: int, seed: int, function: Callable[[Batch], Tensor], most: int
+    ) -> Tensor:
+        """As `rows`, for a seeded choice of at most `most` of the samples."""
+        return self.rows(np.sort(np.random.default_rng(seed).permutation(indices)[:most]), function, size)
+
     @torch.no_grad()
     def _features(self, model: Head, indices: list[int]) -> list[Features]:
         with torch.autocast(self.ranks.device.type, torch.bfloat16, enabled=self.bf16):
-            return [model.describe(batch) for _, batch in self._batches(indices)]
+            return [model.extract_features(batch) for _, batch in self._batches(indices)]
 
     def add_features(self, model: Head, indices: np.ndarray, known: dict[int, Features], budget: int) -> bool:
         """Adds a frozen head's features of `indices` to `known`, on every rank, unless they would not fit."""

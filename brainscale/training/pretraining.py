@@ -10,15 +10,15 @@ from torch import Tensor
 
 from brainscale.inference import membership
 from brainscale.inference.batches import batch_size
-from brainscale.inference.building import build_model
 from brainscale.inference.model_config import rate_range
 from brainscale.inference.model_folder import Trained
-from brainscale.inference.transfer import carry_over
+from brainscale.inference.transfer import load_pretrained
 from brainscale.jobs.folders import PRETRAIN
 from brainscale.jobs.stages import StagePlan, plan_pretraining
 from brainscale.models.architecture import InputSpec
+from brainscale.models.building import build_model
 from brainscale.models.inputs import Batch
-from brainscale.objectives.base import Objective
+from brainscale.models.objective import Objective
 from brainscale.shards.cohorts import Cohorts, same_cleaning
 from brainscale.tasks.base import Parts
 from brainscale.training.criteria import SelfSupervised
@@ -61,8 +61,7 @@ def _rows(
     function: Callable[[Batch], Tensor],
     most: int,
 ) -> Tensor:
-    chosen = np.sort(np.random.default_rng(passes.seed).permutation(indices)[:most])
-    return passes.rows(chosen, partial(engine.run, function), batch_size(spec))
+    return passes.sample_rows(indices, batch_size(spec), passes.seed, partial(engine.run, function), most)
 
 
 def _initial_model(plan: StagePlan, start: Trained | None) -> tuple[Objective, bool]:
@@ -71,7 +70,7 @@ def _initial_model(plan: StagePlan, start: Trained | None) -> tuple[Objective, b
     assert isinstance(model, Objective)
     if start is None:
         return model, False
-    transfer = carry_over(start, model, same_cleaning(start.config["spec"], plan.data.spec))
+    transfer = load_pretrained(start, model, same_cleaning(start.config["spec"], plan.data.spec))
     log.info(f"{plan.name} {transfer.summary}")
     return model, transfer.fitted
 

@@ -16,8 +16,8 @@ from torch import Tensor
 from brainscale import storage
 from brainscale.config.compute import Compute
 from brainscale.errors import UserError
-from brainscale.inference.building import Model
 from brainscale.jobs.stages import StagePlan
+from brainscale.models.building import Model
 from brainscale.training.criteria import Criterion
 from brainscale.training.footprint import USABLE, footprint, worker_memory
 from brainscale.training.loader import Layout, Loader

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from brainscale import storage
-from brainscale.inference.building import Model
 from brainscale.inference.model_folder import Trained, export_model
 from brainscale.jobs import metrics
 from brainscale.jobs.run import Run
 from brainscale.jobs.stages import StagePlan
+from brainscale.models.heads import Head
 from brainscale.models.inputs import Features
+from brainscale.models.objective import Objective
 from brainscale.shards.cohorts import Cohorts
 from brainscale.shards.stream import Stream
 from brainscale.training.checkpoints import Checkpoints
@@ -48,6 +49,10 @@ class Trainer:
         job = self.run.job
         return Passes(data, self.stream(data), self.ranks, job.training_seed, job.compute.precision == "bf16")
 
+    @property
+    def encodings_bytes(self) -> int:
+        return self.run.job.compute.encodings_mb * 2**20
+
     def building(self) -> AbstractContextManager[None]:
         """Models are built inside this, so that a rank that is to hold a partition does not hold it all."""
         return paged_weights() if self.run.job.compute.splits_weights(self.ranks.size) else nullcontext()
@@ -67,7 +72,7 @@ class Trainer:
     def loader(
         self,
         plan: StagePlan,
-        model: Model,
+        model: Head | Objective,
         criterion: Criterion | None = None,
         features: dict[int, Features] | None = None,
     ) -> Loader:
@@ -81,7 +86,7 @@ class Trainer:
 
     @contextmanager
     def trained(
-        self, plan: StagePlan, model: Model, criterion: Criterion, loader: Loader
+        self, plan: StagePlan, model: Head | Objective, criterion: Criterion, loader: Loader
     ) -> Iterator[Engine | None]:
         """Resumes and trains. Yields the engine with its final or best weights, or None after a stop."""
         run, url = self.run, self.run.url(plan.name)

@@ -11,7 +11,8 @@ from brainscale.jobs import library_logs
 from brainscale.jobs.folders import PRETRAIN, is_finished
 from brainscale.jobs.record import record_backend
 from brainscale.jobs.run import Work
-from brainscale.training.finetuning import FeatureCache, finetune
+from brainscale.training.finetuning import finetune
+from brainscale.training.fitting import FeatureCache
 from brainscale.training.loop import Monitor
 from brainscale.training.pretraining import pretrain
 from brainscale.training.ranks import Ranks

@@ -11,10 +11,10 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
+from brainscale.models.stack import ClosedForm
 
 from brainscale.models.devices import sent
 from brainscale.models.sources import heads
-from brainscale.models.stack import ClosedForm
 from brainscale.training import paging
 from tests.fake_cuda.device import CUDA, OneRank, fake_gpu
 

@@ -7,18 +7,24 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from brainscale.models.frontend import Frontend
+from brainscale.models.per_unit import AcrossWindows
+from brainscale.models.readouts import Readout
 from torch.testing import assert_close
 
 from brainscale.models import btmamba
 from brainscale.models.anatomy import Anatomy
 from brainscale.models.architecture import Shape
-from brainscale.models.bnmamba import BNMamba, Graphs, MessagePassing, functional_order
-from brainscale.models.btmamba import BTMamba, CrossVariateMLP
-from brainscale.models.frontend import Frontend
-from brainscale.models.per_unit import AcrossWindows
-from brainscale.models.readouts import Readout
+from brainscale.models.contrastive import contrastive_losses
+from brainscale.models.paper import (
+    BNMamba,
+    BTMamba,
+    CrossVariateMLP,
+    Graphs,
+    MessagePassing,
+    functional_order,
+)
 from brainscale.models.sequences import NormedMamba
-from brainscale.objectives.contrastive import contrastive_losses
 from tests.support.models import UNITS, anatomy, batch, config, model, randomised, sample
 
 PAPER = config("paper")

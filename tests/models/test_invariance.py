@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from brainscale.objectives.contrastive import Views
+from brainscale.models.contrastive import Views
 from tests.support.models import batch, model, outputs_of, sample
 
 pytestmark = [

@@ -11,14 +11,12 @@ import torch
 from brainscale.config.model import BrainMambaConfig
 from brainscale.errors import UserError
 from brainscale.features.unit_sets import UnitSet
-from brainscale.inference.building import build_model
 from brainscale.models.architecture import Architecture, Shape, sized
+from brainscale.models.building import build_model
 from brainscale.models.gaussian import GaussianPredictor
 from brainscale.models.inputs import Batch, average_over
-from brainscale.models.sources import geometry
-from brainscale.models.sources.decoder import predict
-from brainscale.models.sources.ridge import estimate_sources
-from brainscale.models.sources.series import resample
+from brainscale.models.masked import predict
+from brainscale.models.sources import estimate_sources, geometry, resample
 from tests.support.models import UNITS, batch, randomised, sample, unit_set
 
 SIZES = {"width": 8, "sources": 4, "graph_width": 4, "state": 3, "patch": 3}

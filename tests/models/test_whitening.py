@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import scipy
 import torch
+from brainscale.models.frontend import Frontend
 from torch.testing import assert_close
 
 from brainscale.models.architecture import Shape
-from brainscale.models.frontend import Frontend
 from brainscale.models.whitening import TangentSpace, soft_log
 from tests.support.models import UNITS, anatomy, average_of, batch, config, sample
 

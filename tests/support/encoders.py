@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from brainscale.models.encoder import Encoder, Encoding
-from brainscale.objectives.base import Objective
+from brainscale.models.objective import Objective
 from brainscale.plugins import Options
 
 

@@ -9,9 +9,9 @@ import torch
 from brainscale.config.model import BrainMambaConfig, FSTMambaConfig
 from brainscale.features.graphs import nearest_neighbours
 from brainscale.features.unit_sets import UnitSet
-from brainscale.inference.building import build_model
 from brainscale.models.anatomy import Anatomy
 from brainscale.models.architecture import Architecture, Shape
+from brainscale.models.building import build_model
 from brainscale.models.inputs import Batch, average_over
 from brainscale.shards.sample import Sample
 from tests.support.cohorts import TINY_FST

@@ -8,7 +8,7 @@ from brainscale import Batch, Mamba
 from brainscale.config.compute import Compute
 from brainscale.config.job import Stage
 from brainscale.config.model import BrainMambaConfig
-from brainscale.models.btmamba import VariateEncoder
+from brainscale.models.paper import VariateEncoder
 from brainscale.models.sequences import NormedMamba
 from brainscale.training.direct_launcher import DirectLauncher
 from brainscale.training.loader import Layout

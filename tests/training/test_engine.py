@@ -10,8 +10,8 @@ from torch import nn
 from brainscale.config.compute import Compute
 from brainscale.config.job import Stage
 from brainscale.config.model import BrainMambaConfig
-from brainscale.inference.building import build_model
 from brainscale.models.architecture import Architecture, Shape, sized
+from brainscale.models.building import build_model
 from brainscale.training.direct_launcher import DirectLauncher
 from brainscale.training.loader import Layout
 from tests.models.test_blocks import use_blocks

@@ -8,8 +8,12 @@ from brainscale import plugins
 from brainscale.models.architecture import InputSpec
 from brainscale.models.encoder import Encoder
 from brainscale.models.inputs import Average, Batch
-from brainscale.models.memory import SampleMemory
 from brainscale.models.steps import Learner, MicroBatch, Terms, accumulate
+
+OBJECTIVES = {
+    "masked": "brainscale.models.masked:Masked",
+    "contrastive": "brainscale.models.contrastive:Contrastive",
+}
 
 
 class Objective(nn.Module, plugins.Configurable):
@@ -79,5 +83,7 @@ class Objective(nn.Module, plugins.Configurable):
     def forward(self, batch: Batch) -> Tensor:
         return self.embed(batch)[0]
 
-    def memory(self, spec: InputSpec, device: str) -> SampleMemory:
-        return self.encoder.memory(spec, device, trains=True)
+
+def objective_class(name: str) -> type[Objective]:
+    """Finds the class of this name, and imports it if it is a user's."""
+    return plugins.find_class(name, OBJECTIVES, Objective, "pretrain.objective")

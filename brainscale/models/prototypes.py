@@ -1,11 +1,11 @@
-"""The states that recur in windows at events, which pretraining finds without labels."""
+"""Prototypes: the states that recur in windows at events, which pretraining finds without labels."""
 
 import torch
 from torch import Tensor, nn
 
 from brainscale.models.architecture import Shape
 from brainscale.models.classical import Bins
-from brainscale.models.sources.series import SAME_RATE
+from brainscale.models.sources import SAME_RATE
 from brainscale.models.whitening import of_eigenvalues
 
 # Of the samples that are fitted: each state and each dimension needs this many.
@@ -39,7 +39,7 @@ def _mixture(points: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     return means @ of_eigenvalues(covariance + ridge, torch.rsqrt), weights, biases
 
 
-class States(nn.Module):
+class Prototypes(nn.Module):
     """Attention from the sources' course in a window to the typical courses. It gives the expected one.
 
     That takes the noise out of a window as no linear filter can, so that a few labels reach all the samples
@@ -61,7 +61,7 @@ class States(nn.Module):
     def most_samples(self) -> int:
         return min(_MOST_SAMPLES, _MOST_VALUES // max(len(self.keys), 1))
 
-    def suits(self, other: "States") -> bool:
+    def suits(self, other: "Prototypes") -> bool:
         """Whether the two describe windows of one length and rate."""
         ours, theirs = self.shape.repetition_time, other.shape.repetition_time
         same_rate = ours is None or theirs is None or abs(ours / theirs - 1) < SAME_RATE

@@ -1,23 +1,19 @@
-"""BrainMamba's own objective (Eq. 10), and beside it the reconstruction of the whitened input."""
+"""The paper's way to pretrain BrainMamba (Eq. 10)."""
 
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
+from brainscale.config.model import PaperConfig
 from brainscale.errors import UserError
 from brainscale.models.encoder import Encoder, Encoding
-from brainscale.models.frontend import Inputs
 from brainscale.models.inputs import Batch
-from brainscale.models.per_unit import PerUnitEncoder
-from brainscale.models.readouts import Readout
+from brainscale.models.objective import Objective
+from brainscale.models.paper import PaperBrainMamba
 from brainscale.models.sequences import masked_mean, take, valid_first
 from brainscale.models.steps import Learner, MicroBatch, Terms
-from brainscale.objectives.base import Objective
-
-# A window's mean varies about half as much as the signal does.
-_MEAN_GAIN = 2.0
 
 
 class Views(NamedTuple):
@@ -26,7 +22,7 @@ class Views(NamedTuple):
     units: Tensor  # batch × views × chosen units × width
     summaries: Tensor  # batch × views × width
     chosen: Tensor  # batch × chosen units; False where too few are present
-    reconstruction: Tensor  # batch: the mean squared error
+    own_loss: Tensor  # batch: any loss that does not depend on the other samples
 
 
 def contrastive_losses(
@@ -47,26 +43,24 @@ def contrastive_losses(
 
 
 class Contrastive(Objective):
-    """Its weights are the keys `contrastive` and `reconstruction` of `model`. `readout` goes on to heads."""
+    """Sets each view's units against the other view's summary. `readout` goes on to heads."""
 
-    encoder: PerUnitEncoder
+    encoder: PaperBrainMamba
+    config: PaperConfig
+    # Of Eq. 10 and of `Views.own_loss`.
+    loss_weights = (1.0, 0.0)
 
     @classmethod
     def check(cls, encoder: type[Encoder]) -> None:
-        if not issubclass(encoder, PerUnitEncoder):
+        if encoder.objective != "contrastive":
             raise UserError(
-                "pretrain.objective: contrastive compares the views of the per-unit encoder. Use "
-                "model.encoder: per-unit, or another objective."
+                "pretrain.objective: contrastive compares the views of the paper's encoder. Use "
+                "model.preset: paper, or another objective."
             )
 
     def __init__(self, encoder: Encoder, options: object = None) -> None:
         super().__init__(encoder, options)
-        config = self.config
-        self.readout = Readout(config)
-        self.decoders = nn.ModuleList(
-            nn.Linear(config.width, 1 + self.encoder.frontend.tangent_width)
-            for _ in range(config.view_count if config.reconstruction else 0)
-        )
+        self.readout = encoder.new_readout()
 
     def _summaries(self, encoding: Encoding, batch: Batch) -> Tensor:
         """Batch × views × width."""
@@ -88,33 +82,18 @@ class Contrastive(Objective):
         return valid_first(order, batch.present)[:, : self.config.sampled_units]
 
     def views(self, batch: Batch) -> Views:
-        inputs = self.encoder.frontend(batch)
-        chosen = self._chosen(batch)
-        encoding = self.encoder(batch, inputs)
+        chosen, encoding = self._chosen(batch), self.encoder(batch)
         units = take(encoding.units, chosen).unflatten(2, (-1, self.config.width))
-        real = batch.present.gather(1, chosen)
-        errors = self._errors(units, chosen, inputs, batch) if self.decoders else units.new_zeros(real.shape)
-        summaries = self._summaries(encoding, batch)
-        return Views(units.transpose(1, 2).float(), summaries.float(), real, masked_mean(errors, real, 1))
+        real, summaries = batch.present.gather(1, chosen), self._summaries(encoding, batch)
+        own_loss = masked_mean(self.unit_losses(units, chosen, batch), real, 1)
+        return Views(units.transpose(1, 2).float(), summaries.float(), real, own_loss)
 
-    def _errors(self, units: Tensor, chosen: Tensor, inputs: Inputs, batch: Batch) -> Tensor:
-        """Each view must give back the unit's whitened mean and its region's row of the tangent.
+    def unit_losses(self, units: Tensor, chosen: Tensor, batch: Batch) -> Tensor:
+        """Gives batch × chosen units, for a subclass that adds a loss. The paper has none."""
+        return units.new_zeros(chosen.shape)
 
-        It has to do so through noise. Otherwise a few of its channels would do, and a head would have to
-        find them among the rest.
-        """
-        if self.training:
-            units = units + (batch.uniform("noise", *units.shape[1:]) - 0.5) * 12**0.5 * self.config.noise
-        means = _MEAN_GAIN * inputs.means.mean(1).gather(1, chosen)[:, :, None]
-        rows = take(inputs.tangent.mean(1), self.encoder.frontend.anatomy.region[chosen])[:, :, None]
-        decoded = torch.stack(
-            [decode(view) for decode, view in zip(self.decoders, units.unbind(2), strict=True)], 2
-        )
-        return ((decoded[..., 0] - means).square() + (decoded[..., 1:] - rows).square().mean(-1)).mean(-1)
-
-    def _terms(self, contrastive: Tensor, reconstruction: Tensor) -> Terms:
-        loss = self.config.contrastive * contrastive + self.config.reconstruction * reconstruction
-        return {"loss": loss, "contrastive": contrastive, "reconstruction": reconstruction}
+    def terms(self, contrastive: Tensor, own_loss: Tensor) -> Terms:
+        return {"loss": contrastive}
 
     def losses(self, batch: Batch) -> Terms:
         """With the batch's other samples as the negatives."""
@@ -123,7 +102,7 @@ class Contrastive(Objective):
         contrastive = contrastive_losses(
             views.units, views.chosen, views.summaries, own >= 0, own, self.config.temperature
         )
-        return self._terms(contrastive, views.reconstruction)
+        return self.terms(contrastive, views.own_loss)
 
     def step(self, learner: Learner, micro_batches: list[MicroBatch]) -> Terms:
         """The negatives are the whole global batch. So the loss is taken on detached encodings, and its
@@ -141,11 +120,11 @@ class Contrastive(Objective):
         units.requires_grad_(training)
         contrastive = contrastive_losses(units, chosen, summaries, real, own, config.temperature) @ weights
         if training:
-            d_units, d_summaries = torch.autograd.grad(config.contrastive * contrastive, [units, summaries])
+            d_units, d_summaries = torch.autograd.grad(self.loss_weights[0] * contrastive, [units, summaries])
             # A summary is a negative for the other ranks' samples too.
             gradients = (each.chunk(len(micro_batches)) for each in (d_units, ranks.sum(d_summaries)[own]))
             for micro, views, d_unit, d_summary in zip(micro_batches, encoded, *gradients, strict=True):
                 views = learner.run(self.views, micro.batch) if replay else views
                 carried = (views.units * d_unit).sum() + (views.summaries * d_summary).sum()
-                learner.backward(carried + config.reconstruction * views.reconstruction @ micro.weights)
-        return self._terms(contrastive.detach(), errors @ weights)
+                learner.backward(carried + self.loss_weights[1] * views.own_loss @ micro.weights)
+        return self.terms(contrastive.detach(), errors @ weights)

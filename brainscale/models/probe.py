@@ -1,14 +1,16 @@
-"""A head's readout, in closed form, of the encoder as it was before fine-tuning."""
+"""What the `probe` member reads of the default encoder, as it was before fine-tuning."""
+
+import copy
 
 import torch
 from torch import Tensor
 
-from brainscale.models.architecture import InputSpec
+from brainscale.models.brainmamba import BrainMamba
 from brainscale.models.classical import Bins, upper_cells
+from brainscale.models.encoder import Encoder
+from brainscale.models.ensemble import ProbeFeatures
 from brainscale.models.inputs import Average, Batch
-from brainscale.models.sources.encoder import SourceEncoder
-from brainscale.models.sources.ridge import estimate_sources
-from brainscale.models.stack import ClosedForm
+from brainscale.models.sources import estimate_sources
 from brainscale.models.whitening import centred_in_time, of_eigenvalues, soft_log
 
 # Added to a covariance of the sources, as shares of their mean variance.
@@ -17,17 +19,19 @@ _NOISE_RIDGE, _GRAPH_RIDGE, _WINDOW_RIDGE = 0.3, 0.3, 3.0
 _RESIDUAL_SPREAD = 0.6
 
 
-class Probe(ClosedForm):
+class SourceFeatures(ProbeFeatures):
     """It keeps the units' weights that the head started with, and reads up to four blocks through them.
 
     means:  each source's mean, whitened by the sources' noise, and the mean of what they leave of each unit
     course: the same in bins of time. A long window's own covariance whitens its sources instead, which
             silences whatever is noisy in that trial and that person.
     graph:  the logarithm of the sources' covariance
-    states: the expected state
+    states: the expected prototype
+
+    None of these passes through a Mamba layer.
     """
 
-    shares_alone: Tensor
+    scales: Tensor
     loadings: Tensor
     precision: Tensor
     whitening: Tensor
@@ -35,7 +39,8 @@ class Probe(ClosedForm):
     power: Tensor
     residual_spread: Tensor
 
-    def __init__(self, encoder: SourceEncoder, spec: InputSpec, outputs: int) -> None:
+    def __init__(self, encoder: BrainMamba) -> None:
+        (spec,) = encoder.specs
         shape, units, sources = spec.shape, len(spec.units), encoder.config.sources
         channels = sources if shape.has_connectivity else sources + units
         course = Bins.of_course(shape, channels)
@@ -45,10 +50,10 @@ class Probe(ClosedForm):
             "graph": sources * (sources + 1) // 2 if shape.has_connectivity else 0,
             "states": encoder.state_width,
         }
-        super().__init__(sizes, outputs)
+        super().__init__(sizes)
         self.shape, self.course = shape, course
-        # The shares that it and the trained layers would have without the linear path.
-        self.register_buffer("shares_alone", self.shares.clone())
+        self.prototypes = copy.deepcopy(encoder.prototypes(0))
+        self.register_buffer("scales", torch.ones(1))
         self.register_buffer("loadings", torch.zeros(units, sources))
         self.register_buffer("precision", torch.ones(units, 1))
         self.register_buffer("whitening", torch.eye(sources))
@@ -57,11 +62,16 @@ class Probe(ClosedForm):
         self.register_buffer("power", torch.ones(()))
         self.register_buffer("residual_spread", torch.ones(()))
 
-    def _analysed(self, encoder: SourceEncoder, batch: Batch) -> tuple[Tensor, Tensor]:
+    def _analysed(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The signal and its sources, each as batch × windows × channels × time."""
-        series = encoder.series(batch)
-        sources = estimate_sources(series, self, refine=True)
-        return series.values.view(batch.signal.shape), sources.unflatten(0, batch.signal.shape[:2])
+        signal = batch.masked_signal() / self.scales
+        visible = (
+            (batch.present[:, None, :, None] & batch.in_time[:, None, None])
+            .expand_as(signal)
+            .to(signal.dtype)
+        )
+        sources = estimate_sources(signal.flatten(0, 1), visible.flatten(0, 1), self, refine=True)
+        return signal, sources.unflatten(0, signal.shape[:2])
 
     def _residual(self, signal: Tensor, sources: Tensor, present: Tensor) -> Tensor:
         """Both are batch × channels × moments."""
@@ -72,14 +82,17 @@ class Probe(ClosedForm):
         return torch.cat([self.whitening @ sources, residual], 1).flatten(1)
 
     @torch.no_grad()
-    def fit(self, encoder: SourceEncoder, average: Average) -> None:
+    def fit(self, encoder: Encoder, average: Average) -> None:
+        assert isinstance(encoder, BrainMamba)
+        self.prototypes = copy.deepcopy(encoder.prototypes(0))
+        self.scales.copy_(encoder.scales)
         weights = encoder.places(encoder.specs[0].units)
         self.loadings.copy_(weights.loadings)
         self.precision.copy_(weights.precision)
         count = self.loadings.shape[1]
 
         def moments(batch: Batch) -> Tensor:
-            signal, sources = self._analysed(encoder, batch)
+            signal, sources = self._analysed(batch)
             residual = self._residual(signal[0], sources[0], batch.present).square().mean()
             noise = _covariance(sources, batch)[0].mean(0)
             return torch.cat([noise.flatten(), residual[None]])
@@ -96,10 +109,9 @@ class Probe(ClosedForm):
         self.whitening.copy_(of_eigenvalues(noise, lambda values: (values + _NOISE_RIDGE * power).rsqrt()))
         self.to_units.copy_(to_units * usable((to_units @ noise @ to_units).diagonal().mean()).rsqrt())
 
-    def inputs(self, encoder: SourceEncoder, batch: Batch) -> Tensor:
-        """The blocks side by side."""
+    def forward(self, batch: Batch) -> Tensor:
         with torch.autocast(batch.signal.device.type, enabled=False):
-            signal, sources = self._analysed(encoder, batch)
+            signal, sources = self._analysed(batch)
             identity = torch.eye(sources.shape[2], device=sources.device)
             blocks = []
             if "means" in self.sizes:
@@ -116,8 +128,8 @@ class Probe(ClosedForm):
             if "graph" in self.sizes:
                 edges = soft_log(_covariance(sources, batch) / self.power + _GRAPH_RIDGE * identity)
                 blocks.append(upper_cells(edges.mean(1)))
-            if "states" in self.sizes:
-                blocks.append(encoder.state_of(sources, batch))
+            if self.prototypes:
+                blocks.append(self.prototypes(sources, batch.lengths))
             return torch.cat(blocks, 1)
 
 

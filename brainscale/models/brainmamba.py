@@ -1,0 +1,510 @@
+"""The default BrainMamba, from its input to a head's output.
+
+    units -> sources -> series encoder (scans time)        -> the brain's encoding -> head
+                     -> graph encoder (scans the sources)  -> each unit's encoding -> decoder
+
+`sources.py` has the first step, and `masked.py` the decoder and the pretraining.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple, cast
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from brainscale.config.job import Finetune, Pretrain
+from brainscale.config.model import BrainMambaConfig
+from brainscale.features.unit_sets import UnitSet
+from brainscale.models.architecture import Architecture, InputSpec, Shape
+from brainscale.models.blocks import Affine, for_each_unit
+from brainscale.models.encoder import Amount, Encoder, Encoding, SampleRows, TargetKind, Transfer
+from brainscale.models.heads import BrainHead, zeroed
+from brainscale.models.inputs import Average, Batch
+from brainscale.models.mamba import Mamba
+from brainscale.models.prototypes import Prototypes
+from brainscale.models.sequences import masked_mean, take
+from brainscale.models.sources import (
+    CoordinateEmbedding,
+    Series,
+    UnitWeights,
+    estimate_sources,
+    resample,
+    resampled_lengths,
+    row_products,
+    step_ratio,
+)
+from brainscale.models.whitening import soft_log
+
+# Wider layers step their matrices more slowly in proportion, so that one rate suits every size.
+_BASE_WIDTH = 96
+_TIME_WAVES, _SHORTEST_PERIOD, _LONGEST_PERIOD = 16, 3, 160
+# New layers start small, so that the first steps train a nearly linear model.
+_SMALL = 0.3
+# A covariance is shrunk as if it had this many more time points of silence, and then gets this ridge.
+_PRIOR_POINTS, _RIDGE = 16, 0.3
+_READ_CHANNELS = 16
+# A signal is divided by a power of this. So standardised signals all stay as they are.
+_SCALE_BASE = 8
+_SCALE_SAMPLES = 32
+# In seconds. fMRI without a repetition time is taken to have the typical one.
+_FMRI_PATCH, _SENSOR_PATCH, _SHORTEST_STEP, _TYPICAL_STEP = 4.5, 0.1, 0.004, 2.0
+_PROTOTYPES = 256
+# The time points that pretraining works on at once, for fMRI and for EEG and MEG.
+_FMRI_SPAN, _SENSOR_SPAN = 64, 512
+_SHORT_WINDOW, _STEPS_OF_ONE_CROP, _FEWEST_EPOCHS, _FEWEST_STEPS = 16, 10, 2, 200
+_EPOCHS_OF_ONE_SAMPLE, _ANOMALY_SAMPLES = 50, 1500
+# A sample that is mixed in is up to this many times as strong as the one that it is added to.
+_MIXING_GAIN = 1.4
+_MIXING_VALUES, _FEWEST_TO_MIX = 2**23, 8
+# Long fMRI that starts at no event trains on a stretch of this many time points, which is new at each step.
+_RESTING_CROP = 96
+
+
+def span_of(modality: str) -> int:
+    return _FMRI_SPAN if modality == "fmri" else _SENSOR_SPAN
+
+
+def _batch_size(samples: int) -> int:
+    return min(max(2 ** round(math.log2(max(samples, 1)) / 2), 16), 64)
+
+
+def lr_factor(width: int) -> float:
+    return min(1.0, _BASE_WIDTH / width)
+
+
+class TwoWayMamba(nn.Module):
+    """A residual layer that scans forwards and backwards with one Mamba block."""
+
+    zero3 = "fused"
+
+    def __init__(self, width: int, layers: int, config: BrainMambaConfig) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.mamba = Mamba(width, config.state, expand=config.expand, selective=config.selective)
+        # Half of the channels start with the directions' difference, or the layer could not tell them apart.
+        self.backward_gain = nn.Parameter(1 - 2.0 * (torch.arange(width) % 2))
+        with torch.no_grad():
+            self.mamba.out_proj.weight.mul_(_SMALL / math.sqrt(layers))
+
+    def forward(self, tokens: Tensor, reverse: Tensor) -> Tensor:
+        """`reverse` (rows × tokens) turns each row's tokens round, and leaves its padding last."""
+        normed = self.norm(tokens)
+        forwards, backwards = self.mamba(torch.cat([normed, take(normed, reverse)])).chunk(2)
+        return (tokens + forwards).addcmul(take(backwards, reverse), self.backward_gain)
+
+
+class SeriesView(NamedTuple):
+    tokens: Tensor  # rows × patches × width
+    counts: Tensor  # rows: the patches before the padding
+    summary: Tensor  # rows × width
+
+
+class SeriesEncoder(nn.Module):
+    """Brings the sources to the model's rate, and scans patches of all of them in time."""
+
+    def __init__(self, config: BrainMambaConfig) -> None:
+        super().__init__()
+        assert config.patch
+        self.patch, width = config.patch, config.width
+        self.lr_factor = lr_factor(width)
+        self.embed = nn.Linear(self.patch * config.sources, width, bias=False)
+        self.embed_hidden = nn.Linear(self.patch, width, bias=False)
+        self.embed_time = nn.Linear(2 * _TIME_WAVES, 2 * width)
+        self.layers = nn.ModuleList(TwoWayMamba(width, config.layers, config) for _ in range(config.layers))
+        self.norm = nn.LayerNorm(width)
+        nn.init.orthogonal_(self.embed.weight)
+        nn.init.zeros_(self.embed_hidden.weight)
+        nn.init.zeros_(self.embed_time.bias)
+        with torch.no_grad():
+            self.embed_time.weight.mul_(_SMALL)
+
+    def forward(self, sources: Tensor, series: Series, windows: int) -> SeriesView:
+        steps = resampled_lengths(series.lengths, series.ratio)
+        counts = (steps + (self.patch - 1)) // self.patch
+        patches = math.ceil((int((sources.shape[-1] - 1) / series.ratio.min()) + 1) / self.patch)
+        channels = torch.cat([sources, series.visible.mean(1, keepdim=True)], 1).mT
+        channels = resample(channels, series.lengths, series.ratio, patches * self.patch)
+        inside = torch.arange(patches * self.patch, device=steps.device) < steps[:, None]
+        channels = (channels * inside[..., None]).unflatten(1, (patches, self.patch))
+        values, seen = channels.split([sources.shape[1], 1], -1)
+
+        index = torch.arange(patches, device=steps.device)
+        real = index < counts[:, None]
+        # A sample's later windows continue its clock.
+        clock = index[None]
+        if windows > 1:
+            clock = clock + (torch.arange(len(counts), device=steps.device) % windows * counts)[:, None]
+        fastest, slowest = (math.log10(2 * math.pi / each) for each in (_SHORTEST_PERIOD, _LONGEST_PERIOD))
+        speeds = torch.logspace(fastest, slowest, _TIME_WAVES, device=steps.device, dtype=sources.dtype)
+        angles = clock[..., None] * speeds
+        shift, gain = self.embed_time(torch.cat([angles.sin(), angles.cos()], -1)).chunk(2, -1)
+
+        tokens = self.embed(values.flatten(2)) + self.embed_hidden(1 - seen.detach().squeeze(-1)) + shift
+        reverse = torch.where(real, counts[:, None] - 1 - index, index)
+        for layer in self.layers:
+            tokens = layer(tokens, reverse)
+        tokens = self.norm(tokens)
+        # With a gain for each moment, the mean can weigh what happens by when it does.
+        return SeriesView(tokens, counts, masked_mean(tokens * (1 + gain), real[..., None], 1))
+
+
+class GraphView(NamedTuple):
+    nodes: Tensor  # rows × sources × the graph's width
+    summary: Tensor  # rows × `summary_width`
+
+
+class GraphEncoder(nn.Module):
+    """The sources are the nodes, and the window's own covariance weighs the edges.
+
+    Each layer passes messages along the edges and then scans the nodes.
+    """
+
+    def __init__(self, config: BrainMambaConfig) -> None:
+        super().__init__()
+        width, layers = config.graph_width, math.ceil(config.layers / 4)
+        self.lr_factor = lr_factor(width)
+        self.read = min(width, _READ_CHANNELS)
+        self.summary_width = config.sources * self.read
+        # As long as the series' summary, so that neither view learns faster.
+        self.gain = math.sqrt(config.width / self.summary_width)
+        self.embed = nn.Linear(config.sources + 1, width, bias=False)
+        self.identity = nn.Parameter(torch.zeros(config.sources, width))
+        self.messages = nn.ModuleList(nn.Linear(width, width, bias=False) for _ in range(layers))
+        self.layers = nn.ModuleList(TwoWayMamba(width, layers, config) for _ in range(layers))
+        nn.init.orthogonal_(self.embed.weight, 3.0)
+
+    def forward(self, sources: Tensor, series: Series) -> GraphView:
+        # The graph is so small that the casts to bf16 would cost more than they save.
+        with torch.autocast(sources.device.type, enabled=False):
+            return self._view(sources, series)
+
+    def _view(self, sources: Tensor, series: Series) -> GraphView:
+        seen = series.visible.amax(1, keepdim=True)
+        means = masked_mean(sources, seen, 2)[..., None]
+        centred = (sources - means) * seen
+        covariance = centred @ centred.mT / (seen.sum(2, keepdim=True) + _PRIOR_POINTS)
+        power = covariance.diagonal(0, 1, 2).mean(1)[:, None, None]
+        identity = torch.eye(sources.shape[1], device=sources.device)
+        edges = soft_log((covariance / (power + _RIDGE) * (1 + _RIDGE)).add(identity, alpha=_RIDGE))
+        nodes = self.embed(torch.cat([edges, means], 2)) + self.identity
+        reverse = torch.arange(nodes.shape[1] - 1, -1, -1, device=nodes.device).expand(len(nodes), -1)
+        for message, layer in zip(self.messages, self.layers, strict=True):
+            nodes = layer(nodes.add(message(edges @ nodes), alpha=_SMALL), reverse)
+        return GraphView(nodes, self.gain * nodes[..., : self.read].flatten(1))
+
+
+class Analysis(NamedTuple):
+    weights: UnitWeights
+    sources: Tensor  # rows × sources × time
+    series: SeriesView | None
+    graph: GraphView | None
+
+
+class UnitView(NamedTuple):
+    encodings: Tensor  # rows × units × `unit_width`
+    error: Tensor  # rows × units × time: what the sources leave of the visible values
+    counts: Tensor  # rows × units × 1: of the visible values
+    probes: Tensor  # rows × time × the graph's width: the mixtures of sources that each unit was set against
+
+
+def _statistics(values: Tensor, visible: Tensor) -> Tensor:
+    """Of each unit's visible values: their count, their mean, and the log of their spread."""
+    count = visible.sum(2, keepdim=True)
+    points = count + 1
+    power = torch.linalg.vecdot(values, values)[..., None] / points
+    return torch.cat([count, values.sum(2, keepdim=True) / points, 0.5 * (power + 0.05).log()], 2)
+
+
+def _describe_units(
+    values: Tensor,
+    visible: Tensor,
+    statistics: Tensor,
+    loadings: Tensor,
+    code: Tensor,
+    lengths: Tensor,
+    sources: Tensor,
+    probes: Tensor,
+    embed: Affine,
+    context: Tensor | None,
+    nodes: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    error = values.addcmul(row_products(loadings, -sources), visible)
+    count, mean, spread = statistics.split(1, 2)
+    described = [mean, error.sum(2, keepdim=True) / (count + 1), spread, count / lengths[:, None, None] - 1]
+    own = embed(torch.cat(described, 2)).add(error @ probes / (count + 4), alpha=3).add(code, alpha=0.3)
+    if context is not None:
+        own = own.add(context[:, None], alpha=0.1)
+    if nodes is not None:
+        own = torch.cat([own, row_products(loadings, nodes)], 2)
+    return own, error
+
+
+class UnitEncoder(nn.Module):
+    """Describes each unit by how it departs from what the sources explain, and by its place in the graph."""
+
+    zero3 = "fused"
+
+    def __init__(self, config: BrainMambaConfig, has_series: bool) -> None:
+        super().__init__()
+        self.probe = nn.Linear(config.sources, config.graph_width, bias=False)
+        self.embed = nn.Linear(4, config.graph_width)
+        self.context = nn.Linear(config.width, config.graph_width, bias=False) if has_series else None
+
+    def forward(self, series: Series, analysis: Analysis) -> UnitView:
+        with torch.autocast(series.values.device.type, enabled=False):
+            return self._view(series, analysis)
+
+    def _view(self, series: Series, analysis: Analysis) -> UnitView:
+        probes = self.probe(analysis.sources.mT)
+        context = None
+        if self.context and analysis.series:
+            context = self.context(analysis.series.summary.to(probes.dtype))
+        signal = series.values, series.visible
+        statistics = for_each_unit(_statistics, signal)
+        encodings, error = for_each_unit(
+            _describe_units,
+            (*signal, statistics, analysis.weights.loadings, analysis.weights.code),
+            series.lengths,
+            analysis.sources,
+            probes,
+            Affine.of(self.embed),
+            context,
+            analysis.graph.nodes if analysis.graph else None,
+        )
+        return UnitView(encodings, error, statistics[..., :1].detach(), probes)
+
+
+class BrainMamba(Encoder):
+    """Its weights depend on position and on seconds, so one model takes any units at any rate."""
+
+    takes_any_units: ClassVar[bool] = True
+    objective = "masked"
+    variants: ClassVar = {
+        "brainmamba": "brainscale.models.brainmamba:BrainMambaHead",
+        "unit-anomaly": "brainscale.models.masked:PredictionErrorHead",
+        "probe": "brainscale.models.probe:SourceFeatures",
+    }
+    config: BrainMambaConfig
+    scales: Tensor
+
+    def __init__(self, config: BrainMambaConfig, specs: Sequence[InputSpec]) -> None:
+        super().__init__(config, specs)
+        self.places = CoordinateEmbedding([spec.units for spec in specs], config.sources, config.graph_width)
+        self.series_view = SeriesEncoder(config) if config.views != "network" else None
+        wants_graph = config.views == "both" and any(spec.shape.has_connectivity for spec in specs)
+        self.graph_view = GraphEncoder(config) if wants_graph or config.views == "network" else None
+        self.unit_view = UnitEncoder(config, self.series_view is not None)
+        self.register_buffer("scales", torch.ones(len(specs)))
+        self.unit_width = config.graph_width * (2 if self.graph_view else 1)
+        self.brain_width = config.width if self.series_view else 0
+        self.brain_width += self.graph_view.summary_width if self.graph_view else 0
+        self.states = nn.ModuleDict(
+            {
+                str(number): Prototypes(spec.shape, config.sources, config.states, 2 * config.sources)
+                for number, spec in enumerate(specs)
+                if config.states and spec.shape.at_events
+            }
+        )
+        self.state_width = 2 * config.sources if self.states else 0
+        self.brain_width += self.state_width
+
+    @classmethod
+    def sized(cls, config: BrainMambaConfig, shape: Shape) -> BrainMambaConfig:
+        step = config.time_step or (shape.repetition_time and max(shape.repetition_time, _SHORTEST_STEP))
+        patch = max(1, round((_SENSOR_PATCH if shape.rate else _FMRI_PATCH) / (step or _TYPICAL_STEP)))
+        states = _PROTOTYPES if config.states is None else config.states
+        return config.model_copy(update={"time_step": step, "patch": config.patch or patch, "states": states})
+
+    @classmethod
+    def pretrain_defaults(cls, config: BrainMambaConfig, stage: Pretrain, amount: Amount) -> dict[str, Any]:
+        # Windows of a few time points need more of them in a step.
+        is_short = amount.time_points < _SHORT_WINDOW * amount.samples
+        batch_size = stage.batch_size or (_batch_size(amount.samples) if is_short else 16)
+        # A long recording holds several crops. More of them, or a larger model, repay more steps.
+        crops = max(amount.samples, amount.time_points / span_of(amount.modality))
+        size = config.width * config.layers / _BASE_WIDTH
+        steps = max(_STEPS_OF_ONE_CROP * crops**0.45 * math.sqrt(size), _FEWEST_EPOCHS * crops / batch_size)
+        return {
+            "steps": max(10 * math.ceil(steps / 10), _FEWEST_STEPS),
+            "lr": 0.004,
+            "batch_size": batch_size,
+        }
+
+    @classmethod
+    def head_defaults(
+        cls, config: BrainMambaConfig, head: Finetune, kind: TargetKind, amount: Amount
+    ) -> dict[str, Any]:
+        samples = max(amount.samples, 1)
+        if kind == "units":
+            return {"epochs": math.ceil(_ANOMALY_SAMPLES / samples), "lr": 0.01, "batch_size": 16}
+        if head.mode == "probe":
+            return super().head_defaults(config, head, kind, amount)
+        epochs = _EPOCHS_OF_ONE_SAMPLE / samples**0.25
+        values = {"lr": 0.006, "batch_size": _batch_size(samples), "encoder_lr": 1.0}
+        if head.model == "fst-mamba":  # whose steps cost several times as much
+            return values | {"epochs": math.ceil(epochs / 2)}
+        return values | {"epochs": math.ceil(epochs), "mode": "full"}
+
+    def number_of(self, units: UnitSet | None) -> int:
+        """Which of `specs` has these units. Any others go with the first."""
+        return next((number for number, spec in enumerate(self.specs) if spec.units == units), 0)
+
+    def fit(self, spec: InputSpec, average: Average) -> None:
+        def power(batch: Batch) -> Tensor:
+            values = batch.signal.shape[1] * batch.present.sum().clamp(min=1) * batch.lengths[0]
+            return batch.masked_signal().double().square().sum() / values
+
+        spread = math.sqrt(average(power, _SCALE_SAMPLES)) or 1.0
+        self.scales[self.specs.index(spec)] = float(_SCALE_BASE) ** round(math.log(spread, _SCALE_BASE))
+
+    def amplitude(self, units: UnitSet) -> float:
+        return float(self.scales[self.number_of(units)])
+
+    def prototypes(self, number: int) -> Prototypes | None:
+        return cast(Prototypes, self.states[str(number)]) if str(number) in self.states else None
+
+    def finish(self, spec: InputSpec, rows: SampleRows) -> None:
+        states = self.prototypes(self.specs.index(spec))
+        if states is None:
+            return
+
+        def course(batch: Batch) -> Tensor:
+            series = self.series(batch)
+            sources = estimate_sources(series.values, series.visible, self.places(spec.units), refine=True)
+            return states.course(sources.unflatten(0, batch.signal.shape[:2]))
+
+        states.fit(rows(course, states.most_samples))
+
+    def learnt(self) -> list[str]:
+        return [*super().learnt(), *self.states.state_dict(prefix="states.")]
+
+    def _expected_prototype(self, sources: Tensor, batch: Batch) -> Tensor:
+        """Gives batch × `state_width`, from batch × windows × sources × time."""
+        states = self.prototypes(self.number_of(batch.units))
+        return states(sources, batch.lengths) if states else sources.new_zeros(len(sources), self.state_width)
+
+    def series(self, batch: Batch, hidden: Tensor | None = None) -> Series:
+        """The one way into the model. `hidden` broadcasts to the signal, and marks what to leave out."""
+        units = batch.units or self.specs[0].units
+        size, windows, count, _ = batch.signal.shape
+        if count != len(units):
+            raise ValueError(f"The batch has {count} units, not {len(units)}. Give it `units`.")
+        visible = batch.present[:, None, :, None] & batch.in_time[:, None, None]
+        visible = (visible if hidden is None else visible & ~hidden).expand_as(batch.signal)
+        number = self.number_of(units)
+        scale, typical = self.scales[number], self.specs[number].shape.repetition_time
+        seconds = np.full(size, np.nan) if batch.repetition_time is None else batch.repetition_time
+        values = torch.where(visible, batch.signal, 0).div_(scale).flatten(0, 1)
+        return Series(
+            values,
+            visible.flatten(0, 1).to(values.dtype),
+            batch.lengths.repeat_interleave(windows),
+            step_ratio(self.config.time_step, seconds, typical).repeat(windows),
+            units,
+            scale,
+        )
+
+    def analyse(self, series: Series, windows: int, refine: bool) -> Analysis:
+        weights = self.places(series.units)
+        sources = estimate_sources(series.values, series.visible, weights, refine)
+        return Analysis(
+            weights,
+            sources,
+            self.series_view(sources, series, windows) if self.series_view else None,
+            self.graph_view(sources, series) if self.graph_view else None,
+        )
+
+    def _summarised(self, batch: Batch) -> tuple[Series, Analysis, Tensor]:
+        size, windows = batch.signal.shape[:2]
+        series = self.series(batch)
+        # In training, a missing unit is just one more that has been dropped out.
+        analysis = self.analyse(series, windows, refine=not self.training)
+        views = torch.cat([view.summary for view in (analysis.series, analysis.graph) if view], 1)
+        return series, analysis, views.unflatten(0, (size, windows)).mean(1)
+
+    def forward(self, batch: Batch, views_only: bool = False) -> Encoding:
+        """With `views_only`, it gives the two views' summaries, and neither the state nor the units."""
+        series, analysis, views = self._summarised(batch)
+        if views_only:
+            return Encoding(views.new_zeros(len(views), 0, 0), views)
+        by_window = batch.signal.shape[:2]
+        state = self._expected_prototype(analysis.sources.unflatten(0, by_window), batch)
+        units = self.unit_view(series, analysis).encodings.unflatten(0, by_window).mean(1)
+        return Encoding(units * batch.present[..., None], torch.cat([views, state], 1))
+
+    @torch.no_grad()
+    def load_from(self, source: Encoder, same_cleaning: bool) -> Transfer:
+        """Every weight carries over. A new unit starts with the offset that the old model would give it."""
+        assert isinstance(source, BrainMamba)
+        transfer = super().load_from(source, same_cleaning)
+        self.places.frequencies.copy_(source.places.frequencies)
+        self.places.offsets.copy_(torch.cat([source.places.offsets_at(each) for each in self.places.known]))
+        for number, spec in enumerate(self.specs):
+            ours, theirs = self.prototypes(number), source.prototypes(source.number_of(spec.units))
+            if ours and theirs and ours.suits(theirs):
+                ours.load_state_dict(theirs.state_dict())
+        known = sum(
+            int((source.places.geometry(spec.units).shares.amax(1) == 1).sum()) for spec in self.specs
+        )
+        total = sum(len(spec.units) for spec in self.specs)
+        counts = {"keep their own weights": known, "get weights from their positions": total - known}
+        summary = " ".join(f"{count} of {total} units {how}." for how, count in counts.items() if count)
+        return Transfer(list(dict.fromkeys([*transfer.loaded, "places.offsets"])), transfer.fitted, summary)
+
+
+class BrainMambaHead(BrainHead):
+    """A linear map of the brain's encoding. It augments its training samples in one of two ways.
+
+    A window that is too short for connectivity has its class in a pattern, and gets another sample mixed in
+    as noise. The network then learns to look past what people share, as a discriminant does by whitening. Any
+    other window loses some units.
+    """
+
+    encoder: BrainMamba
+    to_mix: Tensor
+
+    def __init__(self, architecture: Architecture, spec: InputSpec) -> None:
+        super().__init__(architecture, spec)
+        self.encoder.unit_view.requires_grad_(False)  # the answer does not depend on it
+        self.register_buffer("to_mix", torch.empty(0), persistent=False)
+        # Trained on the prototypes as well, the layers learn less beside them. The probe reads them.
+        self.output = zeroed(nn.Linear(self.brain_width - self.encoder.state_width, architecture.outputs))
+
+    def prepare(self, average: Average, rows: SampleRows) -> None:
+        shape = self.spec.shape
+        if self.is_frozen or shape.has_connectivity:
+            return
+        most = max(_FEWEST_TO_MIX, _MIXING_VALUES // (shape.windows * len(self.spec.units) * shape.longest))
+        found = rows(
+            lambda batch: F.pad(batch.masked_signal(), (0, shape.longest - batch.signal.shape[-1])), most
+        )
+        self.to_mix = found.to(self.to_mix.device)
+
+    def forget_samples(self) -> None:
+        self.to_mix = self.to_mix.new_empty(0)
+
+    def _augmented(self, batch: Batch) -> Tensor:
+        if not len(self.to_mix):
+            kept = batch.uniform("units", 1, batch.signal.shape[2], 1) >= self.config.dropout
+            return batch.signal * kept / (1 - self.config.dropout)
+        which, gain = batch.uniform("background", 2).unbind(1)
+        chosen = self.to_mix[(which.double() * len(self.to_mix)).long()]
+        other = F.pad(chosen, (0, batch.signal.shape[-1] - chosen.shape[-1]))
+        gain = _MIXING_GAIN * (2 * gain - 1)[:, None, None, None]
+        return (batch.signal + gain * other) / (1 + gain.square()).sqrt()
+
+    def encode(self, batch: Batch, *others: Tensor) -> Encoding:
+        if self.encoder.training:
+            shape = self.spec.shape
+            if not (shape.at_events or shape.rate) and shape.longest > _RESTING_CROP:
+                batch = batch.cropped(_RESTING_CROP)
+            batch = replace(batch, signal=self._augmented(batch))
+        return self.encoder(batch, views_only=True)
+
+    def embed(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        units, brain, _ = self.encoder(batch)
+        return brain, units

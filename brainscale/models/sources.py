@@ -1,0 +1,248 @@
+"""The first step of the default encoder: from any units, with some values hidden, to a few sources.
+
+Each unit's weights come from its position. The sources are the ridge regression of the visible values on
+them.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import pandas as pd
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from brainscale.errors import UserError
+from brainscale.features.unit_sets import UnitSet
+from brainscale.models.blocks import Affine, for_each_unit, summed_over_units, takes_blocks
+from brainscale.models.devices import sent
+from brainscale.models.edges import weighted_rows
+from brainscale.models.geometry import Geometry, anchors_of, geometry_of
+
+# Rates that differ by less than this share count as equal.
+SAME_RATE = 0.01
+_WAVES, _LONGEST_MM, _SHORTEST_MM = 64, 400, 40
+# The shortest waves start at this share of the longest's amplitude, so that the first filters are smooth.
+_LEAST_AMPLITUDE = 0.2
+# Adam moves every weight at one pace, and an offset has only its own unit to learn from.
+_OFFSET_GAIN = 10.0
+# Neighbouring voxels share their noise, so more units than this are no more evidence.
+_INDEPENDENT_UNITS = 300
+KEY_WIDTH = 8
+# Gradient steps with momentum, which are stable for any mask and fastest with half of the units hidden.
+_ITERATIONS, _STEP, _MOMENTUM = 4, 1.6, 0.35
+
+
+@dataclass(frozen=True)
+class Series:
+    """One window in each row. Make it with `BrainMamba.series`, which removes all that is not visible."""
+
+    values: Tensor  # rows × units × time; zero where not visible
+    visible: Tensor  # the same shape; 1 or 0
+    lengths: Tensor  # rows: the time points before the padding
+    ratio: np.ndarray  # rows: the model's time step over the row's own
+    units: UnitSet
+    scale: Tensor  # what the signal was divided by
+
+
+def step_ratio(time_step: float | None, seconds: np.ndarray, typical: float | None) -> np.ndarray:
+    """Divides the model's time step by each sample's.
+
+    `typical` is the repetition time of the model's training samples. Only a model that was trained without
+    one takes samples without one.
+    """
+    if time_step is None:
+        return np.ones(len(seconds))
+    if typical and np.isnan(seconds).any():
+        raise UserError(
+            "A sample has no repetition time, which this model needs. Give the batch its repetition_time in "
+            "seconds, or shard with source.repetition_time."
+        )
+    ratio = time_step / np.nan_to_num(seconds, nan=time_step)
+    return np.where(np.abs(ratio - 1) < SAME_RATE, 1.0, ratio)
+
+
+def row_products(matrix: Tensor, rows: Tensor) -> Tensor:
+    """`matrix @ rows`. Left to broadcast, torch would copy the rows or the result to put time first."""
+    return torch.bmm(matrix.expand(len(rows), -1, -1), rows)
+
+
+def resampled_lengths(lengths: Tensor, ratio: np.ndarray) -> Tensor:
+    if (ratio == 1).all():
+        return lengths
+    return ((lengths - 1) / sent(torch.from_numpy(ratio), lengths.device)).long() + 1
+
+
+def resample(values: Tensor, lengths: Tensor, ratio: np.ndarray, count: int) -> Tensor:
+    """Rows × time × channels at `count` points that are `ratio` of the old steps apart.
+
+    It interpolates linearly, and toward a lower rate widens that triangle so that every point counts.
+    """
+    rows, time, channels = values.shape
+    if (ratio == 1).all():
+        return values if count == time else F.pad(values, (0, 0, 0, count - time))
+    device = values.device
+    reach = math.ceil(max(1, ratio.max()))
+    steps = sent(torch.from_numpy(ratio), device)[:, None, None]
+    centres = torch.arange(count, device=device)[:, None] * steps
+    taps = centres.long() + torch.arange(1 - reach, reach + 1, device=device)
+    weights = (1 - (taps - centres).abs() / steps.clamp(min=1)).clamp(min=0)
+    weights = weights * ((taps >= 0) & (taps < lengths[:, None, None]))
+    weights = weights / weights.sum(-1, keepdim=True).clamp(min=1e-9)
+    index = taps.clamp(0, time - 1) + time * torch.arange(rows, device=device)[:, None, None]
+    flat = weighted_rows(values.reshape(-1, channels), index.flatten(0, 1), weights.flatten(0, 1))
+    return flat.view(rows, count, channels)
+
+
+class UnitWeights(NamedTuple):
+    loadings: Tensor  # units × sources: how each source shows in each unit
+    precision: Tensor  # units × 1: the inverse variance of what the sources leave
+    code: Tensor  # units × the graph's width
+    keys: Tensor  # units × (2 · KEY_WIDTH), from which an edge gets its weight
+    geometry: Geometry
+
+
+class CoordinateEmbedding(nn.Module):
+    """An MLP of Fourier features of a unit's position, plus a learnt offset at each known unit."""
+
+    zero3 = "fused"
+    frequencies: Tensor
+    amplitudes: Tensor
+
+    def __init__(self, unit_sets: Sequence[UnitSet], sources: int, code_width: int) -> None:
+        super().__init__()
+        self.sizes = [sources, 1, code_width, 2 * KEY_WIDTH]
+        self.known = [anchors_of(units) for units in dict.fromkeys(unit_sets)]
+        self._geometries: dict[tuple[UnitSet, torch.device], Geometry] = {}
+        size = sum(self.sizes)
+
+        directions = nn.functional.normalize(torch.randn(3, _WAVES), dim=0)
+        wavelengths = torch.logspace(math.log10(_LONGEST_MM), math.log10(_SHORTEST_MM), _WAVES)
+        amplitudes = torch.logspace(0, math.log10(_LEAST_AMPLITUDE), _WAVES)
+        self.register_buffer("frequencies", 2 * math.pi * directions / wavelengths)
+        self.register_buffer("amplitudes", (amplitudes / amplitudes.norm()).repeat(2))
+
+        self.linear = nn.Linear(2 * _WAVES, size)
+        self.hidden = nn.Linear(2 * _WAVES, 2 * _WAVES)
+        self.bend = nn.Linear(2 * _WAVES, size, bias=False)
+        self.offsets = nn.Parameter(torch.zeros(sum(map(len, self.known)), size))
+        nn.init.normal_(self.linear.weight)
+        nn.init.normal_(self.hidden.weight)
+        nn.init.zeros_(self.linear.bias)
+        nn.init.zeros_(self.bend.weight)
+
+    def geometry(self, units: UnitSet) -> Geometry:
+        device = self.frequencies.device
+        if (units, device) not in self._geometries:
+            self._geometries[units, device] = geometry_of(units, self.known, device)
+        return self._geometries[units, device]
+
+    def offsets_at(self, units: UnitSet) -> Tensor:
+        geometry = self.geometry(units)
+        return weighted_rows(self.offsets, geometry.anchors, geometry.shares)
+
+    def _weights_at(
+        self, positions: Tensor, anchors: Tensor, shares: Tensor, offsets: Tensor, *layers: Affine
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        linear, hidden, bend = layers
+        angles = positions.to(self.frequencies.dtype) @ self.frequencies
+        waves = torch.cat([angles.sin(), angles.cos()], 1) * self.amplitudes
+        smooth = linear(waves) + bend(nn.functional.gelu(hidden(waves)))
+        weights = smooth.add(weighted_rows(offsets, anchors, shares), alpha=_OFFSET_GAIN)
+        loadings, noise, code, keys = weights.split(self.sizes, 1)
+        # At first the sources explain about as much as they leave. The bound keeps the solution well posed.
+        precision = (4 * torch.tanh(0.3 / 4 * noise)).exp()
+        return loadings * (0.5 / math.sqrt(self.sizes[0])), precision, code, keys
+
+    def forward(self, units: UnitSet) -> UnitWeights:
+        geometry = self.geometry(units)
+        places = geometry.positions, geometry.anchors, geometry.shares
+        layers = map(Affine.of, (self.linear, self.hidden, self.bend))
+        with torch.autocast(self.frequencies.device.type, enabled=False):
+            loadings, precision, code, keys = for_each_unit(self._weights_at, places, self.offsets, *layers)
+        return UnitWeights(
+            loadings, precision * (3 * min(1, _INDEPENDENT_UNITS / len(units))), code, keys, geometry
+        )
+
+
+class Loadings(Protocol):
+    @property
+    def loadings(self) -> Tensor: ...
+
+    @property
+    def precision(self) -> Tensor: ...
+
+
+def _normal_equations(values: Tensor, loadings: Tensor, weighted: Tensor) -> tuple[Tensor, Tensor]:
+    return weighted.T @ loadings, row_products(weighted.T, values)
+
+
+def _projected_error(
+    values: Tensor, visible: Tensor, negated: Tensor, weighted: Tensor, sources: Tensor
+) -> Tensor:
+    return weighted.mT @ values.addcmul(negated @ sources, visible)
+
+
+def _mask_numbers(visible: Tensor) -> Tensor:
+    """From units × time, a number that is the same for units that are visible at the same moments."""
+    bits = np.packbits(visible.numpy() > 0, axis=1)
+    words = pd.DataFrame(np.pad(bits, ((0, 0), (0, -bits.shape[1] % 8))).view(np.int64))
+    return torch.tensor(words.groupby(list(words), sort=False).ngroup().to_numpy())
+
+
+def _error_by_masks(
+    visible_rows: Tensor, weights: Loadings, projected: Tensor
+) -> Callable[[Tensor], Tensor] | None:
+    """`_projected_error` with no pass over the units. None where too few of them share each mask.
+
+    Voxels are hidden in a few patterns, and those with one pattern act through one sources × sources matrix.
+    """
+    units, count = weights.loadings.shape
+    numbers = [_mask_numbers(row) for row in visible_rows]
+    if max(int(each.max()) for each in numbers) * count > units:
+        return None
+    scaled = weights.loadings * weights.precision.sqrt()
+    masks, grams = [], []
+    for visible, number in zip(visible_rows, numbers, strict=True):
+        order, sizes = number.argsort(stable=True), number.bincount()
+        masks.append(visible[order[sizes.cumsum(0) - 1], None])
+        grams.append(
+            torch.stack([part.T @ part for part in scaled.index_select(0, order).split(sizes.tolist())])
+        )
+
+    def error(sources: Tensor) -> Tensor:
+        rows = zip(grams, masks, sources, strict=True)
+        return projected - torch.stack([(gram @ row * mask).sum(0) for gram, mask, row in rows])
+
+    return error
+
+
+def estimate_sources(values: Tensor, visible: Tensor, weights: Loadings, refine: bool) -> Tensor:
+    """Solves for rows × sources × time, from the `values` and `visible` of a `Series`.
+
+    One set of filters solves it for all rows when every unit is visible. Otherwise that is a first guess,
+    and `refine` corrects it by the error on the visible values. Both take time linear in the units.
+    """
+    loadings = weights.loadings
+    with torch.autocast(values.device.type, enabled=False):
+        weighted = loadings * weights.precision
+        gram, projected = summed_over_units(_normal_equations, (values, loadings, weighted))
+        covariance = torch.linalg.inv_ex(gram + torch.eye(len(gram), device=gram.device)).inverse
+        sources = row_products(covariance, projected)
+        if not refine:
+            return sources
+        is_large = takes_blocks(len(loadings), values[:, 0].numel(), values.device.type)
+        error = _error_by_masks(visible, weights, projected) if is_large else None
+        if error is None:
+            for_rows = [each.expand(len(values), -1, -1) for each in (-loadings, weighted)]
+            error = partial(summed_over_units, _projected_error, (values, visible, *for_rows))
+        step = (_STEP * covariance).expand(len(values), -1, -1)
+        velocity = step @ (error(sources) - sources)
+        for _ in range(_ITERATIONS - 1):
+            sources = sources + velocity
+            velocity = velocity.baddbmm(step, error(sources) - sources, beta=_MOMENTUM)
+        return sources + velocity

@@ -1,0 +1,195 @@
+"""The one routine that fine-tunes a head, for jobs, their controls and the scikit-learn estimators."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from brainscale.evaluation.mixing import Labels
+from brainscale.inference.batches import batch_size
+from brainscale.inference.model_folder import Trained
+from brainscale.inference.transfer import load_pretrained
+from brainscale.jobs.stages import StagePlan
+from brainscale.models.building import build_model
+from brainscale.models.encoder import Transfer
+from brainscale.models.ensemble import Ensemble
+from brainscale.models.heads import Head
+from brainscale.models.inputs import Features
+from brainscale.models.steps import Learner
+from brainscale.shards.cohorts import Cohorts, same_cleaning
+from brainscale.training.criteria import Supervised
+from brainscale.training.loader import Loader
+from brainscale.training.paging import placed
+from brainscale.training.passes import Passes
+from brainscale.training.stacking import fit_members, fitted_samples
+
+log = logging.getLogger(__name__)
+
+
+class HeadTrainer(Protocol):
+    """Where a head trains: on a job's workers under DeepSpeed, or in an estimator's own process."""
+
+    @property
+    def encodings_bytes(self) -> int: ...
+
+    def building(self) -> AbstractContextManager[None]: ...
+
+    def passes(self, data: Cohorts) -> Passes: ...
+
+    def loader(
+        self, plan: StagePlan, model: Any, criterion: Any, features: dict[int, Features] | None
+    ) -> Loader: ...
+
+    def trained(
+        self, plan: StagePlan, model: Any, criterion: Any, loader: Loader
+    ) -> AbstractContextManager[Any]: ...
+
+
+@dataclass
+class FeatureCache:
+    """What the heads of a run can share: the newest of each kind of result, with what it was made from."""
+
+    _kept: dict[str, tuple[object, dict[Any, Any]]] = field(default_factory=dict)
+
+    def of(self, kind: str, source: object) -> dict[Any, Any]:
+        if kind not in self._kept or self._kept[kind][0] != source:
+            self._kept[kind] = source, {}
+        return self._kept[kind][1]
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """A trained head, whose network still belongs to its engine."""
+
+    model: Ensemble
+    engine: Any
+    criterion: Supervised
+    loader: Loader
+
+
+def initial_head(trainer: HeadTrainer, plan: StagePlan, start: Trained | None) -> tuple[Ensemble, Transfer]:
+    """Builds the head, and gives it what it can take from the model that it starts from."""
+    with trainer.building():
+        model = build_model(plan.architecture, plan.unit_sets, plan.seed)
+        assert isinstance(model, Ensemble)
+        if start is None:
+            return model, Transfer([], fitted=False)
+        transfer = load_pretrained(start, model.network, same_cleaning(start.config["spec"], plan.data.spec))
+        if plan.control is None:
+            log.info(f"{plan.name} {transfer.summary}")
+            return model, transfer
+        # A control keeps the statistics of the data, and loses only what pretraining has learnt.
+        learnt = {f"network.encoder.{name}" for name in (model.encoder.learnt() if model.encoder else [])}
+        learnt |= dict(model.named_parameters()).keys()
+        random = build_model(plan.architecture, plan.unit_sets, plan.seed).state_dict()
+        model.load_state_dict({name: random[name] for name in learnt}, strict=False)
+        return model, replace(transfer, loaded=[])
+
+
+@contextmanager
+def fit_head(
+    trainer: HeadTrainer,
+    plan: StagePlan,
+    model: Ensemble,
+    transfer: Transfer,
+    groups: np.ndarray,
+    cache: FeatureCache,
+) -> Iterator[Fitted | None]:
+    """Trains the network, and then fits the other members. It yields None if the training was stopped.
+
+    `model` and `transfer` come from `initial_head`, and `groups` has each sample's group.
+    """
+    assert plan.task is not None
+    network, passes, train = model.network, trainer.passes(plan.data), plan.parts["train"]
+    placed(model, passes.ranks.device).eval()
+    average = passes.average(train)
+    if network.encoder and not transfer.fitted:
+        network.encoder.fit(network.spec, average)
+    if model.probe:
+        model.members["probe"].features.fit(network.encoder, average)
+    network.prepare(average, partial(passes.sample_rows, train, batch_size(network.spec), 0))
+    features = _frozen_features(trainer, plan, network, transfer, cache)
+
+    criterion = Supervised(network, plan.task, plan.data, plan.parts["validation"])
+    loader = trainer.loader(plan, network, criterion, features)
+    with trainer.trained(plan, network, criterion, loader) as engine:
+        network.forget_samples()
+        if engine and len(model.members) > 1:
+            _fit_linear_members(plan, model, engine, passes, groups, cache)
+        yield engine and Fitted(model, engine, criterion, loader)
+
+
+def _frozen_features(
+    trainer: HeadTrainer, plan: StagePlan, network: Head, transfer: Transfer, cache: FeatureCache
+) -> dict[int, Features] | None:
+    """Computes each sample's once, unless they would change in training or take too much memory."""
+    assert plan.task is not None
+    if network.encoder is None or not network.is_frozen or plan.task.changes_samples:
+        return None
+    is_loaded = all(f"encoder.{name}" in transfer.loaded for name, _ in network.encoder.named_parameters())
+    # Two heads have the same features if they run the same pretrained encoder in the same way.
+    source = (plan.task.head.init, type(network).encode) if transfer.fitted and is_loaded else plan.name
+    known, used = cache.of("encodings", source), np.concatenate(list(plan.parts.values()))
+    return (
+        known
+        if trainer.passes(plan.data).add_features(network, used, known, trainer.encodings_bytes)
+        else None
+    )
+
+
+def _classical_features(
+    plan: StagePlan, model: Ensemble, passes: Passes, chosen: np.ndarray, cache: FeatureCache
+) -> Tensor:
+    features, train = model.members["linear"].features, plan.parts["train"]
+    known = cache.of("classical", (train.tobytes(), chosen.tobytes(), model.config.regions))
+    if not known:
+        features.fit(passes.average(train))
+        known |= {
+            "state": features.state_dict(),
+            "rows": passes.rows(chosen, features, batch_size(model.spec)),
+        }
+    features.load_state_dict(known["state"])
+    return known["rows"]
+
+
+@torch.no_grad()
+def _fit_linear_members(
+    plan: StagePlan, model: Ensemble, engine: Learner, passes: Passes, groups: np.ndarray, cache: FeatureCache
+) -> None:
+    """All ranks read the samples. Rank 0 solves, so that all hold the same values."""
+    assert plan.task is not None
+    target, balance, ranks, size = (
+        plan.task.target,
+        plan.task.head.balance,
+        passes.ranks,
+        batch_size(model.spec),
+    )
+    held = np.sort(plan.parts["validation"])
+    outputs = torch.empty(0, model.architecture.outputs)
+    if len(held):
+        outputs = passes.rows(held, partial(engine.run, model.network), size)
+    labelled = np.concatenate([plan.parts["train"], plan.parts["validation"]])
+    chosen = fitted_samples(model, "linear", target, labelled, balance) if model.linear else None
+    features = (
+        {}
+        if chosen is None
+        else {"linear": (chosen, _classical_features(plan, model, passes, chosen, cache))}
+    )
+    if model.probe:
+        chosen = fitted_samples(model, "probe", target, labelled, balance)
+        features["probe"] = chosen, passes.rows(chosen, model.probe.features, size)
+    if ranks.rank == 0:
+        labels = Labels(target.values - model.architecture.centre, len(target.classes or []), groups, balance)
+        fit_members(model, labels, (held, outputs), features)
+    for name in features:
+        for solved in model.members[name].buffers(recurse=False):
+            solved.copy_(ranks.sum(solved * (ranks.rank == 0)))
+    model.weights = ranks.exchange(model.weights)[0]
+    weights = ", ".join(f"{name} {weight:.2f}" for name, weight in model.weights.items())
+    log.info(f"{plan.name} weighs its members: {weights}")
