@@ -76,7 +76,8 @@ def upgraded_model(stored: Values) -> Values:
     if "noise" not in stored:
         return stored
     encoder = stored.get("encoder", "per-unit")
-    keys = {"per-unit": PerUnitConfig, "sources": BrainMambaConfig}.get(encoder, ModelConfig).model_fields
+    configs: dict[str, type[ModelConfig]] = {"per-unit": PerUnitConfig, "sources": BrainMambaConfig}
+    keys = configs.get(encoder, ModelConfig).model_fields
     return {key: value for key, value in stored.items() if key in keys} | {"encoder": encoder}
 
 

@@ -87,7 +87,8 @@ def train(
         line["samples_per_second"] = len(batch.indices) / line["seconds"]
 
         if len(plan.parts["validation"]) and (step % plan.validate_every == 0 or step == plan.steps):
-            checkpoints.buffers.synchronise()
+            if checkpoints:
+                checkpoints.buffers.synchronise()
             line |= _validate(plan, criterion, loader, engine)
             _require_finite(plan, line, plan.parts["validation"])
 

@@ -11,9 +11,7 @@ from brainscale.inference.model_folder import Trained, export_model
 from brainscale.jobs import metrics
 from brainscale.jobs.run import Run
 from brainscale.jobs.stages import StagePlan
-from brainscale.models.heads import Head
 from brainscale.models.inputs import Features
-from brainscale.models.objective import Objective
 from brainscale.shards.cohorts import Cohorts
 from brainscale.shards.stream import Stream
 from brainscale.training.checkpoints import Checkpoints
@@ -72,7 +70,7 @@ class Trainer:
     def loader(
         self,
         plan: StagePlan,
-        model: Head | Objective,
+        model: Any,
         criterion: Criterion | None = None,
         features: dict[int, Features] | None = None,
     ) -> Loader:
@@ -86,7 +84,7 @@ class Trainer:
 
     @contextmanager
     def trained(
-        self, plan: StagePlan, model: Head | Objective, criterion: Criterion, loader: Loader
+        self, plan: StagePlan, model: Any, criterion: Criterion, loader: Loader
     ) -> Iterator[Engine | None]:
         """Resumes and trains. Yields the engine with its final or best weights, or None after a stop."""
         run, url = self.run, self.run.url(plan.name)
