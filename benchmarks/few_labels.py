@@ -13,8 +13,8 @@ import torch
 
 import brainscale
 from benchmarks.cohorts import cohort
-from brainscale.evaluation.baselines import Baselines
 from brainscale.evaluation.scores import Resamples, intervals, score
+from brainscale.jobs.comparisons import baselines_of
 
 # The groups with labels, and the metric.
 RECIPES = {
@@ -47,7 +47,7 @@ def trials(data, count, start_of):
     """Each seed draws its own labelled groups."""
     for fold in np.unique(data.folds):
         test, others = np.flatnonzero(data.folds == fold), data.groups[data.folds != fold]
-        baselines = Baselines(data.store, data.indices[data.folds != fold])
+        baselines = baselines_of(data.store, data.indices[data.folds != fold])
         for seed in SEEDS:
             chosen = np.random.default_rng([seed, fold]).permutation(np.unique(others))[:count]
             train, start = np.flatnonzero(np.isin(data.groups, chosen)), start_of(fold)

@@ -1,32 +1,74 @@
 """The classical models that a head is scored against. The best in the training groups is its baseline."""
 
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 import scipy  # loads a submodule when it is first used
+import torch
 from threadpoolctl import threadpool_limits
+from torch import Tensor
 
-from brainscale.evaluation.features import TANGENT, Features, feature_sets
-from brainscale.evaluation.linear import fit_linear, most_samples, thinned
+from brainscale.evaluation.linear import (
+    calibrated,
+    clearly_better,
+    fit_linear,
+    group_losses,
+    inner_folds,
+    inner_groups,
+    most_samples,
+    thinned,
+)
 from brainscale.evaluation.targets import Target
+from brainscale.models.architecture import InputSpec
+from brainscale.models.classical import ClassicalFeatures, suitable_blocks
+from brainscale.models.inputs import Average, Batch, affordable_samples
 from brainscale.shards.cohorts import Cohorts
+from brainscale.shards.stream import Stream
 
-# Feature values that are kept for other heads, and that are read at once.
+# What scores.json calls each block of features. The first that suits the data is the usual choice.
+_FMRI_AT_EVENTS = {
+    "means": "unit means",
+    "tangent": "tangent connectivity",
+    "correlations": "Pearson connectivity",
+    "time course": "the time course",
+}
+_OTHER_FMRI = {block: _FMRI_AT_EVENTS[block] for block in ("tangent", "correlations", "means")}
+_SENSORS = {
+    "tangent": "filter-bank tangent covariances",
+    "band power": "log band power",
+    "spectrum": "the log spectrum",
+    "sinusoids": "canonical correlations with sinusoids",
+    "time course": "the time course",
+}
+# Readers expect these simpler features too, wherever the finer ones suit.
+_TRIED_WITH = {"correlations": "tangent", "band power": "spectrum"}
+_TREES = "trees on the log spectrum"
+# The features of any other block share one scale, in which a large variance is a sign of signal.
+_STANDARDISED = ("correlations", "band power", "time course")
+# More units than this are pooled before their covariance is taken.
+_MOST_REGIONS, _MOST_SENSORS = 400, 128
+# Feature values that are kept for other heads, and that are held at once for a prediction.
 _MOST_KEPT, _MOST_AT_ONCE = 2**27, 2**23
 # What Python needs to keep an array, counted as values.
 _ENTRY_VALUES = 64
-_READ_THREADS = 4
-_STANDARD_ERRORS = 2
+# Samples are read in groups of about this many values, and of at most this many samples.
+_READ_VALUES, _READ_SAMPLES = 2**22, 16
+# Boosting's time grows with feature values × classes. It needs this many samples of each class to be of use.
+_MOST_BOOSTED, _FEWEST_BOOSTED = 2**24, 200
+_BOOSTING = {"max_leaf_nodes": 15, "max_features": 0.25, "max_bins": 32, "early_stopping": False}
+
+# From samples × features to values, or to the logits of classes under equal priors.
+Predictor = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
 class Baseline:
-    features: str
+    features: str  # its key among the candidates
     name: str
-    penalty: float
+    penalty: float | None  # of a linear model
     losses: pd.Series  # of each held-out training group: log loss, or the absolute error
     outputs: np.ndarray  # the test samples' probabilities or values
 
@@ -36,93 +78,204 @@ class Baseline:
 
 
 def _best_first(found: list[Baseline]) -> list[Baseline]:
-    """The first is the usual choice for such data. It gives way only to one that is clearly better.
+    """Moves the best to the front. The first, the usual choice, gives way only to one that is clearly better.
 
     Close candidates differ by less than the noise of cross-validation, so the least loss would be a lottery.
     """
-
-    def clearly_better(other: Baseline) -> bool:
-        gains = (found[0].losses - other.losses).dropna()
-        return gains.mean() > _STANDARD_ERRORS * gains.sem()
-
-    best = min(filter(clearly_better, found[1:]), key=lambda each: each.loss, default=found[0])
+    better = [each for each in found[1:] if clearly_better(each.losses, found[0].losses)]
+    best = min(better, key=lambda each: each.loss, default=found[0])
     return [best, *(each for each in found if each is not best)]
 
 
-class Baselines:
-    """Of one fold. Its heads share the features, and `reference` holds training samples that all may see."""
+def _candidate_blocks(spec: InputSpec, store_spec: dict) -> dict[str, str]:
+    """Names the blocks of features to try, with the usual choice first."""
+    suitable = set(suitable_blocks(spec))
+    if spec.shape.rate:
+        names = _SENSORS
+    elif spec.shape.at_events:
+        names = _FMRI_AT_EVENTS
+    else:
+        names, suitable = _OTHER_FMRI, {"tangent"}
+        # Cleaning leaves a whole recording no mean.
+        clean = store_spec["clean"]
+        if store_spec["windows"]["length"] or not (clean["detrend"] or clean["standardize"]):
+            suitable.add("means")
+    found = {block: name for block, name in names.items() if _TRIED_WITH.get(block, block) in suitable}
+    return found or {"means": "unit means"}
 
-    def __init__(self, data: Cohorts, reference: np.ndarray) -> None:
-        self._data, self._reference = data, reference
+
+def fit_trees(x: np.ndarray, y: np.ndarray, classes: int, groups: np.ndarray) -> tuple[Predictor, pd.Series]:
+    """Fits gradient-boosted trees without each fold of the groups in turn. With no classes, `y` is regressed.
+
+    Returns the mean of those models, and each group's loss while it was held out.
+    """
+    from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+
+    def fitted(rows: np.ndarray) -> HistGradientBoostingClassifier | HistGradientBoostingRegressor:
+        if classes:
+            model = HistGradientBoostingClassifier(class_weight="balanced", random_state=0, **_BOOSTING)
+        else:
+            model = HistGradientBoostingRegressor(random_state=0, **_BOOSTING)
+        return model.fit(x[rows], y[rows])
+
+    def outputs(models: list, features: np.ndarray) -> np.ndarray:
+        if not classes:
+            return np.mean([model.predict(features) for model in models], 0)[:, None]
+        total = np.zeros((len(features), classes))
+        for model in models:  # one that saw a single class still gives two columns
+            total[:, model.classes_.astype(int)] += model.predict_proba(features)[:, : len(model.classes_)]
+        with np.errstate(divide="ignore"):
+            return np.log(total / len(models))
+
+    groups = inner_groups(groups)
+    folds = inner_folds(y, groups)
+    models = [fitted(folds != fold) for fold in np.unique(folds)]
+    held_out = np.empty((len(y), max(classes, 1)))
+    for fold, model in enumerate(models):
+        held_out[folds == fold] = outputs([model], x[folds == fold])
+    if classes:
+        shares, factor = calibrated(held_out, y.astype(int))
+    else:
+        shares, factor = np.abs(held_out[:, 0] - y) / len(y), 1.0
+    return lambda features: factor * outputs(models, features), group_losses(shares, groups)
+
+
+class Baselines:
+    """The classical models of one fold. Its heads share the features.
+
+    Parameters
+    ----------
+    data : Cohorts
+        The samples.
+    spec : InputSpec
+        The units and the shape of the training samples.
+    reference : ndarray of int
+        Training samples that every head may see. The features take their statistics from them.
+    """
+
+    def __init__(self, data: Cohorts, spec: InputSpec, reference: np.ndarray) -> None:
+        self._data, self._spec = data, spec
+        self._names = _candidate_blocks(spec, data.spec)
+        self._values = len(spec.units) * spec.shape.windows * spec.shape.longest  # in a sample
+        self._reference = np.random.default_rng(0).permutation(reference)[: affordable_samples(self._values)]
         self._kept: dict[int, dict[str, np.ndarray]] = {}
         self._room = _MOST_KEPT
 
+    def _batches(self, indices: np.ndarray) -> Iterator[Batch]:
+        """Reads the samples as batches of one, so that none depends on its company."""
+        size = int(np.clip(_READ_VALUES // self._values, 1, _READ_SAMPLES))
+        groups = (indices[start : start + size].tolist() for start in range(0, len(indices), size))
+        for samples in Stream(self._data, read_ahead=1, cache_bytes=0).read(groups):
+            yield from (Batch.of([sample]) for sample in samples)
+
     @cached_property
-    def features(self) -> dict[str, Features]:
-        with threadpool_limits(1):
-            return feature_sets(self._data, self._reference)
+    def _features(self) -> ClassicalFeatures:
+        def mean(function: Callable[[Batch], Tensor], most: int | None) -> Tensor:
+            chosen = self._reference[:most]
+            values = (function(batch).double() for batch in self._batches(chosen))
+            return sum(values, torch.zeros(())) / len(chosen)
 
-    def _row(self, features: str, index: int) -> np.ndarray:
-        if index not in self._kept:
-            sample = self._data[index]
-            if self._room <= 0:
-                return self.features[features](sample).astype(np.float32)
-            rows = {name: each(sample).astype(np.float32) for name, each in self.features.items()}
-            self._room -= sum(row.size + _ENTRY_VALUES for row in rows.values())
-            self._kept[index] = rows
-        return self._kept[index][features]
+        regions = _MOST_SENSORS if self._spec.shape.rate else _MOST_REGIONS
+        features = ClassicalFeatures(self._spec, regions, list(self._names))
+        features.fit(Average(mean, len(self._reference)))
+        return features
 
-    def _matrix(self, features: str, indices: np.ndarray) -> np.ndarray:
-        matrix = np.empty((len(indices), len(self._row(features, indices[0]))), np.float32)
-
-        def fill(rows: np.ndarray) -> None:
-            for row in rows:
-                matrix[row] = self._row(features, indices[row])
-
-        # BLAS's own threads would spin against ours, and make small matrices many times slower.
-        with threadpool_limits(1), ThreadPoolExecutor(_READ_THREADS) as pool:
-            list(pool.map(fill, np.array_split(np.arange(len(indices)), _READ_THREADS)))
+    def _matrix(self, block: str, indices: np.ndarray) -> np.ndarray:
+        """Gives samples × the block's features. While there is room, a sample's other blocks are kept too."""
+        features = self._features
+        matrix = np.empty((len(indices), features.sizes[block]), np.float32)
+        is_kept = np.array([index in self._kept for index in indices])
+        for row in np.flatnonzero(is_kept):
+            matrix[row] = self._kept[indices[row]][block]
+        for row, batch in zip(np.flatnonzero(~is_kept), self._batches(indices[~is_kept]), strict=True):
+            wanted = features.sizes if self._room > 0 else [block]
+            found = {name: features.block(name, batch)[0].numpy().copy() for name in wanted}
+            matrix[row] = found[block]
+            if self._room > 0:
+                self._kept[indices[row]] = found
+                self._room -= sum(each.size + _ENTRY_VALUES for each in found.values())
         return matrix
 
-    def _fit(
+    def _outputs(
+        self, model: Predictor, block: str, test: np.ndarray, log_priors: np.ndarray | None
+    ) -> np.ndarray:
+        """Gives the test samples' probabilities or, without `log_priors`, their values."""
+        count = min(len(test), 1 + len(test) * self._features.sizes[block] // _MOST_AT_ONCE)
+        outputs = np.concatenate([model(self._matrix(block, each)) for each in np.array_split(test, count)])
+        return outputs if log_priors is None else scipy.special.softmax(outputs + log_priors, axis=1)
+
+    def _linear(
         self,
-        features: str,
+        block: str,
         target: Target,
         fit: np.ndarray,
         test: np.ndarray,
         groups: np.ndarray,
-        log_priors: np.ndarray | float,
+        log_priors: np.ndarray | None,
     ) -> Baseline:
-        classes = len(target.classes or [])
+        classes, features = len(target.classes or []), self._names[block]
         name = f"{'shrunk LDA' if classes else 'ridge regression'} on {features}"
-        width = len(self._row(features, fit[0]))
-        most = most_samples(width, classes)
-        if len(fit) > most:
-            fit = thinned(target, fit, most)
-            name += f" of {most} samples"
-
-        x = self._matrix(features, fit)
+        fit, note = _at_most(most_samples(self._features.sizes[block], classes), target, fit)
+        x = self._matrix(block, fit)
         centre = x.mean(0, dtype=float).astype(np.float32)
         x -= centre
-        variance = np.einsum("ij,ij->j", x, x, dtype=float) / len(x)
-        scale = np.ones(width) if features in TANGENT else np.sqrt(variance)
-        scale = np.where(scale > 0, scale, np.inf).astype(np.float32)
-        x /= scale
+        scale = np.ones_like(centre)
+        if block in _STANDARDISED:
+            variance = np.einsum("ij,ij->j", x, x, dtype=float) / len(x)
+            scale[:] = np.where(variance > 0, np.sqrt(variance), np.inf)
+            x /= scale
         model = fit_linear(x, target.values[fit], classes, groups[fit])
+        outputs = self._outputs(lambda rows: model((rows - centre) / scale), block, test, log_priors)
+        return Baseline(features, name + note, float(model.penalty), model.losses, outputs)
 
-        pieces = np.array_split(test, min(len(test), 1 + len(test) * width // _MOST_AT_ONCE))
-        outputs = np.concatenate([model((self._matrix(features, each) - centre) / scale) for each in pieces])
-        if classes:
-            outputs = scipy.special.softmax(outputs + log_priors, axis=1)
-        return Baseline(features, name, float(model.penalty), model.losses, outputs)
+    def _trees(
+        self,
+        target: Target,
+        fit: np.ndarray,
+        test: np.ndarray,
+        groups: np.ndarray,
+        log_priors: np.ndarray | None,
+    ) -> Baseline | None:
+        """Gives None where there is no spectrum, or too few samples of it."""
+        if "spectrum" not in self._names:
+            return None
+        classes = len(target.classes or [])
+        fit, note = _at_most(
+            _MOST_BOOSTED // (self._features.sizes["spectrum"] * max(classes, 1)), target, fit
+        )
+        if len(fit) < _FEWEST_BOOSTED * max(classes, 2):
+            return None
+        x = self._matrix("spectrum", fit)
+        with threadpool_limits(1):  # on shared cores, OpenMP's threads spend far longer waiting than working
+            model, losses = fit_trees(x, target.values[fit], classes, groups[fit])
+            outputs = self._outputs(model, "spectrum", test, log_priors)
+        return Baseline(_TREES, f"gradient-boosted {_TREES}{note}", None, losses, outputs)
 
     def predict(
         self, target: Target, fit: np.ndarray, test: np.ndarray, groups: np.ndarray, balanced: bool = True
     ) -> list[Baseline]:
-        """Every baseline that suits the data, best first. `groups` holds the group of each of the samples."""
-        log_priors: np.ndarray | float = 0.0
-        if target.classes and not balanced:
+        """Fits every baseline that suits the data, and gives them with the best first.
+
+        Parameters
+        ----------
+        target : Target
+            The truth of all samples. Only that of `fit` is read.
+        fit, test : ndarray of int
+            The samples to fit on, and those to predict.
+        groups : ndarray
+            Each sample's group. The choice among the baselines holds out whole groups of `fit`.
+        balanced : bool
+            Whether classes count as equally likely, whatever their sizes.
+        """
+        log_priors = None
+        if target.classes:
             sizes = np.bincount(target.values[fit].astype(int), minlength=len(target.classes))
-            log_priors = np.log(np.maximum(sizes, 1))
-        found = [self._fit(features, target, fit, test, groups, log_priors) for features in self.features]
-        return _best_first(found)
+            log_priors = np.zeros(len(sizes)) if balanced else np.log(np.maximum(sizes, 1))
+        problem = target, fit, test, groups, log_priors
+        found = [*(self._linear(block, *problem) for block in self._features.sizes), self._trees(*problem)]
+        return _best_first([each for each in found if each])
+
+
+def _at_most(most: int, target: Target, fit: np.ndarray) -> tuple[np.ndarray, str]:
+    """Gives at most this many samples, and a note for the model's name if any were left out."""
+    return (thinned(target, fit, most), f" of {most} samples") if len(fit) > most else (fit, "")

@@ -17,6 +17,7 @@ from brainscale.evaluation.targets import Target
 # As multiples of the mean eigenvalue of the scatter matrix.
 PENALTIES = np.logspace(3, -3, 13)
 _INNER_FOLDS, _TINY = 5, 1e-100
+_STANDARD_ERRORS = 2
 # The prior on the penalty's logarithm has a standard deviation of one decade.
 _PRIOR = 0.5
 # A fit decomposes a square matrix whose side is the lesser of samples and features.
@@ -101,14 +102,31 @@ def penalty_path(
     return weights, np.where(sizes > 0, bias, -np.inf), typical
 
 
-def _inner_folds(y: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """Whole groups, dealt in the order of their labels."""
+def inner_groups(groups: np.ndarray) -> np.ndarray:
+    """Gives the groups to hold out. Where there is only one, they are stretches of it."""
+    return groups if len(np.unique(groups)) > 1 else np.arange(len(groups)) * _INNER_FOLDS // len(groups)
+
+
+def group_losses(shares: np.ndarray, groups: np.ndarray) -> pd.Series:
+    """Adds up each sample's share of a loss by group, scaled so that the groups' mean is the whole loss."""
+    by_group = pd.Series(shares, groups).dropna().groupby(level=0).sum()
+    return by_group * len(by_group)
+
+
+def clearly_better(losses: pd.Series, usual: pd.Series) -> bool:
+    """Tests whether the groups' `losses` lie below the `usual` ones by more than the noise between groups."""
+    gains = (usual - losses).dropna()
+    return bool(gains.mean() > _STANDARD_ERRORS * gains.sem())
+
+
+def inner_folds(y: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Deals whole groups into folds, in the order of their labels."""
     order = pd.Series(y).groupby(groups).mean().sort_values(kind="stable").index
     return order.get_indexer(groups) % _INNER_FOLDS
 
 
-def _calibrated(logits: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, float]:
-    """Each sample's share of the log loss, with classes counted equally, at the best factor on the logits."""
+def calibrated(logits: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, float]:
+    """Finds the best factor on the logits, and gives each sample's share of the balanced log loss and it."""
     shares = np.full(len(y), np.nan)
     seen = np.isfinite(logits[np.arange(len(y)), y])
     if len(np.unique(y[seen])) < 2:
@@ -153,7 +171,7 @@ def _inflation(held_out: np.ndarray, fitted: np.ndarray, y: np.ndarray, classes:
 
 def _fit_narrow(x: np.ndarray, y: np.ndarray, classes: int, groups: np.ndarray) -> LinearModel:
     weights, bias, typical = penalty_path(x, y, classes)
-    folds = _inner_folds(y, groups)
+    folds = inner_folds(y, groups)
     held_out = np.empty((len(PENALTIES), len(y), max(classes, 1)))
     own = np.empty((len(PENALTIES), folds.max() + 1, max(classes, 1)))
     for fold in np.unique(folds):
@@ -169,15 +187,14 @@ def _fit_narrow(x: np.ndarray, y: np.ndarray, classes: int, groups: np.ndarray) 
         inflation = _inflation(logits[:, seen] + fitted / 2, fitted, truth[seen], classes)
         held_out += own[:, folds] * inflation[:, None] / 2
         bias = bias + _own_logits(x, weights, bias) * inflation / 2
-        shares, factors = zip(*(_calibrated(each, truth) for each in held_out), strict=True)
+        shares, factors = zip(*(calibrated(each, truth) for each in held_out), strict=True)
     else:
         shares, factors = tuple(np.abs(held_out[..., 0] - y) / len(y)), (1.0,) * len(PENALTIES)
     # With little evidence, the penalty stays near the middle.
     losses = np.nansum(shares, axis=1)
     losses = losses if classes else losses / (losses.min() or 1.0)  # which makes errors a log loss
     best = (losses + _PRIOR * np.log10(PENALTIES) ** 2 / evidence(groups)).argmin()
-    by_group = pd.Series(shares[best], groups).dropna().groupby(level=0).sum()
-    factor, losses = factors[best], by_group * len(by_group)
+    factor, losses = factors[best], group_losses(shares[best], groups)
     return LinearModel(
         factor * weights[best], factor * bias[best], PENALTIES[best], losses, factor * held_out[best]
     )
@@ -185,8 +202,7 @@ def _fit_narrow(x: np.ndarray, y: np.ndarray, classes: int, groups: np.ndarray) 
 
 def fit_linear(x: np.ndarray, y: np.ndarray, classes: int, groups: np.ndarray) -> LinearModel:
     """From centred features. It gives values, or the logits of classes under equal priors."""
-    if len(np.unique(groups)) < 2:  # then stretches of the one group are held out
-        groups = np.arange(len(y)) * _INNER_FOLDS // len(y)
+    groups = inner_groups(groups)
     if x.shape[1] <= len(x):
         return _fit_narrow(x.astype(float), y, classes, groups)
     # The weights lie in the span of the samples, so the search runs on their coordinates there.

@@ -11,6 +11,8 @@ from brainscale.evaluation.covariates import covariate_model
 from brainscale.evaluation.scores import number
 from brainscale.evaluation.splits import head_parts
 from brainscale.evaluation.targets import Target
+from brainscale.jobs.stages import shape_of
+from brainscale.models.architecture import InputSpec
 from brainscale.shards.cohorts import Cohorts
 from brainscale.tasks.base import Parts, Task
 
@@ -32,12 +34,17 @@ def _fitted(parts: Parts) -> np.ndarray:
     return np.concatenate([parts["train"], parts["validation"]])
 
 
+def baselines_of(data: Cohorts, train: np.ndarray) -> Baselines:
+    """Sets up the baselines for these training samples."""
+    return Baselines(data, InputSpec(data.kind_of(train[0]).units, shape_of(data, train)), train)
+
+
 class FoldComparisons:
     """They do not depend on the seed, and the heads share their features, so each is worked out once."""
 
     def __init__(self, job: Job, data: Cohorts, parts: Parts, groups: np.ndarray) -> None:
         self._job, self._data, self._parts, self._groups = job, data, parts, groups
-        self._baselines = Baselines(data, _fitted(parts))
+        self._baselines = baselines_of(data, _fitted(parts))
         self._known: dict[str, HeadComparisons] = {}
 
     def of(self, task: Task, covariates: pd.DataFrame) -> HeadComparisons:
@@ -55,7 +62,7 @@ class FoldComparisons:
     def _classical(self, task: Task, parts: Parts) -> HeadComparisons:
         fit, test = _fitted(parts), parts["test"]
         # With a share of the labels, the head sees nothing of the other groups, and nor may its baseline.
-        baselines = self._baselines if task.head.labels == 1 else Baselines(self._data, fit)
+        baselines = self._baselines if task.head.labels == 1 else baselines_of(self._data, fit)
         by_column: dict[bytes, list[Baseline]] = {}
 
         def comparison(features: str | None) -> Comparison:
@@ -74,10 +81,11 @@ class FoldComparisons:
                 return Comparison(name, table)
             return Comparison(name, table, {"penalty": used[0].penalty, "inner_loss": number(used[0].loss)})
 
-        return HeadComparisons(
-            {"baseline": comparison(None)},
-            {features: comparison(features) for features in baselines.features},
-        )
+        best = comparison(None)
+        # Whether trees are tried depends on a column's classes.
+        tried = [[each.features for each in found] for found in by_column.values()]
+        shared = [features for features in tried[0] if all(features in others for others in tried)]
+        return HeadComparisons({"baseline": best}, {features: comparison(features) for features in shared})
 
     def _covariates(self, task: Task, covariates: pd.DataFrame, parts: Parts) -> Comparison:
         method, table = task.predicted_by(

@@ -152,6 +152,11 @@ class Average:
         return self.mean(function, most)
 
 
+def affordable_samples(values: float) -> int:
+    """Chooses how many samples of this many values each an `Average` reads, unless it is told a number."""
+    return int(np.clip(2**30 // values, 32, 256))
+
+
 def average_over(batches: Iterable[Batch]) -> Average:
     """An `Average` of batches of one that are at hand, for use outside a job."""
     held = list(batches)

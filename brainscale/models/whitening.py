@@ -1,6 +1,6 @@
 """Whitened descriptions of a sample. They have no learnt weights, and are fitted on training samples."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -41,6 +41,34 @@ def centred_in_time(series: Tensor, batch: Batch) -> Tensor:
     return (series - masked_mean(series, mask, -1)[..., None]) * mask
 
 
+def frame_spectra(centred: Tensor, batch: Batch, taper: Tensor, points: int | None = None) -> Tensor:
+    """Cuts each series into frames as in Welch's method, and gives their Fourier coefficients.
+
+    Time becomes frames × frequencies × 2 real numbers, whose squares add up over the frames to the mean
+    power. The frames that count are those that lie inside a sample, and at least its first. They are as long
+    as `taper`, and padded to `points`.
+    """
+    frame = len(taper)
+    padding, hop = (0, max(0, frame - centred.shape[-1])), frame // 2
+    inside = F.pad(batch.in_time, padding).unfold(1, frame, hop).all(-1)
+    inside[:, 0] = True
+    weights = (inside / inside.sum(1, keepdim=True).to(taper.dtype)).sqrt()[:, None, None, :, None]
+    frames = F.pad(centred, padding).unfold(-1, frame, hop) * taper * weights
+    return torch.view_as_real(torch.fft.rfft(frames, points, norm="forward"))
+
+
+def frame_points(shape: Shape, seconds: float = 1.0) -> int:
+    """Counts the time points in a frame of this duration, or in the shortest window if that is less."""
+    assert shape.rate
+    return max(2, min(round(seconds * shape.rate), shape.shortest))
+
+
+def band_bins(points: int, rate: float, edges: Sequence[float]) -> list[slice]:
+    """Finds each band among the frequencies of a transform of `points`. A band with none is left out."""
+    bins = np.searchsorted(np.fft.rfftfreq(points, 1 / rate), edges).tolist()
+    return [slice(low, high) for low, high in pairwise(bins) if high > low]
+
+
 class TangentSpace(nn.Module):
     """The regions' covariance as its logarithm relative to the training samples' mean. For EEG and MEG there
     is one for each frequency band. Whitening lets weak connections count as much as the strong ones."""
@@ -54,10 +82,8 @@ class TangentSpace(nn.Module):
         super().__init__()
         self.frame, self.bins = 0, []
         if shape.rate:
-            self.frame = max(2, min(round(shape.rate), shape.shortest))
-            hertz = np.fft.rfftfreq(self.frame, 1 / shape.rate)
-            edges = np.searchsorted(hertz, BAND_EDGES).tolist()
-            self.bins = [slice(low, high) for low, high in pairwise(edges) if high > low]
+            self.frame = frame_points(shape)
+            self.bins = band_bins(self.frame, shape.rate, BAND_EDGES)
         self.bands = len(self.bins) or 1
         self.register_buffer("ridge", torch.ones(self.bands, 1, 1))
         self.register_buffer("root", torch.eye(regions).repeat(self.bands, 1, 1))
@@ -69,14 +95,8 @@ class TangentSpace(nn.Module):
         centred = centred_in_time(pooled, batch)
         if not self.bins:
             return (centred @ centred.mT / batch.lengths[:, None, None, None])[:, :, None]
-        # Welch's method, on the frames that lie inside each sample, and at least its first.
-        padding, hop = (0, max(0, self.frame - centred.shape[-1])), self.frame // 2
-        inside = F.pad(batch.in_time, padding).unfold(1, self.frame, hop).all(-1)
-        inside[:, 0] = True
         taper = torch.hann_window(self.frame, dtype=centred.dtype, device=centred.device)
-        weights = (inside / inside.sum(1, keepdim=True).to(taper.dtype)).sqrt()[:, None, None, :, None]
-        frames = F.pad(centred, padding).unfold(-1, self.frame, hop) * taper * weights
-        spectra = torch.view_as_real(torch.fft.rfft(frames, norm="forward"))
+        spectra = frame_spectra(centred, batch, taper)
         bands = (spectra[..., bins, :].flatten(3) for bins in self.bins)
         return torch.stack([band @ band.mT for band in bands], 2)
 

@@ -9,15 +9,13 @@ from torch import Tensor
 
 from brainscale.errors import BrainscaleError
 from brainscale.models.heads import Head
-from brainscale.models.inputs import Average, Batch, Features
+from brainscale.models.inputs import Average, Batch, Features, affordable_samples
 from brainscale.seeds import derived_seed
 from brainscale.shards.cohorts import Cohorts
 from brainscale.shards.stream import Stream
 from brainscale.training.loader import batch_of
 from brainscale.training.ranks import Ranks
 
-# What is fitted in closed form uses this many samples, or fewer where they hold more than this many values.
-_MOST_SAMPLES, _FEWEST_SAMPLES, _MOST_VALUES = 256, 32, 2**30
 _READ_TOGETHER = 4
 
 
@@ -42,7 +40,7 @@ class Passes:
         kind = self.data.kind_of(indices[0])
         lengths = self.data.samples.length[self.data.kind_numbers == self.data.kind_numbers[indices[0]]]
         values = len(kind.units) * kind.spec["windows"]["per_sample"] * lengths.mean()
-        return int(np.clip(_MOST_VALUES // values, _FEWEST_SAMPLES, _MOST_SAMPLES))
+        return affordable_samples(values)
 
     @torch.no_grad()
     def mean(

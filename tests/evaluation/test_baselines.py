@@ -2,17 +2,17 @@ import tracemalloc
 from types import SimpleNamespace
 
 import numpy as np
-import pandas as pd
 import pytest
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import Ridge
 
-from brainscale.evaluation.baselines import Baselines
-from brainscale.evaluation.features import feature_sets
+from brainscale.evaluation.baselines import Baselines, fit_trees
 from brainscale.evaluation.linear import PENALTIES, fit_linear, penalty_path
 from brainscale.evaluation.scores import score
 from brainscale.evaluation.targets import Target
+from brainscale.models.architecture import InputSpec, Shape
 from brainscale.shards.sample import Sample
+from tests.support.models import unit_set
 
 RATE = 64
 
@@ -21,20 +21,24 @@ class Recordings(SimpleNamespace):
     """Samples × units × time, with what the baselines read of a store."""
 
     def __init__(self, signals, modality="eeg", at="events"):
-        count, units, length = signals.shape
+        _, units, length = signals.shape
+        shape = Shape(1, length, length, RATE if modality == "eeg" else None, at_events=at == "events")
         super().__init__(
             signals=signals,
             reads=0,
-            modality=modality,
-            spec={"windows": {"at": at, "per_sample": 1, "length": length}, "clean": {"detrend": True}},
-            units=pd.DataFrame({"x": np.arange(units), "y": 0, "z": 0, "system": "a"}),
-            samples=pd.DataFrame({"length": [length] * count}),
-            recordings=pd.DataFrame({"repetition_time": [1 / RATE]}),
+            spec={"windows": {"length": length}, "clean": {"detrend": True}},
+            input_spec=InputSpec(unit_set(units), shape),
         )
 
     def __getitem__(self, index):
         self.reads += 1
         return Sample("", self.signals[index][None], np.zeros(0), self.signals[index].any(1))
+
+    def bundles(self, indices):
+        return [[index] for index in indices]
+
+    def baselines(self, fit):
+        return Baselines(self, self.input_spec, fit)
 
 
 def planted(kind, count=80):
@@ -53,7 +57,7 @@ def planted(kind, count=80):
 def predict(data, target, groups=None):
     fit, test = np.split(np.arange(len(target.values)), [-20])
     groups = np.arange(len(target.values)) // 4 if groups is None else groups
-    return Baselines(data, fit).predict(target, fit, test, groups)
+    return data.baselines(fit).predict(target, fit, test, groups)
 
 
 def test_the_path_is_scikit_learns_ridge_and_shrunk_lda():
@@ -95,6 +99,41 @@ def test_the_features_that_hold_the_effect_win(modality, kind, winners):
     assert score(target, target.values[-20:], best.outputs)["accuracy"] > 0.9
 
 
+def test_sinusoids_tell_flickers_apart_that_share_a_bin_of_the_spectrum():
+    rng, labels = np.random.default_rng(0), np.arange(80) % 2
+    phases = 2 * np.pi * ((10.8 + 0.4 * labels[:, None]) * np.arange(5 * RATE) / RATE + rng.random((80, 1)))
+    signals = (
+        rng.standard_normal((80, 4, 5 * RATE)) + rng.uniform(0.5, 1, (80, 4, 1)) * np.sin(phases)[:, None]
+    )
+    best = predict(Recordings(signals), Target(labels.astype(float), ["a", "b"], "sample", 1))[0]
+    assert best.features == "canonical correlations with sinusoids"
+    assert (best.outputs.argmax(1) == labels[-20:]).all()
+
+
+@pytest.mark.parametrize("classes", [None, ["middling", "weak or strong"]])
+def test_trees_win_where_the_target_is_not_linear_in_the_spectrum(classes):
+    rng = np.random.default_rng(0)
+    level = rng.uniform(-1, 1, 430)
+    signals = rng.standard_normal((430, 1, RATE)) * 10 ** level[:, None, None]
+    values = (abs(level) > 0.5) * 1.0 if classes else abs(level)
+    best = predict(Recordings(signals, at="steps"), Target(values, classes, "sample"))[0]
+    assert best.name == "gradient-boosted trees on the log spectrum"
+    assert abs(best.outputs[:, -1] - values[-20:]).mean() < 0.1
+
+
+def test_trees_are_judged_on_whole_groups():
+    person = np.arange(400) // 40
+    x, y = person[:, None], person % 2 * 1.0
+    assert fit_trees(x, y, 0, person)[1].mean() > 0.5
+    assert fit_trees(x, y, 0, np.arange(400))[1].mean() < 0.1
+
+
+def test_trees_give_logits_where_each_group_has_one_class():
+    y = np.arange(40) // 20 * 2.0
+    model, losses = fit_trees(y[:, None], y, 3, y)
+    assert np.isfinite(model(y[:, None])).all(0).tolist() == [True, False, True] and losses.empty
+
+
 def test_test_samples_change_neither_the_choice_nor_each_other():
     signals, target = planted("coupling")
     before = predict(Recordings(signals.copy()), target)
@@ -124,12 +163,12 @@ def test_few_groups_and_an_unseen_class_still_give_probabilities(groups):
 def test_heads_share_features_and_units_do_not_matter():
     signals, target = planted("coupling", 40)
     data, fit, test = Recordings(signals), np.arange(30), np.arange(30, 40)
-    shared = Baselines(data, fit)
+    shared = data.baselines(fit)
     first = shared.predict(target, fit, test, np.arange(40))
     reads = data.reads
     shared.predict(Target(target.values, None, "sample"), fit, test, np.arange(40))
     assert data.reads == reads
-    in_tesla = Baselines(Recordings(signals * 1e-13), fit).predict(target, fit, test, np.arange(40))
+    in_tesla = Recordings(signals * 1e-13).baselines(fit).predict(target, fit, test, np.arange(40))
     for one, other in zip(first, in_tesla, strict=True):
         assert one.outputs == pytest.approx(other.outputs, abs=1e-3)
 
@@ -142,10 +181,9 @@ def test_memory_does_not_grow_with_the_cohort(monkeypatch):
         signals = np.random.default_rng(0).standard_normal((count, 500, 1))
         target = Target((np.arange(count) < 3) * 1.0, ["usual", "rare"], "sample", 1)
         data = Recordings(signals, "fmri")
-        assert list(feature_sets(data, np.arange(4))) == ["unit means"]
         tracemalloc.start()
-        best = predict(data, target, np.arange(count))[0]
+        (best,) = predict(data, target, np.arange(count))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-        assert best.name.endswith("of 62 samples") and best.outputs[:, 1].any()
+        assert best.name.endswith("unit means of 62 samples") and best.outputs[:, 1].any()
     assert peaks[2] < 1.3 * peaks[1]

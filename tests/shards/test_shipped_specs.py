@@ -5,9 +5,10 @@ import pytest
 
 from brainscale.config.job import Finetune
 from brainscale.config.spec import load_spec
-from brainscale.evaluation.baselines import Baselines
 from brainscale.evaluation.scores import score
 from brainscale.evaluation.targets import read_target
+from brainscale.jobs.comparisons import baselines_of
+from brainscale.shards.cohorts import Cohorts
 from brainscale.shards.plan import plan_store
 from brainscale.shards.writer import write_store
 from tests.support.cohorts import bold, save_image, small_job, write
@@ -35,7 +36,7 @@ def test_baselines_reach_the_public_data_sets_known_scores(
     assert (len(store), len(store.units)) == shape
     target, scores = read_target("head", Finetune(target=column), store.samples, []), []
     # The features are made once for all folds. Their reference point, a mean covariance, needs no labels.
-    baselines = Baselines(store, np.flatnonzero(store.samples.fold == store.samples.fold[0]))
+    baselines = baselines_of(Cohorts([store]), np.flatnonzero(store.samples.fold == store.samples.fold[0]))
     for fold in store.samples.fold.unique():
         test = (store.samples.fold == fold).to_numpy()
         fit = np.flatnonzero(~test)
