@@ -14,7 +14,7 @@ from brainscale.shards.plan import plan_store
 from brainscale.shards.writer import write_store
 
 COMMAND = [sys.executable, "-m", "brainscale"]
-PER_UNIT = {"encoder": "per-unit"}
+PAPER = {"preset": "paper", "width": 32, "bottleneck": 16}
 
 
 def simulated_store(folder, subjects, units, time_points):

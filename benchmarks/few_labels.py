@@ -39,7 +39,7 @@ def head_and_network(data, start, pretrained, train, test, seed):
         random_state=seed,
     ).fit(data.rows(train), data.labels[train], data.groups[train])
     whole = classifier.predict_proba(data.rows(test))
-    classifier.model_.network_only()
+    classifier.model_.unstack()
     return whole, classifier.predict_proba(data.rows(test))
 
 

@@ -22,11 +22,12 @@ import torch.distributed as dist
 from brainscale import Batch, storage
 from brainscale.config.compute import Compute
 from brainscale.config.job import Stage
-from brainscale.config.model import BrainMambaConfig
+from brainscale.config.model import PaperConfig
 from brainscale.features.unit_sets import UnitSet
 from brainscale.kernels import triton
-from brainscale.models.architecture import Architecture, Shape, sized
+from brainscale.models.architecture import Architecture, Shape
 from brainscale.models.building import build_model
+from brainscale.models.encoder import sized
 from brainscale.models.steps import MicroBatch
 from brainscale.training.loader import Layout
 from brainscale.training.ranks import join_ranks, stay_on_loopback
@@ -88,7 +89,7 @@ class Pretraining:
         from brainscale.training.engine import Engine  # after join_ranks, which tells DeepSpeed its device
 
         rng, shape = np.random.default_rng(0), Shape(1, TIME, TIME)
-        config = sized(BrainMambaConfig(encoder="per-unit"), shape)
+        config = sized(PaperConfig(width=32, bottleneck=16), shape)
         table = pd.DataFrame(rng.uniform(-70, 70, (voxels, 3)), columns=["x", "y", "z"])
         units = UnitSet(table.assign(name=table.index.astype(str), system=(table.index % 7).astype(str)))
         self.model = build_model(

@@ -14,9 +14,9 @@ from brainscale.models.steps import MicroBatch
 SAMPLES, VOXELS, TIME = 2, 235_000, 64
 STEPS = {
     "Pretraining, the default": lambda: workloads.default_model(VOXELS, TIME),
-    "Pretraining, `per-unit`": lambda: workloads.brainmamba(VOXELS, TIME),
+    "Pretraining, the paper's": lambda: workloads.brainmamba(VOXELS, TIME),
     "A head on the default": lambda: workloads.head(workloads.default_model(VOXELS, TIME)),
-    "A head on `per-unit`": lambda: workloads.head(workloads.brainmamba(VOXELS, TIME)),
+    "A head on the paper's": lambda: workloads.head(workloads.brainmamba(VOXELS, TIME)),
 }
 
 

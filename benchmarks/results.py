@@ -1,4 +1,4 @@
-"""Runs a recipe on all its folds, and prints each head against its baseline and its controls.
+"""Runs a recipe on all its folds, and prints each head against its baseline, its members and its controls.
 
 Usage: BRAINSCALE_DATA=... python -m benchmarks.results RECIPE [KEY=VALUE]...
 """
@@ -10,7 +10,7 @@ from benchmarks.commands import COMMAND
 from brainscale import storage
 from brainscale.config.job import load_job
 
-CONTROLS = ["linear_only", "network_only", "random_encoder"]
+MEMBERS, CONTROLS = ["network", "probe", "linear"], ["random_encoder", "no_scans"]
 # Where the literature uses another metric than the summary does.
 METRICS = {"hand": "accuracy"}
 
@@ -23,12 +23,16 @@ def against(other, metric):
 
 
 def table(output, heads):
-    print(f"| head | metric | score | baseline | {' | '.join(CONTROLS)} |\n" + "|---" * 7 + "|")
+    print(f"| head | metric | score | baseline | {' | '.join(MEMBERS + CONTROLS)} |\n" + "|---" * 9 + "|")
     for name in heads:
         scores = storage.read_json(f"{output}/finetune/{name}/scores.json")
         metric = METRICS.get(name, scores["metric"])
         own = "{:.3f} ({:.3f} to {:.3f})".format(scores["test"][metric], *scores["interval"][metric])
-        others = [scores["baseline"], *map(scores.get("controls", {}).get, CONTROLS)]
+        others = [
+            scores["baseline"],
+            *map(scores["members"].get, MEMBERS),
+            *map(scores.get("controls", {}).get, CONTROLS),
+        ]
         print(f"| `{name}` | {metric} | {own} | {' | '.join(against(each, metric) for each in others)} |")
 
 

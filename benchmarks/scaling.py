@@ -7,7 +7,7 @@ import statistics
 import tempfile
 import time
 
-from benchmarks.commands import PER_UNIT, finish, job_file, simulated_store, start
+from benchmarks.commands import PAPER, finish, job_file, simulated_store, start
 from brainscale.jobs.metrics import read_metrics
 
 SAMPLES_PER_CORE, STEPS = 4, 6
@@ -17,7 +17,7 @@ def throughput(folder, store, name, runs, cores, **compute):
     """Samples per second of all the runs together, and a step's seconds."""
     outputs = [f"{folder}/{name}-{number}" for number in range(runs)]
     pretrain = {"steps": STEPS, "batch_size": SAMPLES_PER_CORE * cores}
-    jobs = [job_file(output, store, model=PER_UNIT, pretrain=pretrain, compute=compute) for output in outputs]
+    jobs = [job_file(output, store, model=PAPER, pretrain=pretrain, compute=compute) for output in outputs]
     for process in [start("run", job) for job in jobs]:
         finish(process)
     # Without the first and last steps, during which a run beside this one may not be training.

@@ -13,8 +13,9 @@ import brainscale
 from brainscale.config.job import Pretrain
 from brainscale.config.model import BrainMambaConfig
 from brainscale.jobs.stages import shape_of
-from brainscale.models.architecture import Architecture, sized
+from brainscale.models.architecture import Architecture
 from brainscale.models.building import build_model
+from brainscale.models.encoder import sized
 from brainscale.models.inputs import average_over
 from brainscale.seeds import derived_seed
 from brainscale.shards.cohorts import Cohorts

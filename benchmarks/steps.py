@@ -1,6 +1,6 @@
 """Times whole training steps and their memory: beside mambapy, at ten times the size, and on every voxel.
 
-Usage: python -m benchmarks.steps {default,per-unit}
+Usage: python -m benchmarks.steps {default,paper}
 """
 
 import math
@@ -30,7 +30,7 @@ def masked_pretraining(samples, units, time_points):
 
 def pretraining(samples, units, time_points, peer=False):
     # The sizes that would follow the data are fixed, so that ten times the data is ten times the work.
-    model = workloads.brainmamba(units, time_points, patch=4, regions=128)
+    model = workloads.brainmamba(units, time_points, patch=4, width=32, bottleneck=16)
     model, batch = on_mambapy(model) if peer else model, workloads.batch(samples, units, time_points)
     return workloads.stepper(model, lambda: workloads.pretraining_loss(model, batch))
 
@@ -70,9 +70,9 @@ def row(name, first, second):
     )
 
 
-def default_against_per_unit():
+def default_against_paper():
     both = [measure(each, 2, WHOLE_BRAIN, 64, rounds=1) for each in (masked_pretraining, pretraining)]
-    print("| voxels | the default | per-unit | time ratio | memory ratio |\n" + "|---" * 5 + "|")
+    print("| voxels | the default | the paper's | time ratio | memory ratio |\n" + "|---" * 5 + "|")
     row(f"{WHOLE_BRAIN:,}", *both)
     print("\nThe processes peaked at {:.2f} and {:.2f} GiB".format(*(each[2] / 1024 for each in both)))
     model = workloads.default_model(WHOLE_BRAIN, 64)
@@ -80,7 +80,7 @@ def default_against_per_unit():
     print(f"The default's step is estimated to add {needs.on_device(2) / 2**20:.0f} MiB")
 
 
-def per_unit_against_mambapy():
+def paper_against_mambapy():
     print("| step | ours | beside | time ratio | memory ratio |\n" + "|---" * 5 + "|")
     small = measure(pretraining, 1, VOXELS, 64)
     for name, ours, theirs in [
@@ -97,4 +97,4 @@ def per_unit_against_mambapy():
 
 
 if __name__ == "__main__":
-    {"default": default_against_per_unit, "per-unit": per_unit_against_mambapy}[sys.argv[1]]()
+    {"default": default_against_paper, "paper": paper_against_mambapy}[sys.argv[1]]()

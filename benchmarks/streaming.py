@@ -129,7 +129,7 @@ def main():
 
         compute = {"launcher": "direct", "cache_mb": 0}
         job = {"data": buckets[0], "output": f"{name}/run", "pretrain": {"steps": 100}, "compute": compute}
-        run(job | {"model": {"encoder": "per-unit"}})
+        run(job | {"model": {"preset": "paper", "width": 32}})
         lines = read_metrics(f"{name}/run/pretrain")
         waited, total = (sum(line[key] for line in lines) for key in ("data_wait", "seconds"))
         print(

@@ -7,10 +7,11 @@ import pandas as pd
 import torch
 
 from brainscale.config.job import Pretrain
-from brainscale.config.model import BrainMambaConfig
+from brainscale.config.model import BrainMambaConfig, PaperConfig
 from brainscale.features.unit_sets import UnitSet
-from brainscale.models.architecture import Architecture, Shape, sized
+from brainscale.models.architecture import Architecture, Shape
 from brainscale.models.building import build_model
+from brainscale.models.encoder import sized
 from brainscale.models.inputs import Batch
 from brainscale.training.optimizer import parameter_groups
 
@@ -37,13 +38,14 @@ def batch(samples, units, time_points, neighbours=30):
         torch.full((samples,), time_points),
         tuple(range(samples)),
         np.full(samples, 2.0),
+        np.full(samples, 2.0),
     )
 
 
 def brainmamba(units, time_points, seed=0, **settings):
-    """The per-unit encoder with the contrastive objective."""
+    """The paper's encoder with the contrastive objective."""
     shape = Shape(1, time_points, time_points, neighbours=30)
-    config = sized(BrainMambaConfig(encoder="per-unit", **settings), shape)
+    config = sized(PaperConfig(**settings), shape)
     return build_model(
         Architecture("pretrained", shape, config, objective="contrastive"), [unit_set(units)], seed
     )
@@ -58,11 +60,7 @@ def default_model(units, time_points):
 def head(pretrained):
     """A classifier of two classes with that model's encoder, all of whose weights train."""
     (spec,), config = pretrained.encoder.specs, pretrained.config
-    stacked = config.encoder == "sources"
-    return build_model(
-        Architecture("brainmamba", spec.shape, config, outputs=2, stacked=stacked, has_probe=stacked),
-        [spec.units],
-    )
+    return build_model(Architecture("brainmamba", spec.shape, config, outputs=2), [spec.units]).network
 
 
 def pretraining_loss(model, given):

@@ -80,7 +80,7 @@ def test_the_demo_finds_the_planted_difference_and_shuffled_labels_give_chance(i
     assert result.returncode == 0 and "simulated" in result.stderr, result.stderr
     head = tmp_path / "run/finetune/group"
     scores = json.loads((head / "scores.json").read_text())
-    static = [scores["baseline"], scores["controls"]["linear_only"]]
+    static = [scores["baseline"], scores["members"]["linear"]]
     assert scores["test"]["auroc"] >= 0.85
     assert all(scores["test"]["auroc"] > each["test"]["auroc"] + 0.05 for each in static)
     by_system = pd.read_csv(head / "attribution.tsv", sep="\t").groupby("system").attribution.mean()

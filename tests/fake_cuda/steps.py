@@ -11,10 +11,11 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
-from brainscale.models.stack import ClosedForm
 
+from brainscale.models import masked
+from brainscale.models.building import build_model
 from brainscale.models.devices import sent
-from brainscale.models.sources import heads
+from brainscale.models.heads import Head
 from brainscale.training import paging
 from tests.fake_cuda.device import CUDA, OneRank, fake_gpu
 
@@ -53,14 +54,18 @@ def _step(path, precision):
 
 @torch.no_grad()
 def _evaluation(path):
-    """As a finished head is tested: with every part that is solved in closed form."""
+    """As a finished head is tested: with each of its members."""
     model, criterion, micro_batches = torch.load(path, weights_only=False)
-    for part in model.modules():
-        if isinstance(part, ClosedForm):
-            part.set_shares(0.5, 0.5)
+    others = []
+    if isinstance(model, Head):
+        whole = build_model(model.architecture, [model.spec.units])
+        others = [member for name, member in whole.members.items() if name != "network"]
     with fake_gpu() as gpu:
         gpu.moved(model).eval()
-        criterion.step(OneRank("bf16"), [_on_device(replace(each, features=None)) for each in micro_batches])
+        micro_batches = [_on_device(replace(each, features=None)) for each in micro_batches]
+        criterion.step(OneRank("bf16"), micro_batches)
+        for member in others:
+            gpu.moved(member)(micro_batches[0].batch)
 
 
 def _paged(path):
@@ -107,7 +112,7 @@ def _failure(function, *arguments):
 
 
 def main(folder):
-    heads._ROUNDS = 1  # the others would repeat the first
+    masked._ROUNDS = 1  # the others would repeat the first
     failures = {name: _failure(_mistake, function) for name, function in MISTAKES.items()}
     found = {"mistakes": failures, "a large draw": _failure(_large_draw)}
     for path in Path(folder).glob("*.pt"):

@@ -4,6 +4,7 @@ import nibabel as nib
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from matplotlib.image import imread
 
 from brainscale.inference.attribution import attribute
@@ -12,32 +13,45 @@ from brainscale.report.maps import write_maps
 from tests.support.cohorts import merged, plan, small_job
 from tests.support.commands import invoke, run
 from tests.support.formats import cortex, save_cifti, save_edf, spec_for
-from tests.support.models import UNITS, average_over, batch, model, sample
+from tests.support.models import UNITS, average_of, batch, built, sample
 from tests.support.studies import study
 
 
 @pytest.mark.parametrize(
-    ("kind", "preset", "settings"),
+    ("kind", "encoder", "settings"),
     [
-        ("brainmamba", "small", {}),
-        ("brainmamba", "small", {"windows": 2, "rate": 8, "mode": "frozen"}),
-        ("brainmamba", "small", {"mode": "probe"}),
+        ("brainmamba", "sources", {"members": ("network", "probe", "linear")}),
+        ("brainmamba", "sources", {"windows": 2, "rate": 8, "members": ("network", "linear")}),
+        ("brainmamba", "sources", {"mode": "probe"}),
         ("brainmamba", "paper", {}),
-        ("fst-mamba", "small", {}),
+        ("fst-mamba", "sources", {"members": ("network", "probe", "linear")}),
         ("fst-mamba", "paper", {}),
     ],
 )
-def test_attributions_sum_to_the_change_in_output(kind, preset, settings):
-    head = model(kind, preset, **settings)
-    given = batch([sample(0, 12, settings.get("windows", 1), missing=[4])])
-    head.frontend.fit(
-        average_over(batch([sample(seed, 12, settings.get("windows", 1))]) for seed in range(9))
-    )
+def test_attributions_sum_to_the_change_in_output(kind, encoder, settings):
+    head, windows = built(kind, encoder, **settings), settings.get("windows", 1)
+    given = batch([sample(0, 12, windows, missing=[4])], seconds=1 / settings.get("rate", 0.5))
+    average = average_of([sample(seed, 12, windows) for seed in range(9)])
+    for member, arguments in [(head.probe, [head.encoder]), (head.linear, [])]:
+        if member:
+            member.features.fit(*arguments, average)
+            member.weight.normal_(std=0.1)
     given = replace(given, signal=given.signal.float())
     found = attribute(head.float(), given, 1, 48)
     assert found.values.sum() == pytest.approx(found.change, rel=0.01) and abs(found.change) > 1e-3
-    missing = 4 if kind == "brainmamba" else int(head.frontend.anatomy.component[4])
+    missing = 4 if kind == "brainmamba" else int(head.network.anatomy.component[4])
     assert found.values.shape == (UNITS,) * (1 + (kind == "fst-mamba")) and not found.values[missing].any()
+    weights = dict(head.weights)
+    parts = [weight * attribute(head.unstack(name), given, 1, 48).values for name, weight in weights.items()]
+    np.testing.assert_allclose(sum(parts), found.values, atol=1e-5)
+
+
+def test_fst_mambas_own_map_depends_on_its_weights():
+    head, given = built("fst-mamba", "sources").float(), batch([sample(0)])
+    given = replace(given, signal=given.signal.float())
+    before = attribute(head, given, 1, 4).values
+    torch.nn.init.normal_(head.network.fst.embed.weight)
+    assert not np.allclose(attribute(head, given, 1, 4).values, before, rtol=0.01)
 
 
 def test_brainmambas_map_is_an_image_that_shows_the_coupled_networks(planted, tmp_path):
@@ -88,7 +102,7 @@ def test_surface_values_become_a_dscalar_on_the_recordings_vertices(tmp_path):
     axis = cortex([1, 4, 6])
     save_cifti(tmp_path / "sub-1_bold.dtseries.nii", np.random.default_rng(0).random((20, 6)), axis)
     units = plan(spec_for(tmp_path, "*.dtseries.nii")).units
-    write_maps(str(tmp_path / "map"), np.arange(6.0), units, np.arange(6))
+    write_maps(str(tmp_path / "map"), np.arange(6.0), units, None, "the network")
     image = nib.load(tmp_path / "map.dscalar.nii")
     assert image.header.get_axis(1) == axis and image.get_fdata().tolist() == [[0, 1, 2, 3, 4, 5]]
 
@@ -101,7 +115,9 @@ def test_a_scalp_map_has_the_nose_up_and_the_left_ear_left(tmp_path):
     units = plan(spec_for(tmp_path, "*.edf", units={"channels": names})).units
     expected = [[0, 0], [0, 1], [0, -1], [-1, 0], [1, 0], [-0.5, 0]]
     np.testing.assert_allclose(scalp_positions(units.table), expected, atol=0.3)
-    assert [url[-4:] for url in write_maps(str(tmp_path / "map"), np.arange(6.0), units, np.arange(6))] == [
+    assert [
+        url[-4:] for url in write_maps(str(tmp_path / "map"), np.arange(6.0), units, None, "the network")
+    ] == [
         ".tsv",
         ".png",
     ]

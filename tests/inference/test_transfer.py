@@ -10,7 +10,7 @@ from brainscale.config.job import load_job
 from brainscale.errors import UserError
 from brainscale.features.unit_sets import match_units
 from brainscale.recordings.formats.common import unit_table
-from tests.support.cohorts import build, merged, save_yaml, series_cohort, small_job
+from tests.support.cohorts import TINY_PAPER, build, merged, save_yaml, series_cohort, small_job
 from tests.support.commands import invoke, run, weights
 from tests.support.studies import head_job, study
 
@@ -24,7 +24,7 @@ def pretrained(tmp_path_factory):
     root = tmp_path_factory.mktemp("pretrained")
     run(
         small_job(cohort(root, "First study"), root / "run", split=None, pretrain={"steps": 3})
-        | {"finetune": {}}
+        | {"model": TINY_PAPER, "finetune": {}}
     )
     return root / "run"
 
@@ -39,17 +39,16 @@ def test_weights_follow_their_units_into_another_atlas(pretrained, tmp_path, cap
     with caplog.at_level(logging.INFO, "brainscale"):
         run(head_job(spec, tmp_path / "run", pretrained))
     assert "11 were matched by name and 1 by position, and 1 are new" in caplog.text
-    assert "New parts: shortcuts, fusion, output, whitening." in caplog.text
+    assert "New parts: fusion, output." in caplog.text
     old, new = weights(pretrained, "pretrain"), weights(tmp_path / "run", "finetune/head")
-    same = (new["encoder.identity"] == old["encoder.identity"][::-1]).all(1)
-    assert same.tolist() == [True, False] + [True] * 11
-    np.testing.assert_array_equal(*(each["encoder.bn.scans.0.mamba.in_proj.weight"] for each in (old, new)))
-    for unit in (0, 5):
-        columns = (
-            each["encoder.tokenizer.tangent.weight"][:, each["encoder.frontend.anatomy.region"][index]]
-            for each, index in ((new, unit), (old, 12 - unit))
-        )
-        np.testing.assert_allclose(next(columns), next(columns) * 13 / 12, rtol=1e-6)
+    up, down, scan = (
+        "encoder.bt.mixer.up.weight",
+        "encoder.bt.mixer.down.weight",
+        "encoder.bn.scans.0.mamba.D",
+    )
+    assert (new[f"network.{up}"] == old[up][::-1]).all(1).tolist() == [True, False] + [True] * 11
+    np.testing.assert_array_equal(new[f"network.{scan}"], old[scan])
+    np.testing.assert_allclose(new[f"network.{down}"][:, [0, 5]], old[down][:, [12, 7]] * 13 / 12, rtol=1e-6)
 
 
 def test_units_of_which_too_few_match_are_refused(pretrained, tmp_path):
@@ -120,7 +119,9 @@ def test_the_jobs_model_settings_shape_the_head_and_may_not_contradict_the_encod
     with pytest.raises(UserError, match=r"cannot change: model\.views: both -> series"):
         run(job | {"model": {"views": "series"}})
     run(job | {"model": {"linear_path": False}})
-    assert not any("shortcuts.tangent" in name for name in weights(tmp_path / "run", "finetune/head"))
+    assert not any(
+        name.startswith(("probe.", "linear.")) for name in weights(tmp_path / "run", "finetune/head")
+    )
 
 
 def test_another_rate_is_refused_until_it_is_resampled(pretrained, tmp_path):

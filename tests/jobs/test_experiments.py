@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import yaml
 
+from brainscale.config.model import read_model
 from brainscale.errors import UserError
-from brainscale.jobs import defaults
+from brainscale.models.encoder import encoder_class
 from tests.support.cohorts import merged, small_job
 from tests.support.commands import assert_same_run, history, run, weights
 
 HEAD = {"target": "group", "epochs": 1, "batch_size": 8}
-PER_UNIT = {"model": {"encoder": "per-unit"}, "pretrain": {"objective": "contrastive", "steps": 2}}
 
 
 def test_seeds_share_their_folds_and_each_is_the_run_that_it_would_be_alone(small_store, tmp_path):
@@ -33,32 +33,32 @@ def test_seeds_share_their_folds_and_each_is_the_run_that_it_would_be_alone(smal
         run(job | {"seed": [1, 3]})
 
 
-def test_each_control_differs_from_its_head_in_one_thing(small_store, tmp_path):
-    job = small_job(small_store.url, tmp_path, **PER_UNIT) | {"finetune": {"head": HEAD}}
+def test_each_control_differs_in_one_thing(small_store, tmp_path):
+    job = small_job(small_store.url, tmp_path, pretrain={"steps": 2}) | {
+        "finetune": {"head": HEAD | {"lr": 1e-12}}
+    }
     run(job)
     before = history(tmp_path, "finetune/head")
-    run(merged(job, finetune={"head": {"controls": True}}))
+    scores = run(merged(job, finetune={"head": {"controls": True}}))["head"]
     assert history(tmp_path, "finetune/head") == before
 
     def architecture(stage):
-        return json.loads((tmp_path / stage / "model/config.json").read_text())["architecture"]
+        found = json.loads((tmp_path / stage / "model/config.json").read_text())["architecture"]
+        return found | {"members": list(found["members"])}
 
-    stages = {
-        name: f"finetune/head/controls/{name}" for name in ("random_encoder", "linear_only", "network_only")
-    }
-    own, head = architecture("finetune/head"), weights(tmp_path, "finetune/head")
-    assert architecture(stages["random_encoder"]) == own
-    assert architecture(stages["network_only"]) == merged(own, config={"linear_path": False})
-    assert architecture(stages["linear_only"]) == own | {"model": "linear", "has_encoder": False}
-    for stage in stages.values():
+    stages = [f"finetune/head/controls/{name}" for name in ("random_encoder", "no_scans")]
+    own = architecture("finetune/head")
+    assert [architecture(stage) for stage in stages] == [own, own | {"scans": False, "members": ["network"]}]
+    for stage in stages:
         assert [line["lr"] for line in history(tmp_path, stage)] == [line["lr"] for line in before]
 
-    random, linear, network = (weights(tmp_path, stage) for stage in stages.values())
-    learnt, fitted = "encoder.identity", "frontend.tangent.root"
-    assert np.array_equal(network[learnt], head[learnt]) and not np.array_equal(random[learnt], head[learnt])
-    assert learnt not in linear and "shortcuts.tangent.weight" not in network
-    for whitening in (random[f"encoder.{fitted}"], linear[f"own_{fitted}"]):
-        np.testing.assert_array_equal(whitening, head[f"encoder.{fitted}"])
+    head, random, no_scans = (weights(tmp_path, stage) for stage in ["finetune/head", *stages])
+    learnt = "network.encoder.series_view.embed.weight"
+    assert np.allclose(no_scans[learnt], random[learnt]) and not np.allclose(random[learnt], head[learnt])
+    for fitted in ("network.encoder.places.frequencies", "linear.weight"):
+        np.testing.assert_array_equal(random[fitted], head[fitted])
+    controls = scores["controls"]
+    assert controls["no_scans"]["reference"]["test"] == controls["random_encoder"]["network"]["test"]
 
 
 def test_a_transferred_head_records_where_it_differs_from_scratch(small_store, reference, tmp_path):
@@ -72,8 +72,10 @@ def test_a_transferred_head_records_where_it_differs_from_scratch(small_store, r
 def test_a_begun_run_keeps_its_defaults_but_not_a_setting_that_was_removed(
     small_store, tmp_path, monkeypatch, released
 ):
-    job = small_job(small_store.url, tmp_path / "whole", **PER_UNIT) | {"finetune": {"head": HEAD}}
-    job["pretrain"] = PER_UNIT["pretrain"] | {"warmup": 0.5}
+    job = small_job(small_store.url, tmp_path / "whole") | {"finetune": {"head": HEAD}}
+    job["pretrain"] = {"steps": 2, "warmup": 0.5}
+    if released:
+        job["model"] = {"encoder": "per-unit", "width": 10, "state": 4}
     run(job, "pretrain", 1)
     shutil.copytree(tmp_path / "whole", tmp_path / "later")
     run(job)
@@ -85,11 +87,12 @@ def test_a_begun_run_keeps_its_defaults_but_not_a_setting_that_was_removed(
     def with_another_rate(original):
         return lambda *arguments: original(*arguments) | {"lr": 0.5}
 
+    encoder = encoder_class(read_model(job["model"]))
     for name in ("pretrain_defaults", "head_defaults"):
-        monkeypatch.setattr(defaults, name, with_another_rate(getattr(defaults, name)))
+        monkeypatch.setattr(encoder, name, with_another_rate(getattr(encoder, name)))
     job["output"] = str(tmp_path / "later")
-    if released:  # whose job file could name neither
-        del job["model"]["encoder"], job["pretrain"]["objective"]
+    if released:  # whose job file could not name it
+        del job["model"]["encoder"]
     with pytest.raises(UserError, match=r"pretrain\.warmup: 0.5 -> "):
         run(job | {"pretrain": {"steps": 2}})
     run(job)

@@ -77,7 +77,7 @@ def test_one_job_pretrains_on_other_units_rates_lengths_and_graphs(tmp_path):
     job = small_job(own, tmp_path / "whole", pretrain={"extra_data": [extra], "steps": 6, "batch_size": 4})
     job["finetune"] = {"head": {"target": "group", "epochs": 1}}
     with pytest.raises(UserError, match=r"pretrain\.extra_data: .* have different units"):
-        run(merged(job, model={"encoder": "per-unit"}, pretrain={"objective": "contrastive"}))
+        run(job | {"model": {"preset": "paper"}})
 
     job = merged(
         job, model={"encoder": ENCODER, "options": {"width": "3"}}, pretrain={"objective": OBJECTIVE}

@@ -40,7 +40,8 @@ def grid(small_store, tmp_path_factory):
 def test_scores_are_means_over_seeds_and_folds(grid):
     _, output, scores = grid
     assert scores == scores_at(output) and scores["n"] == scores["groups"] == 24
-    assert list(scores["controls"]) == ["random_encoder", "linear_only", "network_only"]
+    assert list(scores["controls"]) == ["random_encoder", "no_scans"]
+    assert list(scores["members"]) == ["network", "probe", "linear"]
     parts = {"": scores} | {f"controls/{name}": each for name, each in scores["controls"].items()}
     for folder, found in parts.items():
         aurocs = np.array(
@@ -68,7 +69,14 @@ def test_the_console_and_the_report_say_what_each_part_added(grid, tmp_path):
     assert (tmp_path / "notes.html").read_text() == "mine"
     for _ in range(2):
         write_report(str(output), f"{tmp_path}/page.html")
-    expected = ["24 test subjects in 2 folds, mean of 2 seeds", "Pretraining ", "The network ", "SD of seeds"]
+    expected = [
+        "24 test subjects in 2 folds, mean of 2 seeds",
+        "Pretraining ",
+        "The network alone ",
+        "The scans ",
+        "the ensemble (network ",
+        "SD of seeds",
+    ]
     for shown in ((tmp_path / "page.html").read_text(), " ".join(score_lines("head", scores))):
         assert [words for words in expected if words not in shown] == []
 

@@ -39,7 +39,7 @@ def test_a_part_of_brainmamba_is_removed_and_the_rest_trains(kind, switch, gone)
     ]
     assert [name for name, _ in ablated.named_parameters()] == kept != list(dict(whole.named_parameters()))
     outputs = outputs_of(ablated.train(), batch([sample(0), sample(1)], (0, 1)))
-    sum(part.double().square().sum() for part in outputs).backward()
+    outputs.square().sum().backward()
     assert all(parameter.grad.any() for parameter in ablated.parameters())
 
 

@@ -5,8 +5,8 @@ import torch
 from torch.testing import assert_close
 
 from brainscale.models import blocks
-from brainscale.models.sources import ridge
-from tests.models.test_sources import model, timed
+from brainscale.models import sources as ridge
+from tests.models.test_brainmamba import model, timed
 from tests.support.models import UNITS, sample
 
 
@@ -55,7 +55,9 @@ def test_units_that_share_a_mask_give_the_sources_without_a_pass_over_them(monke
 
     def sources(batch):
         series = net.encoder.series(batch, hidden)
-        return ridge.estimate_sources(series, net.encoder.places(series.units), refine=True)
+        return ridge.estimate_sources(
+            series.values, series.visible, net.encoder.places(series.units), refine=True
+        )
 
     whole, _ = results(net, given, sources)
     use_blocks(monkeypatch, 4)

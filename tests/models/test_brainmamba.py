@@ -1,183 +1,207 @@
-"""Each of the paper's equations against a literal version, in loops."""
+"""The default encoder and its objective."""
 
-import itertools
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-import torch.nn.functional as F
-from brainscale.models.frontend import Frontend
-from brainscale.models.per_unit import AcrossWindows
-from brainscale.models.readouts import Readout
-from torch.testing import assert_close
 
-from brainscale.models import btmamba
-from brainscale.models.anatomy import Anatomy
-from brainscale.models.architecture import Shape
-from brainscale.models.contrastive import contrastive_losses
-from brainscale.models.paper import (
-    BNMamba,
-    BTMamba,
-    CrossVariateMLP,
-    Graphs,
-    MessagePassing,
-    functional_order,
-)
-from brainscale.models.sequences import NormedMamba
-from tests.support.models import UNITS, anatomy, batch, config, model, randomised, sample
-
-PAPER = config("paper")
+from brainscale.config.model import BrainMambaConfig
+from brainscale.errors import UserError
+from brainscale.features.unit_sets import UnitSet
+from brainscale.models import geometry
+from brainscale.models.architecture import Architecture, InputSpec, Shape
+from brainscale.models.building import build_model
+from brainscale.models.classical import ClassicalFeatures
+from brainscale.models.encoder import sized
+from brainscale.models.gaussian import GaussianPredictor
+from brainscale.models.inputs import Batch, average_over
+from brainscale.models.masked import predict
+from brainscale.models.sources import estimate_sources, resample
+from tests.support import models
+from tests.support.models import UNITS, batch, sample, unit_set
 
 
-def inputs_of(given):
-    return Frontend(PAPER, anatomy(), Shape(1, 9, 20))(given)
+def model(kind="pretrained", **changes):
+    return models.model(kind, "sources", **changes)
 
 
-def tokens(*shape):
-    return torch.randn(*shape, PAPER.width, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+def timed(samples, seconds, seeds=None):
+    return replace(batch(samples, seeds), repetition_time=np.array(seconds))
 
 
-def test_eq5_selective_ssm():
-    block, phi = randomised(NormedMamba(PAPER)), tokens(1, 6)
-    m, normed = block.mamba, F.layer_norm(phi[0], [8], block.norm.weight, block.norm.bias)
-    w_input, w_gate = m.in_proj.weight.chunk(2)
-    w_delta, w_b, w_c = m.x_proj.weight.split([1, 3, 3])
-    state, expected = torch.zeros(16, 3).double(), []
-    for t in range(6):
-        past = sum(
-            m.conv1d.weight[:, 0, 3 - lag] * (w_input @ normed[t - lag]) for lag in range(min(t, 3) + 1)
-        )
-        x = F.silu(past + m.conv1d.bias)
-        delta = F.softplus(m.dt_proj(w_delta @ x))
-        state = torch.exp(delta[:, None] * -m.A_log.exp()) * state + torch.outer(delta * x, w_b @ x)
-        expected.append(m.out_proj.weight @ ((state @ (w_c @ x) + m.D * x) * F.silu(w_gate @ normed[t])))
-    assert_close(block(phi)[0], torch.stack(expected))
+@pytest.mark.parametrize("time", [12, 150])
+@pytest.mark.parametrize("windows", [1, 2])
+def test_changing_hidden_values_changes_no_prediction(windows, time):
+    net, given = model(windows=windows), timed([sample(i, time - i, windows, [i]) for i in (0, 1)], [2, 0.7])
+    hidden = torch.rand(given.signal.shape, generator=torch.Generator().manual_seed(0)) < 0.4
+    # The stored graph was made from the hidden values too.
+    changed = replace(
+        given, signal=given.signal.masked_fill(hidden, torch.nan), neighbours=given.neighbours * 0
+    )
+    assert torch.equal(net.predict(given, hidden), net.predict(changed, hidden))
+    seen = replace(given, signal=given.signal + ~hidden)
+    assert not torch.allclose(net.predict(given, hidden), net.predict(seen, hidden))
 
 
-@pytest.mark.parametrize("messages", ["sum", "mean"])
-def test_eq6_message_passing(messages):
-    layer, psi = randomised(MessagePassing(config(messages=messages))), tokens(2, UNITS)
-    samples = [sample(0), sample(1, missing=[4])]
-    expected = psi.clone()
-    for b, u in itertools.product(range(2), range(UNITS)):
-        around = [v for v in samples[b].neighbours[0, u] if v >= 0]
-        for v in around:
-            message = layer.local.weight @ torch.cat([psi[b, u], psi[b, v]])
-            expected[b, u] += message / (len(around) if messages == "mean" else 1)
-    assert_close(layer(psi, Graphs(batch(samples))), expected)
+@pytest.mark.parametrize("kind", ["pretrained", "brainmamba", "unit-anomaly"])
+@pytest.mark.parametrize("training", [False, True])
+def test_a_samples_result_does_not_depend_on_its_company(kind, training):
+    net = model(kind, windows=2).train(training)
+    samples, seconds = [sample(0, 11, 2, [3]), sample(1, 20, 2), sample(2, 17, 2)], [2.0, 0.8, 3.1]
+
+    def result(given):
+        return net.losses(given)["loss"] if kind == "pretrained" else net(given)
+
+    alone = [result(timed([samples[i]], [seconds[i]], (i,))) for i in range(3)]
+    torch.testing.assert_close(result(timed(samples, seconds, (0, 1, 2))), torch.cat(alone))
 
 
-def test_functional_order_sorts_systems_by_boundary_edges_and_shuffles_only_in_training():
-    layout, one = anatomy(), sample(3, missing=[2])
-    system = layout.system.numpy()
-    edges = [(u, v) for u in range(UNITS) for v in one.neighbours[0, u] if v >= 0]
-    boundary = [sum((system[u] == s) != (system[v] == s) for u, v in edges) for s in range(3)]
-    assert len(set(boundary)) > 1
-    expected = sorted(range(UNITS), key=lambda u: (u == 2, boundary[system[u]], system[u], u))
-
-    def order(seeds):
-        given = batch([one], seeds)
-        return functional_order(given, Graphs(given), layout, seeds is not None)[0].tolist()
-
-    assert order(None) == expected
-    assert order((5,)) == order((5,)) != order((6,))
-    assert system[order((5,))].tolist() == system[expected].tolist()
+@pytest.mark.parametrize("kind", ["pretrained", "brainmamba", "unit-anomaly"])
+def test_a_step_stays_on_its_device_reads_no_value_and_reaches_every_weight(kind, monkeypatch):
+    """The meta device has no values, and refuses to mix with tensors on the CPU."""
+    monkeypatch.setenv("BRAINSCALE_SCAN", "reference")
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # which knows no such device
+    net = (
+        model(kind, unit_sets=[unit_set(), unit_set(5)] if kind == "pretrained" else None).to("meta").train()
+    )
+    given = timed([sample(0, 12), sample(1, 9)], [2.0, 1.0], (0, 1)).to("meta")
+    (net.losses(given)["loss"] if kind == "pretrained" else net(given)).sum().backward()
+    assert [name for name, each in net.named_parameters() if each.requires_grad and each.grad is None] == []
 
 
-def test_eq7_adds_messages_to_a_scan_along_the_order():
-    encoder, phi, graphs = randomised(BNMamba(PAPER)), tokens(1, UNITS), Graphs(batch([sample(0)]))
-    order = torch.tensor(np.random.default_rng(0).permutation(UNITS))
-    expected = encoder.messages[0](phi, graphs).clone()
-    for output, unit in zip(encoder.scans[0](phi[:, order])[0], order, strict=True):
-        expected[0, unit] += output
-    assert_close(encoder(phi, graphs, order[None]), expected)
+def test_a_long_window_is_predicted_in_spans_that_overlap_and_end_with_it():
+    net, samples = model(), [sample(0, 65), sample(1, 150), sample(2, 40)]
+    hidden = torch.arange(150) % 64 == 0
+    together = net.predict(batch(samples), hidden)
+    for row, each in zip(together, samples, strict=True):
+        time = each.signal.shape[-1]
+        torch.testing.assert_close(row[None, ..., :time], net.predict(batch([each]), hidden[:time]))
+    last = net.predict(batch([replace(samples[0], signal=samples[0].signal[..., 1:])]), hidden[1:65])
+    torch.testing.assert_close(together[0, ..., 64], last[0, ..., -1])
+    torch.testing.assert_close(predict(net.encoder, net.decoder, batch(samples), hidden, 1), together)
 
 
-def test_tokens_are_the_position_beside_the_mean_patch():
-    tokenizer, given = model("pretrained", "paper").encoder.tokenizer, batch([sample(0)])
-    mean_patch = sum(given.signal[0, 0, :, start : start + 4] for start in (0, 4, 8)) / 3
-    expected = tokenizer.embed(torch.cat([anatomy().position_code, mean_patch], 1))
-    assert_close(tokenizer(inputs_of(given), given, anatomy())[0, 0], expected)
+def test_a_samples_rate_counts_and_must_be_known():
+    net, samples = model(time_step=3.0), [sample(0, 20)]
+    assert not torch.allclose(net(timed(samples, [2.0])), net(timed(samples, [3.0])))
+    with pytest.raises(UserError, match="no repetition time"):
+        net(timed(samples, [np.nan]))
 
 
-def test_eq8_cross_variate_mlp():
-    mixer, given = randomised(CrossVariateMLP(UNITS, PAPER)), batch([sample(0)])
-    columns = [mixer.up.weight @ F.gelu(mixer.down(F.layer_norm(x, [UNITS]))) for x in given.signal[0, 0].T]
-    assert_close(mixer(inputs_of(given), given)[0, 0], torch.stack(columns, 1))
+@pytest.mark.parametrize("time", [2, 30, 39, 59])
+def test_the_time_course_reads_the_whole_window(time):
+    shape = Shape(1, time, time, at_events=True)
+    course = ClassicalFeatures(InputSpec(unit_set(), shape), blocks=["time course"]).course
+    assert course(torch.eye(time)[:, None, None].expand(-1, 1, UNITS, -1)).sum((1, 2)).all()
 
 
-def test_each_units_series_is_scanned_alone():
-    encoder, given = randomised(BTMamba(UNITS, 4, PAPER)), batch([sample(0)])
-    for unit, series in enumerate(encoder.mixer(inputs_of(given), given)[0, 0]):
-        embedded = encoder.variates.embed(series.view(1, 3, 4))
-        assert_close(
-            encoder(inputs_of(given), given, None)[0, 0, unit],
-            (embedded + encoder.variates.scans[0](embedded))[0, -1],
-        )
+def test_the_order_of_the_units_does_not_matter():
+    net, given, order = model(), batch([sample(0, missing=[2])]), np.random.default_rng(0).permutation(UNITS)
+    units = UnitSet(unit_set().table.iloc[order].reset_index(drop=True))
+    shuffled = replace(given, signal=given.signal[:, :, order], present=given.present[:, order], units=units)
+    (brain, each), (other_brain, other_each) = net.embed(given), net.embed(shuffled)
+    torch.testing.assert_close(other_brain, brain)
+    torch.testing.assert_close(other_each, each[:, order])
 
 
-def test_windows_are_scanned_per_unit():
-    across, encodings = randomised(AcrossWindows(PAPER, 3)), tokens(2, 3, UNITS)
-    history = encodings[1, :, 7][None]
-    assert_close(across(encodings)[1, 7], across.norm(history + across.scan(history))[0, -1])
+def test_a_new_unit_gets_the_weights_of_its_place():
+    places, table = model().encoder.places, unit_set().table
+    known = places(unit_set()).loadings
+    near = places(UnitSet(table.assign(name="new" + table.name, x=table.x + 0.6))).loadings
+    assert torch.equal(torch.cdist(near, known).argmin(1), torch.arange(UNITS))
+    assert not places.offsets_at(UnitSet(table.assign(x=table.x + 900))).abs().max() > 1e-6
 
 
-def test_readout_adds_the_last_output_of_each_direction():
-    readout, encodings = randomised(Readout(PAPER)), tokens(1, 5)
-    order, present = torch.tensor([[3, 0, 4, 1, 2]]), torch.tensor([[True, True, False, True, True]])
-    expected = readout.forwards(encodings[:, [3, 0, 4, 1]]) + readout.backwards(encodings[:, [1, 4, 0, 3]])
-    assert_close(readout(encodings, order, present), expected[:, -1])
+def test_units_without_positions_are_known_by_name():
+    table = unit_set().table.assign(x=np.nan, y=np.nan, z=np.nan)
+    places = model(unit_sets=[UnitSet(table)]).encoder.places
+    loadings = places(UnitSet(table)).loadings
+    assert torch.pdist(loadings).min() > 0.01
+    torch.testing.assert_close(places(UnitSet(table.iloc[::-2])).loadings, loadings.flip(0)[::2])
 
 
-def test_eq9_fuses_the_two_views():
-    head, given = model("brainmamba", "paper"), batch([sample(0)])
-    encoding = head.encoder(given)
-    omega = head.fusion(encoding.units)
-    assert_close(head(given), head.output(head.readout(omega, encoding.order, given.present)))
+def test_many_units_share_a_bounded_number_of_offsets(monkeypatch):
+    monkeypatch.setattr(geometry, "_MOST_UNITS", 50)
+    monkeypatch.setattr(geometry, "_CLUSTERS", 8)
+    places = model(unit_sets=[unit_set(200)]).encoder.places
+    assert len(places.offsets) == 8 and places.offsets_at(unit_set(200)).abs().sum(1).min() > 0
 
 
-def test_eq10_contrastive_loss():
-    units, summaries = tokens(3, 2, 4), tokens(5, 2).flip(0)
-    chosen = torch.ones(3, 4, dtype=torch.bool)
-    chosen[1, 3] = False
-    real, own = torch.tensor([True, True, True, False, True]), torch.tensor([4, 0, 2])
-    expected = torch.zeros(3).double()
-    for b, view, u in itertools.product(range(3), range(2), range(4)):
-        scores = torch.exp(F.cosine_similarity(units[b, view, u][None], summaries[:, 1 - view]) / 0.3)
-        expected[b] -= chosen[b, u] * torch.log(scores[own[b]] / scores[real].sum()) / chosen[b].sum()
-    assert_close(contrastive_losses(units, chosen, summaries, real, own, 0.3), expected)
+def test_a_transfer_to_other_units_embeds_them_as_the_old_model_does():
+    table = unit_set().table
+    units = UnitSet(pd.concat([table[:5], table[5:].assign(name=list("abcdef"), y=table.y + 9)]))
+    old, new = model(), model(unit_sets=[units])
+    with torch.no_grad():
+        for weight in new.parameters():
+            weight.normal_()
+    assert (
+        "5 of 11 units keep their own weights. 6 of 11"
+        in new.encoder.load_from(old.encoder, same_cleaning=True).summary
+    )
+    given = replace(batch([sample(0)]), units=units)
+    torch.testing.assert_close(new.embed(given), old.embed(given))
 
 
-def test_profiles_are_pearson_correlations_with_the_component_means():
-    layout, one = anatomy(), sample(0)
-    layout = Anatomy(layout.system, layout.system, layout.region, layout.position_code)
-    means = [one.signal[0, layout.system == index].mean(0) for index in range(3)]
-    inputs = Frontend(config(), layout, Shape(1, 9, 20)).double()(batch([one]))
-    expected = np.corrcoef(one.signal[0], means)[:UNITS, UNITS:]
-    np.testing.assert_allclose((inputs.shapes @ inputs.components.mT)[0, 0], expected, atol=1e-6)
+def test_a_signal_has_nearly_one_encoding_at_any_rate():
+    def at(seconds, told):
+        phases = np.random.default_rng(0).uniform(0, 6, (1, UNITS, 1))
+        signal = np.sin(np.arange(0, 118.1, seconds) / 8 + phases)
+        return net.embed(timed([replace(sample(0), signal=signal)], [told]))[0]
+
+    net = model(views="series")
+    assert (at(0.5, 0.5) - at(2, 2)).norm() < 0.1 * (at(0.5, 2) - at(2, 2)).norm()
 
 
-def test_blocks_of_units_with_recomputation_change_no_output_or_gradient(monkeypatch):
-    net, given = model("brainmamba", windows=2), batch([sample(0, 12, 2), sample(1, 9, 2, [3])])
-
-    def results():
-        saved = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t):
-            outputs = net(given)
-        return (outputs, torch.autograd.grad(outputs.square().sum(), list(net.parameters()))), sum(saved)
-
-    whole, kept = results()
-    monkeypatch.setitem(btmamba.BLOCK_VALUES, "cpu", 300)
-    monkeypatch.setitem(btmamba.KEPT_VALUES, "cpu", 0)
-    in_blocks, fewer = results()
-    assert_close(in_blocks, whole)
-    assert fewer < 0.7 * kept
+@pytest.mark.parametrize("ratio", [0.4, 1.0, 2.5])
+def test_resampling_keeps_a_line(ratio):
+    line = torch.arange(40.0)[None, :, None]
+    found = resample(line, torch.tensor([40]), np.array([ratio]), 12)[0, 2:, 0]
+    torch.testing.assert_close(found, ratio * torch.arange(2.0, 12), atol=0.1, rtol=0)
 
 
-def test_empty_places_for_neighbours_add_nothing():
-    given = batch([sample(0)])
-    padded = replace(given, neighbours=torch.nn.functional.pad(given.neighbours, (0, 27), value=-1))
-    identity = torch.eye(UNITS).double()[None]
-    assert torch.equal(Graphs(padded).summed(identity), Graphs(given).summed(identity))
-    assert torch.equal(Graphs(padded).summed(identity).sum(2), torch.full((1, UNITS), 3))
+def test_the_sources_approach_the_ridge_solution_on_the_visible_units():
+    encoder, given = model().encoder, batch([sample(0)])
+    hidden = (torch.arange(UNITS) % 3 == 0)[:, None]
+    series, weights = encoder.series(given, hidden), encoder.places(unit_set())
+    weighted = weights.loadings * weights.precision * ~hidden
+    exact = torch.linalg.solve(weighted.T @ weights.loadings + torch.eye(4), weighted.T @ series.values[0])
+    first, refined = (
+        estimate_sources(series.values, series.visible, weights, refine)[0] - exact
+        for refine in (False, True)
+    )
+    assert refined.norm() < 0.3 * first.norm()
+
+
+def test_the_linear_predictors_are_the_conditional_means():
+    rng = np.random.default_rng(0)
+    mixing = rng.standard_normal((5, 5))
+    signals = torch.tensor(mixing @ rng.standard_normal((300, 5, 4)).cumsum(2)[..., :])
+    batches = [
+        Batch(each[None, None], each, torch.ones(1, 5, dtype=bool), torch.tensor([4])) for each in signals
+    ]
+    predictor = GaussianPredictor(5, 4)
+    predictor.fit(average_over(batches), torch.tensor(1.0, dtype=torch.float64), 4)
+    visible = torch.tensor(rng.random((1, 5, 4)) < 0.6)
+    of_units = torch.einsum("sut,svt->uv", signals, signals) / 1200 + predictor.floor * torch.eye(5)
+
+    seen, values = visible.flatten(), signals[0].flatten()
+    for found, of_time in zip(
+        predictor.predict(signals[:1], visible.double()),
+        (torch.eye(4), predictor.time_precision.inverse()),
+        strict=True,
+    ):
+        covariance = torch.kron(of_units, of_time.contiguous())
+        exact = covariance[:, seen] @ torch.linalg.solve(covariance[seen][:, seen], values[seen])
+        torch.testing.assert_close(found.flatten(), exact, atol=1e-4, rtol=1e-4)
+
+
+def test_the_presets_rise_to_over_300_million_parameters():
+    shape, counts = Shape(1, 64, 64, repetition_time=2.0), []
+    for preset in ("tiny", "small", "medium", "base", "large", "huge"):
+        architecture = Architecture("pretrained", shape, sized(BrainMambaConfig(preset=preset), shape))
+        with torch.device("meta"):
+            counts.append(sum(each.numel() for each in build_model(architecture, [unit_set()]).parameters()))
+    assert counts == sorted(counts) and counts[0] < 10**5 and counts[-1] > 3 * 10**8

@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 import scipy
 import torch
-from brainscale.models.frontend import Frontend
 from torch.testing import assert_close
 
-from brainscale.models.architecture import Shape
+from brainscale.migrations.per_unit import Frontend
+from brainscale.models.architecture import InputSpec, Shape
 from brainscale.models.whitening import TangentSpace, soft_log
-from tests.support.models import UNITS, anatomy, average_of, batch, config, sample
+from tests.support.models import UNITS, average_of, batch, config, sample, unit_set
 
 
 def fitted(samples):
-    frontend = Frontend(config(), anatomy(), Shape(1, 9, 200)).double()
+    frontend = Frontend(config(), InputSpec(unit_set(), Shape(1, 9, 200))).double()
     frontend.fit(average_of(samples))
     return frontend
 
@@ -46,10 +46,10 @@ def test_band_covariances_are_welchs_cross_spectra():
 def test_the_tangent_is_standardised_and_the_scale_of_the_data_does_not_matter():
     samples = cohort(lambda rng, length: rng.standard_normal((UNITS, length)) * rng.uniform(1, 2, (UNITS, 1)))
     frontend = fitted(samples)
-    tangent = frontend(batch(samples)).tangent / frontend.weights[1]
+    tangent = frontend(batch(samples))[1] / frontend.weights[1]
     assert tangent.mean(0).abs().max() < 1e-6 and tangent.square().mean() == pytest.approx(1)
     scaled = [replace(each, signal=each.signal * 1024) for each in samples]
-    assert_close(fitted(scaled)(batch(scaled))[3:5], frontend(batch(samples))[3:5])
+    assert_close(fitted(scaled)(batch(scaled)), frontend(batch(samples)))
 
 
 def test_what_both_halves_of_a_sample_share_counts_and_noise_does_not():

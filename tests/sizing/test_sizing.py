@@ -63,7 +63,7 @@ def test_time_is_given_only_once_doctor_has_measured_that_step_on_this_device(jo
     before = printed("inspect", job, *COHORT)
     assert "1000 samples of 12 units" in before and "in 1,000 files" in before and "core-hours" in before
     assert "training time: unknown" in before and "B/s" not in before
-    assert "controls/linear_only: no steps of its own" in before
+    assert "controls/no_scans: " in before
     measured = printed("doctor", job, *COHORT)
     assert len(re.findall(r"[\d.]+ s for 2 sample", measured)) == 3, measured
     after = printed("inspect", job, *COHORT, "cohort.people=5000")

@@ -98,7 +98,6 @@ def small_store(root):
 
 TINY_FST = {"depths": [2, 1], "widths": [8, 12], "steps": [2, 1], "state": 4}
 # In place of the small job's whole `model`, for tests that are about the paper's encoder.
-TINY_PER_UNIT = {"preset": "tiny", "encoder": "per-unit", "width": 10, "state": 4, "sampled_units": 6}
 TINY_PAPER = {"preset": "paper", "width": 10, "state": 4, "sampled_units": 6}
 
 

@@ -60,3 +60,16 @@ class Normalised(Positional):
             self.average.data.lerp_(units.detach().mean((0, 1)), 0.5)
         units = self.norm(units.mT).mT + self.average.clone()
         return Encoding(units, units.mean(1))
+
+
+class Plain(Encoder):
+    """The least that an encoder is: it is tied to its units, and has no vector for the brain."""
+
+    unit_width = 4
+
+    def __init__(self, config, specs):
+        super().__init__(config, specs)
+        self.embed = nn.Linear(1, 4)
+
+    def forward(self, batch):
+        return Encoding(self.embed(power(batch)[..., None]).tanh() * batch.present[..., None])

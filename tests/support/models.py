@@ -6,17 +6,26 @@ import numpy as np
 import pandas as pd
 import torch
 
-from brainscale.config.model import BrainMambaConfig, FSTMambaConfig
+from brainscale.config.model import FSTMambaConfig, read_model
 from brainscale.features.graphs import nearest_neighbours
 from brainscale.features.unit_sets import UnitSet
 from brainscale.models.anatomy import Anatomy
-from brainscale.models.architecture import Architecture, Shape
+from brainscale.models.architecture import Architecture, InputSpec, Shape
 from brainscale.models.building import build_model
+from brainscale.models.classical import suitable_blocks
+from brainscale.models.encoder import encoder_class, sized
 from brainscale.models.inputs import Batch, average_over
 from brainscale.shards.sample import Sample
 from tests.support.cohorts import TINY_FST
 
 UNITS = 11
+# Every built-in encoder, and one of a user's.
+ENCODERS = {
+    "sources": {"sources": 4, "graph_width": 4, "patch": 3},
+    "paper": {"patch": 4, "bottleneck": 5},
+    "per-unit": {"patch": 4, "bottleneck": 5, "regions": 64},
+    "tests.support.encoders:Plain": {},
+}
 
 
 def unit_set(units=UNITS):
@@ -38,14 +47,13 @@ def sample(seed, length=12, windows=1, missing=()):
     return Sample(str(seed), signal, graphs, present, repetition_time=2.0)
 
 
-def batch(samples, seeds=None):
-    stacked = Batch.of(samples, seeds)
+def batch(samples, seeds=None, seconds=2.0):
+    stacked = Batch.of(samples, seeds, seconds)
     return replace(stacked, signal=stacked.signal.double())
 
 
-def config(preset="small", **changes):
-    sizes = {"width": 8, "state": 3, "patch": 4, "bottleneck": 5, "regions": 64}
-    return BrainMambaConfig(**{"preset": preset, "encoder": "per-unit"} | sizes | changes)
+def config(encoder="paper", **changes):
+    return read_model({"encoder": encoder, "width": 8, "state": 3} | ENCODERS[encoder] | changes)
 
 
 def randomised(module):
@@ -57,18 +65,50 @@ def randomised(module):
     return module.double()
 
 
-def model(kind, preset="small", windows=1, rate=None, mode="full", fst=None, **changes):
-    """kind: pretrained, brainmamba, fst-mamba or unit-anomaly. It is in evaluation mode."""
-    shape, sizes = Shape(windows, 9, 20, rate), FSTMambaConfig(**TINY_FST | (fst or {}))
-    outputs = {"pretrained": 0, "unit-anomaly": 1}.get(kind, 3)
-    settings = config(preset, **changes)
-    architecture = Architecture(kind, shape, settings, mode, True, sizes, outputs, objective="contrastive")
-    return randomised(build_model(architecture, [unit_set()])).eval()
+def built(
+    kind,
+    encoder="paper",
+    windows=1,
+    rate=None,
+    mode="full",
+    fst=None,
+    members=("network",),
+    unit_sets=None,
+    **changes,
+):
+    """An objective or an ensemble, in evaluation mode. kind: pretrained, brainmamba, fst-mamba or
+    unit-anomaly."""
+    shape, unit_sets = Shape(windows, 9, 20, rate, 1 / rate if rate else 2.0), unit_sets or [unit_set()]
+    settings = sized(config(encoder, **changes), shape)
+    architecture = Architecture(
+        kind,
+        shape,
+        settings,
+        mode,
+        fst=FSTMambaConfig(**TINY_FST | (fst or {})),
+        outputs={"pretrained": 0, "unit-anomaly": 1}.get(kind, 3),
+        objective=encoder_class(settings).objective or "tests.support.encoders:Power",
+        other_shapes=(shape,) * (len(unit_sets) - 1),
+        members=dict.fromkeys(members, 1 / len(members)),
+        blocks=tuple(suitable_blocks(InputSpec(unit_sets[0], shape))),
+    )
+    return randomised(build_model(architecture, unit_sets)).eval()
+
+
+def model(kind, *arguments, **changes):
+    """What trains: an objective, or a head's network."""
+    whole = built(kind, *arguments, **changes)
+    return whole if kind == "pretrained" else whole.network
 
 
 def outputs_of(net, given):
-    """What training reads: a head's outputs, or the views of the contrastive objective."""
-    return net.views(given) if hasattr(net, "views") else net(given)
+    """What training reads, with a row for each sample: a head's outputs, an objective's loss, or its
+    views."""
+    if hasattr(net, "views"):  # whose loss couples the samples
+        return torch.cat(
+            [part.flatten(1).double() if part.ndim > 1 else part[:, None] for part in net.views(given)], 1
+        )
+    return net.losses(given)["loss"] if hasattr(net, "losses") else net(given)
 
 
 def average_of(samples):

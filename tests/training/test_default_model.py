@@ -5,7 +5,6 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from sklearn.base import clone
 
 import brainscale
@@ -61,10 +60,8 @@ def learnt(tmp_path_factory):
 
 def test_the_network_finds_an_order_in_time_that_no_linear_model_can(learnt):
     scores = learnt[2]["order"]
-    assert scores["test"]["auroc"] > 0.95 and scores["controls"]["network_only"]["test"]["auroc"] > 0.95
-    assert (
-        scores["controls"]["linear_only"]["test"]["auroc"] < 0.8 and scores["baseline"]["test"]["auroc"] < 0.8
-    )
+    assert scores["test"]["auroc"] > 0.95 and scores["members"]["network"]["test"]["auroc"] > 0.95
+    assert scores["members"]["linear"]["test"]["auroc"] < 0.8 and scores["baseline"]["test"]["auroc"] < 0.8
 
 
 def test_pretraining_logs_its_skill_against_the_linear_predictors(learnt):
@@ -142,16 +139,15 @@ def test_bf16_follows_fp32(small_store, tmp_path):
 def test_without_validation_groups_a_head_holds_some_out_to_weigh_its_network(tmp_path):
     spec = merged(series_cohort(tmp_path), windows={"length": 6})
     job = default_job(spec, tmp_path / "run", split={"validation": "none"}, compute={"zero_stage": 0})
-    heads = {"age": {"task": "regression", "target": "age", "epochs": 2, "controls": True}}
+    heads = {"age": {"task": "regression", "target": "age", "epochs": 2}}
     job |= {"pretrain": None, "finetune": heads}
     assert run(job, max_steps=1) == {}
     scores = run(job)["age"]
     assert "validation_loss" in history(tmp_path / "run", "finetune/age")[-1]
-    assert scores["controls"]["linear_only"]["test"]["mae"] < 15
-    config = json.loads((tmp_path / "run/finetune/age/controls/network_only/model/config.json").read_text())
-    assert config["architecture"]["stacked"]
-    model = brainscale.load_model(tmp_path / "run/finetune/age/controls/network_only/model")
-    assert torch.equal(model.stack.shares, torch.tensor([0.0, 1.0]))
+    assert scores["members"]["linear"]["test"]["mae"] < 15
+    alone = run(merged(job, output=str(tmp_path / "alone"), model={"linear_path": False}))["age"]
+    assert "validation_loss" not in history(tmp_path / "alone", "finetune/age")[-1]
+    assert list(alone["members"]) == ["network"] and alone["members"]["network"]["test"] == alone["test"]
 
 
 def test_a_head_that_has_not_begun_gets_the_defaults_of_what_it_now_is(small_store, tmp_path):

@@ -21,7 +21,7 @@ from tests.support.cohorts import TINY_FST, build, merged, series_cohort, small_
 from tests.support.commands import ROOT, run
 
 SOURCES = {"preset": "tiny", "width": 10, "sources": 5, "state": 4, "time_step": 1.5}
-PER_UNIT = {"preset": "tiny", "encoder": "per-unit", "width": 10, "state": 4}
+PAPER = {"preset": "paper", "width": 10, "state": 4}
 CLASSES, NUMBER = {"target": "group"}, {"task": "regression", "target": "age"}
 FST = CLASSES | {"model": "fst-mamba", "fst": TINY_FST | {"depths": [1, 1]}}
 ANOMALY = {"task": "unit-anomaly", "corrupt": 0.2}
@@ -36,10 +36,10 @@ JOBS = {
     ),
     "sources-short": ({"length": 6, "per_sample": 2}, True, SOURCES, {"number": NUMBER}),
     "sources-long": ({"length": 16}, True, SOURCES, {"classes": CLASSES}),
-    "per-unit": (
+    "paper": (
         {"length": 8, "per_sample": 2},
         False,
-        PER_UNIT,
+        PAPER,
         {"pretrain": None, "classes": CLASSES | {"mode": "full"}, "frozen": NUMBER, "units": ANOMALY},
     ),
 }

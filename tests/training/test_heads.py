@@ -36,26 +36,28 @@ def test_each_mode_trains_just_its_part_and_exports_the_rest(with_heads, referen
     pretrained = weights(reference, "pretrain")
 
     def changed(mode):
-        after = weights(tmp_path / "run", f"finetune/{mode}")
+        saved = weights(tmp_path / "run", f"finetune/{mode}")
+        after = {name.removeprefix("network."): saved[name] for name in saved if name.startswith("network.")}
         assert {name for name in pretrained if name.startswith("encoder.")} <= after.keys()
         return {name.split(".")[0] for name in after if not np.array_equal(after[name], pretrained.get(name))}
 
-    assert changed("full") == {"encoder", "readout", "fusion", "output", "shortcuts"}
-    assert changed("frozen") == {"fusion", "output", "shortcuts"}
+    assert changed("full") == {"encoder", "output"}
+    assert changed("frozen") == {"output"}
     assert changed("probe") == {"bias", "shortcuts"}
 
 
 def test_frozen_encodings_are_computed_once_and_change_nothing(with_heads, monkeypatch, tmp_path):
-    encoded, describe = [], HeadModel.describe
+    encoded, extract = [], HeadModel.extract_features
 
-    def counting(self, batch, *rest):
+    def counting(self, batch):
         encoded.append(len(batch.lengths))
-        return describe(self, batch, *rest)
+        return extract(self, batch)
 
-    monkeypatch.setattr(HeadModel, "describe", counting)
-    heads = {"a": HEAD, "b": HEAD | {"mode": "probe"}}
+    monkeypatch.setattr(HeadModel, "extract_features", counting)
+    heads = dict.fromkeys("ab", HEAD | {"mode": "frozen", "epochs": 3})
     run(with_heads(heads, "kept"))
-    assert sum(encoded) == 24 + 1  # one more, to find their size
+    # One more finds their size, and each head's network answers a batch of 16 to be weighed.
+    assert sum(encoded) == 24 + 1 + 2 * 16
     run(with_heads(heads, "again", compute={"encodings_mb": 0}))
     assert sum(encoded) > 100
     assert_same_run(tmp_path / "again", tmp_path / "kept", ["finetune/a", "finetune/b"], 1e-4)

@@ -66,16 +66,13 @@ def test_an_exported_model_gives_the_runs_predictions(small_store, reference, he
     assert scores["test"]["accuracy"] == pytest.approx((table.prediction == table.target).mean())
 
 
-def test_a_heads_linear_path_is_centred_on_its_training_samples(small_store, reference):
-    model = brainscale.load_model(reference / "finetune/plain/model")
+def test_the_linear_member_is_centred_on_its_training_samples(small_store, reference):
+    features = brainscale.load_model(reference / "finetune/plain/model").linear.features
     split = pd.read_csv(reference / "split.tsv", sep="\t", dtype=str).set_index("subject").split
     training = np.flatnonzero(small_store.samples.subject.map(split) == "train")
-    tangent = model.describe(brainscale.Batch.of([small_store[index] for index in training])).tangent
-    readout = model.shortcuts["tangent"]
-    scaled = (tangent - readout.centre) * readout.gain
-    assert scaled.mean(0).abs().max() < 1e-5 and scaled.square().sum((1, 2)).mean() == pytest.approx(
-        1, rel=1e-3
-    )
+    found = features(brainscale.Batch.of([small_store[index] for index in training]))
+    blocks = dict(zip(features.sizes, found.split(list(features.sizes.values()), 1), strict=True))
+    assert blocks["tangent"].mean(0).abs().max() < 1e-5 < blocks["tangent"].std(0).min()
 
 
 def test_heads_start_from_the_pretrained_encoder_unless_told_otherwise(small_store, reference, tmp_path):
@@ -83,9 +80,12 @@ def test_heads_start_from_the_pretrained_encoder_unless_told_otherwise(small_sto
     still = {"lr": 1e-12, "epochs": 1}
     heads = {"plain": still, "fst": still, "new": {"target": "group", "init": "scratch", **still}}
     run(small_job(small_store.url, tmp_path / "run", finetune=heads))
-    name = "encoder.bt.variates.scans.0.mamba.in_proj.weight"
+    name = "encoder.series_view.layers.0.mamba.in_proj.weight"
     pretrained = weights(reference, "pretrain")[name]
-    carried = [np.allclose(weights(tmp_path / "run", f"finetune/{head}")[name], pretrained) for head in heads]
+    carried = [
+        np.allclose(weights(tmp_path / "run", f"finetune/{head}")[f"network.{name}"], pretrained)
+        for head in heads
+    ]
     assert carried == [True, True, False]
 
 

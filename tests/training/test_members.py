@@ -1,4 +1,5 @@
-"""What the states and the probe add to a linear model, in whole jobs on simulated trials."""
+"""A head's members, and what the prototypes and the probe add to a linear model, in whole jobs on simulated
+trials."""
 
 import numpy as np
 import pandas as pd
@@ -55,12 +56,12 @@ def film(tmp_path_factory):
 
 def test_pretraining_lets_two_peoples_labels_reach_everyone(film):
     scores = film[2]
-    others = [scores["baseline"], scores["controls"]["linear_only"], scores["controls"]["random_encoder"]]
+    others = [scores["baseline"], scores["members"]["linear"], scores["controls"]["random_encoder"]]
     assert scores["test"]["accuracy"] > 0.1 + max(each["test"]["accuracy"] for each in others)
 
 
 def test_the_random_encoder_has_no_states(film):
-    values = "encoder.states.0.values"
+    values = "probe.features.prototypes.values"
     assert weights(film[0] / "run", "finetune/head")[values].any()
     assert not weights(film[0] / "run", "finetune/head/controls/random_encoder")[values].any()
 
@@ -96,16 +97,47 @@ def test_the_probe_silences_noise_that_differs_from_person_to_person(tmp_path):
 
     store = trials(tmp_path, signal, labels, length, people=40)
     scores = run(job(store, tmp_path / "run", {}, pretrain=None))["head"]
-    assert scores["test"]["accuracy"] > 0.1 + scores["controls"]["linear_only"]["test"]["accuracy"]
+    assert scores["test"]["accuracy"] > 0.1 + scores["members"]["linear"]["test"]["accuracy"]
     assert scores["test"]["accuracy"] > 0.1 + scores["baseline"]["test"]["accuracy"]
 
 
-def test_an_unstacked_head_answers_with_the_layers_that_train(film):
+def test_the_answer_is_the_weighted_sum_of_members_that_were_each_scored(film):
+    root, store, scores = film
+    head, batch = root / "run/finetune/head", brainscale.Batch.of([store[0], store[1]])
+    model = brainscale.load_model(head / "model")
+    assert model.weights == {name: each["weight"] for name, each in scores["members"].items()}
+    total = sum(weight * getattr(model, name)(batch) for name, weight in model.weights.items())
+    torch.testing.assert_close(model(batch), total)
+    for name in ("network", "probe", "linear"):
+        tested = pd.read_csv(head / f"members/{name}.tsv", sep="\t", index_col="key")
+        assert scores["members"][name]["test"]["accuracy"] == pytest.approx(
+            (tested.target == tested.prediction).mean()
+        )
+        found = brainscale.predict(head / "model", store, member=name).set_index("key")
+        np.testing.assert_allclose(found.p_s0[tested.index], tested.p_s0, atol=1e-4)
+
+
+def test_a_loaded_network_trains_in_a_plain_loop_and_is_saved_alone(film, tmp_path):
     root, store, _ = film
     model = brainscale.load_model(root / "run/finetune/head/model")
-    batch = brainscale.Batch.of([store[0], store[1]])
-    views = model.encoder(batch, views_only=True).brain
-    torch.testing.assert_close(model.unstack()(batch), model.output(views))
+    batch, labels = next(iter(torch.utils.data.DataLoader(brainscale.Dataset(store, "trial_type"), 32)))
+    with pytest.raises(brainscale.UserError, match=r"Train `model\.network`"):
+        model.train()(batch)
+    network, losses = model.network, []
+    optimizer = torch.optim.AdamW(network.parameters(), lr=0.01)
+    for _ in range(25):
+        losses.append(torch.nn.functional.cross_entropy(network(batch), labels))
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert losses[-1] < 0.5 * losses[0]
+    brainscale.save_model(network, tmp_path / "network")
+    again = brainscale.load_model(tmp_path / "network")
+    assert again.weights == {"network": 1}
+    torch.testing.assert_close(again(batch), network.eval()(batch))
+    torch.testing.assert_close(model.unstack().eval()(batch), again(batch))
+    with pytest.raises(brainscale.UserError, match="no member probe"):
+        brainscale.predict(tmp_path / "network", store, member="probe")
 
 
 def test_one_sample_of_each_class_in_each_of_two_groups_is_enough_for_the_discriminant():
