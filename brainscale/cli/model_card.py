@@ -46,6 +46,8 @@ def _network(url: str, config: Config) -> Iterator[str]:
 
             weights = Trained.load(url).architecture.members
         yield f"answers as: {answer_of(weights)}"
+    if architecture["joint_readouts"]:
+        yield "This head is from before version 0.3, so its network includes linear readouts."
     if config.get("selected_by"):
         known = config.get("where", {})
         conditions = (" ".join([name, *known.get(name, [])]) for name in config["selected_by"])

@@ -41,6 +41,7 @@ class StoredArchitecture(TypedDict):
     objective: str | None
     task: str | None
     members: dict[str, float]
+    joint_readouts: list[str]
 
 
 class Config(TypedDict):

@@ -116,5 +116,5 @@ def test_a_mistake_in_a_class_or_its_options_is_refused_before_any_work(
     small_store, tmp_path, changes, message
 ):
     with pytest.raises(UserError, match=message):
-        run(small_job(small_store.url, tmp_path / "run", **changes))
+        run(merged(small_job(small_store.url, tmp_path / "run") | {"model": {}}, **changes))
     assert not (tmp_path / "run").exists()

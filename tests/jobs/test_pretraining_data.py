@@ -79,9 +79,8 @@ def test_one_job_pretrains_on_other_units_rates_lengths_and_graphs(tmp_path):
     with pytest.raises(UserError, match=r"pretrain\.extra_data: .* have different units"):
         run(job | {"model": {"preset": "paper"}})
 
-    job = merged(
-        job, model={"encoder": ENCODER, "options": {"width": "3"}}, pretrain={"objective": OBJECTIVE}
-    )
+    job = merged(job, pretrain={"objective": OBJECTIVE})
+    job["model"] = {"encoder": ENCODER, "options": {"width": "3"}}
     assert run(job)["head"]["n"] == 2
     units = [round(line["units"]) for line in history(tmp_path / "whole", "pretrain")]
     assert sorted(units[:4]) == [7, 7, 7, 13]  # an epoch: 12 extra samples, and 4 of its own

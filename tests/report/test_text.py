@@ -29,7 +29,7 @@ def test_a_slight_lead_in_skill_is_not_called_one(skill, verdict):
 @pytest.mark.parametrize(
     ("metric", "ends", "words"),
     [
-        ("auroc", [0.01, 0.2], "Pretraining helped: AUROC 0.800 against 0.700"),
+        ("auroc", [0.01, 0.2], "Pretraining helped the ensemble: AUROC 0.800 against 0.700"),
         ("mae", [0.01, 0.2], "Pretraining did harm"),
         ("auroc", [-0.01, 0.2], "(95% interval -0.010 to +0.200). The interval spans zero."),
         ("auroc", None, "too few test groups"),
@@ -40,4 +40,4 @@ def test_a_finding_follows_its_interval(metric, ends, words):
     control = {"test": {metric: 0.7}, "difference": {metric: ends}, "is_head": False}
     scores = {"groups": 20, "metric": metric, "test": {metric: 0.8}, "controls": {"random_encoder": control}}
     assert words in findings(scores)[0]
-    assert findings(scores | {"groups": 3})[0].startswith("Pretraining added nothing that this test can show")
+    assert findings(scores | {"groups": 3})[0].startswith("Pretraining added nothing to the ensemble that this test can show")
