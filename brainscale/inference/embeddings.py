@@ -37,11 +37,10 @@ def check_replaceable(out: str) -> None:
         attributes = storage.read_json(storage.join(out, "zarr.json")).get("attributes", {})
     if attributes.get("format") != EMBEDDINGS:
         raise UserError(f"--out: {out} exists, and does not hold embeddings. Name a new folder.")
-    # Version 1 kept no checksums.
-    tables = attributes.get("tables", {"samples.tsv": None, "units.tsv": None})
+    tables = attributes.get("tables", {})
     for name in sorted(set(names) - {"zarr.json", *_ARRAYS}):
         url = storage.join(out, name)
-        if name not in tables or tables[name] not in (None, storage.checksum(storage.read(url))):
+        if name not in tables or tables[name] != storage.checksum(storage.read(url)):
             raise UserError(f"--out: {url} was added or changed since `embed` ran. Name a new folder.")
 
 

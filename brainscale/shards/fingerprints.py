@@ -9,18 +9,17 @@ A recording has up to three fingerprints, and two recordings are the same if the
 
 import io
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
 
 from brainscale import storage
+from brainscale.migrations import stores as format_1
 from brainscale.shards.arrays import array_name
 from brainscale.shards.store import Store
 
 KINDS = ["file", "values", "signal"]
 _BLOCK_VALUES = 2**20
-_THREADS = 16
 
 
 def of_values(series: np.ndarray) -> str:
@@ -70,13 +69,4 @@ def signal_names(store: Store) -> list[str | None]:
 def _table(store: Store) -> pd.DataFrame:
     if "fingerprints" in store.manifest["tables"]:
         return pd.read_parquet(io.BytesIO(store.table_bytes("fingerprints")))
-    # An older store names its arrays by their content. Without arrays, its samples are all there is.
-    if store.recordings["array"].notna().all():
-        return store.recordings[["array"]]
-
-    def of_samples(indices: np.ndarray) -> str:
-        windows = [window for index in np.unique(indices[[0, -1]]) for window in store[index].signal]
-        return array_name(windows[0]) if len(windows) == 1 else storage.digest(list(map(array_name, windows)))
-
-    with ThreadPoolExecutor(_THREADS) as pool:
-        return pd.DataFrame(list(pool.map(of_samples, store.samples.groupby("recording").indices.values())))
+    return format_1.fingerprint_table(store, array_name)

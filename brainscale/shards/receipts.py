@@ -14,6 +14,7 @@ from typing import Any, Literal, Self
 
 from brainscale import storage
 from brainscale.errors import BrainscaleError, DamagedError
+from brainscale.migrations import stores as format_1
 from brainscale.shards.arrays import stored_arrays
 
 _THREADS = 16
@@ -122,9 +123,7 @@ class Receipts:
         kept["header"] = {key: receipt for key, receipt in self.of("header").items() if key in identities}
         for kind, receipts in kept.items():
             storage.write(self._url(f"{kind}.json"), _encoded(receipts))
-        # Format 1 has a file for each receipt, which nothing reads.
-        of_format_1 = [name for name in self._names if name.startswith(tuple(f"{kind}-" for kind in _KINDS))]
-        self._remove(self._journals + of_format_1)
+        self._remove(self._journals + format_1.unread_receipts(self._names))
 
     def _remove(self, names: list[str]) -> None:
         with ThreadPoolExecutor(_THREADS) as pool:

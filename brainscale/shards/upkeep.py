@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from brainscale import storage
 from brainscale.errors import DamagedError, UserError
+from brainscale.migrations import stores as format_1
 from brainscale.shards.arrays import array_paths
 from brainscale.shards.pins import exclusively, pinned, unpin
 from brainscale.shards.receipts import Files, Receipts
@@ -132,7 +133,7 @@ def _versions_named(name: str, url: str, known: list[str]) -> list[str]:
 
 def _remove(url: str, paths: list[str], held: lease.Lease) -> None:
     def remove(path: str) -> None:
-        is_folder = path.startswith("recordings.zarr/")
+        is_folder = path.startswith(f"{format_1.ARRAY_GROUP}/")
         (storage.remove_folder if is_folder else storage.remove)(storage.join(url, path))
 
     with ThreadPoolExecutor(_THREADS) as pool:
