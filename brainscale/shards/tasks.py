@@ -26,7 +26,6 @@ from brainscale.shards.receipts import ByKind, Receipt
 from brainscale.shards.sample import END_OF_ARCHIVE, SAMPLE_OVERHEAD, Sample, encode
 
 _TAR_BYTES = 2**28
-# Above this, one graph per recording is the default, because each takes units² operations.
 _WHOLE_BRAIN_VOXELS = 2**18
 # A task's libraries, and its copies of a recording: as read (twice for float64), cleaned, and for the graph.
 _BASE_BYTES, _BYTES_PER_VALUE = 2**28, 24
@@ -121,12 +120,6 @@ class Earlier:
     published: Receipt | None = None
     # The array that it had in the newest version, if that is still there.
     published_array: str | None = None
-
-
-def shard_recordings(
-    task: Task, batch: list[tuple[Entry, Earlier]], device: str | None = None
-) -> list[Receipt | str]:
-    return [shard_recording(task, entry, earlier, device) for entry, earlier in batch]
 
 
 def shard_recording(task: Task, entry: Entry, earlier: Earlier, device: str | None = None) -> Receipt | str:

@@ -1,14 +1,16 @@
 """Carries out a plan: shards the recordings that are not done yet, then publishes the version."""
 
 import logging
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from functools import cache, partial
 
 from brainscale import storage
 from brainscale.errors import BrainscaleError, DamagedError, StorageError, UserError
 from brainscale.progress import ProgressBar
-from brainscale.ray_runtime import RayRuntime
+from brainscale.ray_runtime import RayRuntime, cluster
 from brainscale.shards import saved_plan
-from brainscale.shards.dispatch import Results, shard_on_ray
 from brainscale.shards.entries import Entry, Plan
 from brainscale.shards.fingerprints import signal_names
 from brainscale.shards.publishing import publish, sample_settings
@@ -20,6 +22,14 @@ log = logging.getLogger(__name__)
 
 # A prune can delete files that an old version shares with the one being written.
 _ATTEMPTS = 5
+# A worker uses the GPU only for its graphs.
+_GPU_SHARE = 0.25
+_RETRIES = 3
+# The most in a batch: recordings, and the values that are read and written for them.
+_BATCH_RECORDINGS, _BATCH_VALUES = 64, 2**23
+
+# Each recording with its receipt, or with why it failed.
+Results = Iterator[tuple[Entry, Receipt | str]]
 
 
 def write_store(plan: Plan, runtime: RayRuntime | None, pinned_by: str | None = None) -> Store:
@@ -148,3 +158,77 @@ def _shard(
                 journal.add(receipts_of(task, [(entry, result)]))
             yield entry, result
             bar.show(done)
+
+
+def _batches(task: Task, entries: list[Entry], fewest: int) -> list[list[Entry]]:
+    """Groups small recordings, since a call of a worker costs as much as one of them.
+
+    What is left is always split into `fewest` batches or more, so that the workers finish together.
+    """
+    batches: list[list[Entry]] = [[]]
+    values = 0
+    for number, entry in enumerate(entries):
+        most = min(_BATCH_RECORDINGS, (len(entries) - number + len(batches[-1])) // fewest)
+        values += task.values(entry)
+        if batches[-1] and (len(batches[-1]) >= most or values > _BATCH_VALUES):
+            batches.append([])
+            values = task.values(entry)
+        batches[-1].append(entry)
+    return batches
+
+
+def _by_needs(task: Task, entries: list[Entry]) -> Iterator[tuple[dict[str, float], list[Entry]]]:
+    """Groups the recordings by what a worker must reserve, so that a few large ones do not slow the rest."""
+    from brainscale.ray_runtime import capacity
+
+    needs = {"CPU": 1.0}
+    may_use_gpus = attached.gpus if (attached := cluster()) else True
+    is_for_gpus = task.is_large and task.spec.graph.search == "exact"
+    if is_for_gpus and may_use_gpus and capacity.room(needs | {"GPU": _GPU_SHARE}):
+        needs["GPU"] = _GPU_SHARE
+    while not (nodes := [node for node in capacity.nodes().values() if capacity.room(needs, [node])]):
+        capacity.wait_for_room(needs, 1, 1)
+    largest = int(max(node["memory"] for node in nodes))
+
+    @cache
+    def with_memory(memory: int) -> tuple[dict[str, float], int]:
+        own = needs | {"memory": min(memory, largest)}
+        return own, capacity.room(own, nodes)
+
+    groups = defaultdict(list)
+    for entry in entries:  # within a group, the workers that would fit differ by less than a factor of two
+        groups[with_memory(task.memory(entry))[1].bit_length()].append(entry)
+    for group in groups.values():
+        yield with_memory(max(map(task.memory, group)))[0], group
+
+
+def _sharder(task: Task, device: str | None) -> Callable[[list[tuple[Entry, Earlier]]], list[Receipt | str]]:
+    """Makes a worker's function, which shards a batch of recordings."""
+    return lambda batch: [shard_recording(task, entry, earlier, device) for entry, earlier in batch]
+
+
+def shard_on_ray(task: Task, entries: list[Entry], earlier: dict[str, Earlier]) -> Results:
+    """Shards recordings on as many of Ray's workers as fit, and yields them as they finish."""
+    from brainscale.ray_runtime import capacity
+    from brainscale.ray_runtime.pool import PIECES_PER_WORKER, Crash, WorkerPool
+
+    def on_workers(pool: WorkerPool, batches: list[list[Entry]]) -> Results:
+        suspects = []
+        pieces = [[(entry, earlier[entry.recording.path]) for entry in batch] for batch in batches]
+        for piece, results in pool.map(pieces):
+            batch = [entry for entry, _ in piece]
+            if not isinstance(results, Crash):
+                yield from zip(batch, results, strict=True)
+            elif len(batch) > 1:  # one recording must not fail the others
+                suspects += [[entry] for entry in batch]
+            else:
+                url = batch[0].recording.files.url
+                yield batch[0], f"{url} crashed its worker each time. It may need more memory."
+        if suspects:
+            yield from on_workers(pool, suspects)
+
+    for needs, group in _by_needs(task, entries):
+        make_function = partial(_sharder, task, "cuda" if "GPU" in needs else None)
+        batches = _batches(task, group, PIECES_PER_WORKER * max(1, capacity.room(needs)))
+        with closing(WorkerPool(make_function, needs, _RETRIES)) as pool:
+            yield from on_workers(pool, batches)

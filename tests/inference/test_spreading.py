@@ -30,7 +30,7 @@ order = Order.model_validate_json(sys.argv[1])
 with order.opened(place_of("cpu", 2)) as application:
     embeddings.write_embeddings(application, "spread.zarr")
     import ray
-    ray.kill(application._idle[-1])
+    ray.kill(application._pool._idle[-1])
     apply.write_predictions(apply.prediction_tables(application), "spread.tsv")
     print(json.dumps(evaluate.evaluate_model(application).scores()))
 """

@@ -40,4 +40,6 @@ def test_a_finding_follows_its_interval(metric, ends, words):
     control = {"test": {metric: 0.7}, "difference": {metric: ends}, "is_head": False}
     scores = {"groups": 20, "metric": metric, "test": {metric: 0.8}, "controls": {"random_encoder": control}}
     assert words in findings(scores)[0]
-    assert findings(scores | {"groups": 3})[0].startswith("Pretraining added nothing to the ensemble that this test can show")
+    assert findings(scores | {"groups": 3})[0].startswith(
+        "Pretraining added nothing to the ensemble that this test can show"
+    )

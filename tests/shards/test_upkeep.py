@@ -126,33 +126,37 @@ def test_sharding_on_ray_resumes_after_a_kill_to_the_fingerprint_of_one_process(
 
 
 ON_RAY = """
-import os, sys, yaml
+import os, psutil, sys, yaml
 from brainscale.ray_runtime import RayRuntime
-from brainscale.shards import dispatch, tasks
+from brainscale.shards import tasks, writer
 from tests.support.cohorts import plan
 
-def stand_in(task, batch, device):
-    if any(entry.recording.path == "sub-01.npy" for entry, _ in batch):
-        os._exit(1)
-    return [f"{device}:{os.getpid()}:{len(batch)}"] * len(batch)
+def stand_in(task, device):
+    def shard(batch):
+        if any(entry.recording.path == "sub-01.npy" for entry, _ in batch):
+            os._exit(1)
+        return [f"{device}:{os.getpid()}:{len(batch)}"] * len(batch)
+    return shard
 
-dispatch.shard_recordings = stand_in
+writer._sharder, writer._RETRIES = stand_in, 0
 planned = plan(yaml.safe_load(open(sys.argv[1])))
 task, earlier = tasks.task_of(planned), dict.fromkeys(planned.recordings.path)
 with RayRuntime() as runtime:
     runtime.start()
-    small = [result.split()[-1] for _, result in dispatch.shard_on_ray(task, planned.entries, earlier)]
+    small = [result.split()[-1] for _, result in writer.shard_on_ray(task, planned.entries, earlier)]
     tasks.MANY_UNITS = 0
-    large = [result for _, result in dispatch.shard_on_ray(task, planned.entries[-2:], earlier)]
+    large = [result for _, result in writer.shard_on_ray(task, planned.entries[-2:], earlier)]
+    psutil.wait_procs([each for each in psutil.process_iter() if f":{each.pid}:" in large[0]], 30)
+    assert not psutil.pid_exists(int(large[0].split(":")[1]))
 print(*small, *large)
 """
 
 
-def test_a_crash_fails_one_recording_of_its_batch_and_a_worker_that_had_a_gpu_ends_with_its_task(tmp_path):
+def test_a_crash_fails_one_recording_of_its_batch_and_a_worker_that_had_a_gpu_ends_afterwards(tmp_path):
     """Only its end frees its memory for training. Ray is told of a GPU, which the stand-in leaves alone."""
     file = save_yaml(tmp_path / "spec.yaml", series_cohort(tmp_path, subjects=12))
-    environment = os.environ | {"RAY_OVERRIDE_RESOURCES": '{"CPU": 1, "GPU": 1}', "RAY_TASK_MAX_RETRIES": "0"}
+    environment = os.environ | {"RAY_OVERRIDE_RESOURCES": '{"CPU": 1, "GPU": 1}'}
     output = subprocess.check_output([sys.executable, "-c", ON_RAY, file], env=environment, text=True)
     *small, first, second = output.splitlines()[-1].split()  # Ray tells of the crashes before that
     assert len(small) == 12 and small.count("memory.") == 1 and any(each.endswith(":2") for each in small)
-    assert first.startswith("cuda:") and second.startswith("cuda:") and first != second
+    assert first.startswith("cuda:") and second.startswith("cuda:")
