@@ -58,9 +58,9 @@ _ENTRY_VALUES = 64
 _READ_VALUES, _READ_SAMPLES = 2**22, 16
 # Boosting's time grows with feature values × classes. It needs this many samples of each class to be of use.
 _MOST_BOOSTED, _FEWEST_BOOSTED = 2**24, 200
-_BOOSTING = {"max_leaf_nodes": 15, "max_features": 0.25, "max_bins": 32, "early_stopping": False}
+_BOOSTING = {"max_features": 0.1, "max_bins": 32, "early_stopping": False, "random_state": 0}
 
-# From samples × features to values, or to the logits of classes under equal priors.
+# From samples × features to samples × outputs.
 Predictor = Callable[[np.ndarray], np.ndarray]
 
 
@@ -107,25 +107,31 @@ def _candidate_blocks(spec: InputSpec, store_spec: dict) -> dict[str, str]:
 def fit_trees(x: np.ndarray, y: np.ndarray, classes: int, groups: np.ndarray) -> tuple[Predictor, pd.Series]:
     """Fits gradient-boosted trees without each fold of the groups in turn. With no classes, `y` is regressed.
 
-    Returns the mean of those models, and each group's loss while it was held out.
+    Returns the mean of those models, which gives values or the logits of classes under equal priors, and each
+    group's loss while it was held out.
     """
     from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
-    def fitted(rows: np.ndarray) -> HistGradientBoostingClassifier | HistGradientBoostingRegressor:
-        if classes:
-            model = HistGradientBoostingClassifier(class_weight="balanced", random_state=0, **_BOOSTING)
-        else:
-            model = HistGradientBoostingRegressor(random_state=0, **_BOOSTING)
-        return model.fit(x[rows], y[rows])
-
-    def outputs(models: list, features: np.ndarray) -> np.ndarray:
+    def fitted(rows: np.ndarray) -> Predictor:
         if not classes:
-            return np.mean([model.predict(features) for model in models], 0)[:, None]
-        total = np.zeros((len(features), classes))
-        for model in models:  # one that saw a single class still gives two columns
-            total[:, model.classes_.astype(int)] += model.predict_proba(features)[:, : len(model.classes_)]
+            trees = HistGradientBoostingRegressor("absolute_error", max_iter=200, **_BOOSTING)
+            trees.fit(x[rows], y[rows])
+            return lambda features: trees.predict(features)[:, None]
+        trees = HistGradientBoostingClassifier(**_BOOSTING).fit(x[rows], y[rows])
+        seen, sizes = np.unique(y[rows].astype(int), return_counts=True)
+
+        def probabilities(features: np.ndarray) -> np.ndarray:
+            # Dividing by the sizes balances the classes. Class weights would make the fit ten times slower.
+            odds = np.zeros((len(features), classes))
+            odds[:, seen] = trees.predict_proba(features)[:, : len(seen)] / sizes  # one class has two columns
+            return odds / odds.sum(1, keepdims=True)
+
+        return probabilities
+
+    def outputs(models: list[Predictor], features: np.ndarray) -> np.ndarray:
+        mean = np.mean([model(features) for model in models], 0)
         with np.errstate(divide="ignore"):
-            return np.log(total / len(models))
+            return np.log(mean) if classes else mean
 
     groups = inner_groups(groups)
     folds = inner_folds(y, groups)

@@ -29,7 +29,7 @@ _LOGIT_SPREADS = (1e-2, 20.0)
 
 
 @dataclass(frozen=True)
-class LinearModel:
+class LinearFit:
     weights: np.ndarray  # features × outputs
     bias: np.ndarray  # -inf for a class that was not seen
     penalty: float
@@ -169,7 +169,7 @@ def _inflation(held_out: np.ndarray, fitted: np.ndarray, y: np.ndarray, classes:
     return 1 - common - departures * real / (real + noise).clip(min=_TINY)
 
 
-def _fit_narrow(x: np.ndarray, y: np.ndarray, classes: int, groups: np.ndarray) -> LinearModel:
+def _fit_narrow(x: np.ndarray, y: np.ndarray, classes: int, groups: np.ndarray) -> LinearFit:
     weights, bias, typical = penalty_path(x, y, classes)
     folds = inner_folds(y, groups)
     held_out = np.empty((len(PENALTIES), len(y), max(classes, 1)))
@@ -195,12 +195,12 @@ def _fit_narrow(x: np.ndarray, y: np.ndarray, classes: int, groups: np.ndarray) 
     losses = losses if classes else losses / (losses.min() or 1.0)  # which makes errors a log loss
     best = (losses + _PRIOR * np.log10(PENALTIES) ** 2 / evidence(groups)).argmin()
     factor, losses = factors[best], group_losses(shares[best], groups)
-    return LinearModel(
+    return LinearFit(
         factor * weights[best], factor * bias[best], PENALTIES[best], losses, factor * held_out[best]
     )
 
 
-def fit_linear(x: np.ndarray, y: np.ndarray, classes: int, groups: np.ndarray) -> LinearModel:
+def fit_linear(x: np.ndarray, y: np.ndarray, classes: int, groups: np.ndarray) -> LinearFit:
     """From centred features. It gives values, or the logits of classes under equal priors."""
     groups = inner_groups(groups)
     if x.shape[1] <= len(x):

@@ -36,6 +36,8 @@ _LEAST_POWER = 1e-4
 _SINUSOID_SECONDS = 5
 # Added to the eigenvalues of the sensors' covariance, as a share of their mean.
 _SINUSOID_RIDGE = 0.01
+# These say in finer steps of frequency what the tangent's bands say.
+FINE_BLOCKS = ("spectrum", "sinusoids")
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from brainscale.evaluation.linear import fit_bytes, fit_linear, most_samples, thinned
+from brainscale.evaluation.linear import (
+    LinearFit,
+    clearly_better,
+    fit_bytes,
+    fit_linear,
+    most_samples,
+    thinned,
+)
 from brainscale.evaluation.mixing import UNSEEN_LOGIT, Labels, chances_to_be_best, mixing_weights
 from brainscale.evaluation.targets import Target
 from brainscale.models.architecture import NETWORK
+from brainscale.models.classical import FINE_BLOCKS
 from brainscale.models.ensemble import Ensemble, LinearModel
 
 _PROBE_VALUES = 2**25
@@ -36,6 +44,17 @@ def _added(weights: np.ndarray, outputs: np.ndarray) -> np.ndarray:
     return np.where((outputs == UNSEEN_LOGIT).any(0), UNSEEN_LOGIT, np.tensordot(weights, outputs, 1))
 
 
+def _worth_mixing(fits: dict[str, LinearFit]) -> np.ndarray:
+    """Marks the blocks to mix. A fine one must clearly beat the best of the others.
+
+    Where it is only about as good, it says much the same as they do, and a few groups weigh it by chance.
+    """
+    usual = min((fit for name, fit in fits.items() if name not in FINE_BLOCKS), key=lambda fit: fit.loss)
+    return np.array(
+        [name not in FINE_BLOCKS or clearly_better(fit.losses, usual.losses) for name, fit in fits.items()]
+    )
+
+
 def _solve(member: LinearModel, inputs: np.ndarray, labels: Labels) -> np.ndarray:
     """Fits each block, and mixes the blocks by cross-validation. It gives the cross-validated answers."""
     log_priors: np.ndarray | float = 0.0
@@ -52,7 +71,10 @@ def _solve(member: LinearModel, inputs: np.ndarray, labels: Labels) -> np.ndarra
         for block, mean in zip(np.split(inputs, edges, 1), np.split(centre, edges), strict=True)
     ]
     predictions = np.stack([finite(fit.held_out) for fit in fits])
-    shares = mixing_weights(predictions, labels, chances_to_be_best(predictions, labels, np.ones(len(fits))))
+    used = _worth_mixing(dict(zip(member.features.sizes, fits, strict=True)))
+    prior = chances_to_be_best(predictions[used], labels, np.ones(used.sum()))
+    shares = np.zeros(len(fits))
+    shares[used] = mixing_weights(predictions[used], labels, prior)
     weight = np.concatenate([share * fit.weights for share, fit in zip(shares, fits, strict=True)])
     member.weight.copy_(torch.from_numpy(weight))
     member.bias.copy_(

@@ -128,6 +128,12 @@ def test_trees_are_judged_on_whole_groups():
     assert fit_trees(x, y, 0, np.arange(400))[1].mean() < 0.1
 
 
+def test_trees_count_a_rare_class_as_equally_likely():
+    x, y = np.zeros((100, 1)), (np.arange(100) % 10 == 0) * 1.0
+    logits = fit_trees(x, y, 2, np.arange(100) // 10)[0](x)
+    assert logits[:, 0] == pytest.approx(logits[:, 1])
+
+
 def test_trees_give_logits_where_each_group_has_one_class():
     y = np.arange(40) // 20 * 2.0
     model, losses = fit_trees(y[:, None], y, 3, y)

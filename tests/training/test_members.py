@@ -1,6 +1,8 @@
 """A head's members, and what the prototypes and the probe add to a linear model, in whole jobs on simulated
 trials."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,8 +10,14 @@ import torch
 
 import brainscale
 from brainscale.evaluation.linear import fit_linear
+from brainscale.evaluation.mixing import Labels
+from brainscale.models.architecture import InputSpec, Shape
+from brainscale.models.classical import ClassicalFeatures
+from brainscale.models.ensemble import LinearModel
+from brainscale.training.stacking import _solve
 from tests.support.cohorts import build
 from tests.support.commands import on_ranks, run, weights
+from tests.support.models import unit_set
 
 UNITS, SCENES = 24, 8
 
@@ -148,3 +156,14 @@ def test_one_sample_of_each_class_in_each_of_two_groups_is_enough_for_the_discri
     model = fit_linear(x[:20], y[:20], 10, np.arange(20) // 10)
     nearest = ((x[20:, None] - (x[:10] + x[10:20]) / 2) ** 2).sum(2).argmin(1)
     assert (model(x[20:]).argmax(1) == y[20:]).mean() > (nearest == y[20:]).mean() - 0.03
+
+
+@pytest.mark.parametrize(("effect", "joins"), [(0.5, False), (2, True)])
+def test_a_fine_block_joins_the_linear_member_only_where_it_is_clearly_better(effect, joins):
+    spec = InputSpec(unit_set(2), Shape(1, 16, 16, 16.0))
+    features = ClassicalFeatures(spec, blocks=["means", "sinusoids"])
+    member, y = LinearModel(features, SimpleNamespace(centre=0, outputs=2)), np.arange(400) % 2
+    inputs = np.random.default_rng(0).standard_normal((len(y), len(member.weight)))
+    inputs[:, [0, 2]] += np.outer(y, [0.7, effect])
+    _solve(member, inputs, Labels(y, 2, np.arange(len(y)) // 40, True))
+    assert member.weight[:2].any() and member.weight[2:].any() == joins
