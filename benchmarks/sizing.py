@@ -8,11 +8,8 @@ import re
 import subprocess
 import tempfile
 
-from benchmarks import workloads
-from benchmarks.commands import COMMAND, PER_UNIT, finish, job_file, simulated_store, start
-from brainscale.config.compute import Compute
+from benchmarks.commands import COMMAND, finish, job_file, simulated_store, start
 from brainscale.jobs.checkpoint_folder import CheckpointFolder
-from brainscale.training.footprint import footprint
 
 PRETRAIN, HEAD = {"steps": 2, "batch_size": 8}, {"target": "group", "epochs": 1, "batch_size": 8}
 # Units, time points, and the job's sections.
@@ -46,24 +43,6 @@ def estimate(job):
     return int(re.search(r"to train: ([\d,]+)", text)[1].replace(",", "")), *sizes
 
 
-def guide():
-    """The estimate for `jobs/whole-brain.yaml`'s model on GPUs, with one sample for each."""
-    model = workloads.brainmamba(235_375, 64, preset="base")
-    (spec,) = model.encoder.specs
-    sample = len(spec.units) * (2 * spec.shape.longest + 4 * spec.shape.neighbours)
-    print(
-        "\n| GPUs | state per GPU | peak per GPU | read per step | sent per GPU and step | checkpoint |\n"
-        + "|---" * 6
-        + "|"
-    )
-    for gpus in (8, 64, 512):
-        needs = footprint(model, [spec], 10**6, Compute(zero_stage=3), gpus, gpus, "cuda", False)
-        # ZeRO-3 gathers the weights for each pass, and scatters the gradients once.
-        sent = 3 * 4 * needs.parameters * (gpus - 1) / gpus
-        sizes = needs.state, needs.on_device(1), gpus * sample, sent, needs.checkpoint
-        print(f"| {gpus} | {' | '.join(f'{each / 1e9:.2f} GB' for each in sizes)} |")
-
-
 def main():
     print("| job | units × time | parameters | memory, MB | checkpoint, MB |\n" + "|---" * 5 + "|")
     with tempfile.TemporaryDirectory() as folder:
@@ -72,7 +51,6 @@ def main():
             for size in {job[:2] for job in JOBS.values()}
         }
         for number, (name, (units, time_points, sections)) in enumerate(JOBS.items()):
-            sections = sections | {"model": PER_UNIT | sections.get("model", {})}
             job = job_file(output := f"{folder}/run-{number}", stores[units, time_points], **sections)
             (parameters, *sizes), peak = estimate(job), finish(start("run", job))
             checkpoints = CheckpointFolder(
@@ -92,4 +70,3 @@ def main():
 
 if __name__ == "__main__":
     main()
-    guide()

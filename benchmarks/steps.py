@@ -15,10 +15,9 @@ import torch
 
 from benchmarks import workloads
 from benchmarks.literal import LiteralFSTMamba, on_mambapy
-from brainscale.config.compute import Compute
 from brainscale.config.model import FSTMambaConfig
 from brainscale.models.fst_mamba import FSTMamba
-from brainscale.training.footprint import footprint
+from brainscale.sizing.fake_step import FakeStep
 
 VOXELS, WHOLE_BRAIN, COMPONENTS, FRAMES = 11_776, 235_000, 53, 200
 
@@ -75,9 +74,10 @@ def default_against_paper():
     print("| voxels | the default | the paper's | time ratio | memory ratio |\n" + "|---" * 5 + "|")
     row(f"{WHOLE_BRAIN:,}", *both)
     print("\nThe processes peaked at {:.2f} and {:.2f} GiB".format(*(each[2] / 1024 for each in both)))
-    model = workloads.default_model(WHOLE_BRAIN, 64)
-    needs = footprint(model, model.encoder.specs, 2, Compute(), 2, 1, "cpu", keeps_best=False)
-    print(f"The default's step is estimated to add {needs.on_device(2) / 2**20:.0f} MiB")
+    with torch.device("meta"):
+        model = workloads.default_model(WHOLE_BRAIN, 64)
+    peak = FakeStep(model, model.encoder.specs, "cpu", bf16=False).peak(2)
+    print(f"On fake tensors, the default's step and validation add {peak / 2**20:.0f} MiB")
 
 
 def paper_against_mambapy():

@@ -106,7 +106,8 @@ def reference(small_store, tmp_path_factory):
     from tests.support import cohorts, commands
 
     output = tmp_path_factory.mktemp("reference")
-    commands.run(cohorts.small_job(small_store.url, output, compute={"zero_stage": 0}))
+    compute = {"zero_stage": 0, "micro_batch_size": "auto"}
+    commands.run(cohorts.small_job(small_store.url, output, compute=compute))
     return output
 
 

@@ -36,17 +36,27 @@ def _store_lines(stores: list[StoreNeeds]) -> Iterator[str]:
         yield f"  sharding: about {hours} core-hours, at {each} for each of {store.recordings:,} recordings"
 
 
-def _stage_lines(stage: SizedStage, sample_bytes: float) -> Iterator[str]:
-    plan, needs, size = stage.plan, stage.footprint, stage.micro_batch_size
-    yield f"{plan.name}: {plan.steps} steps on {len(plan.parts['train'])} samples"
-    yield f"  parameters to train: {needs.parameters:,}"
+def _memory_lines(stage: SizedStage) -> Iterator[str]:
     worker = "worker" if stage.device == "cpu" else "GPU"
-    yield f"  memory per {worker}: about {decimal(stage.memory(size))}, with micro-batches of {size}"
+    try:
+        size = stage.micro_batch_size
+        yield f"  memory per {worker}: about {decimal(stage.memory(size))}, with micro-batches of {size}"
+    except RuntimeError as error:  # a user's class may read its tensors' values, in any number of ways
+        cause = str(error).partition("\n")[0]
+        yield f"  memory per {worker}: unknown, since the model cannot take a step without data ({cause})"
+        return
     if stage.device != "cpu":
         if size < stage.share:
             whole = decimal(stage.memory(stage.share))
             yield f"    or {whole}, with its {stage.share} samples of a step at once"
         yield f"  host memory per worker: about {decimal(stage.host_memory)}"
+
+
+def _stage_lines(stage: SizedStage, sample_bytes: float) -> Iterator[str]:
+    plan, needs = stage.plan, stage.footprint
+    yield f"{plan.name}: {plan.steps} steps on {len(plan.parts['train'])} samples"
+    yield f"  parameters to train: {needs.parameters:,}"
+    yield from _memory_lines(stage)
     yield f"  checkpoint: about {decimal(needs.checkpoint)}"
     read = round(sample_bytes * plan.config.samples_per_step)
     measured = rates.step_seconds(stage)

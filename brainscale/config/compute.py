@@ -40,8 +40,8 @@ class Compute(Section):
     precision: Literal["fp32", "bf16"] = "fp32"
     """`bf16` is autocast. Parameters, step sizes and the scan's state stay fp32."""
     micro_batch_size: PositiveInt | Literal["auto"] = "auto"
-    """The most samples per worker at once. `auto` measures what fits on a GPU and estimates it on a CPU, and
-    takes half as many after running out of memory."""
+    """The most samples per worker at once. `auto` measures what fits by a trial step, and takes half as
+    many after running out of memory."""
     offload: bool = False
     """Keeps AdamW's moments and its copy of the weights in host memory, and updates on the CPU. It needs
     `zero_stage` 1, 2 or 3."""

@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
+from brainscale.kernels import simulated
+
 # A set goes through whole if it is within either bound.
 WHOLE_UNITS, WHOLE_VALUES = 4096, 2**22
 # In one tensor of a block, for each thread.
@@ -63,9 +65,9 @@ class _Work:
     autocast: torch.dtype | None
 
     def blocks(self) -> list[tuple[Any, ...]]:
-        return [
-            (..., slice(start, start + self.size), slice(None)) for start in range(0, self.units, self.size)
-        ]
+        # On fake tensors, two blocks take as much memory as all of them, in far less time.
+        starts = range(0, self.units, self.size)[: 2 if simulated.device.get() else None]
+        return [(..., slice(start, start + self.size), slice(None)) for start in starts]
 
     def cut(self, arguments: Sequence[Any], block: tuple[Any, ...]) -> list[Any]:
         return [each[block] for each in arguments[: self.by_unit]] + list(arguments[self.by_unit :])
@@ -125,7 +127,7 @@ class _InBlocks(torch.autograd.Function):
 
 def takes_blocks(units: int, values_per_unit: int, device: str) -> bool:
     values = units * max(values_per_unit, _LEAST_WIDTH)
-    return device == "cpu" and units > WHOLE_UNITS and values > WHOLE_VALUES
+    return (simulated.device.get() or device) == "cpu" and units > WHOLE_UNITS and values > WHOLE_VALUES
 
 
 def _run(function: Callable[..., Any], by_unit: Sequence[Tensor], shared: Sequence[Any], summed: bool) -> Any:

@@ -16,6 +16,7 @@ from brainscale.config.job import Finetune
 from brainscale.config.model import PaperConfig
 from brainscale.features.components import same_units
 from brainscale.features.unit_sets import match_units
+from brainscale.kernels import simulated
 from brainscale.models.anatomy import Anatomy
 from brainscale.models.architecture import InputSpec
 from brainscale.models.edges import Edges
@@ -34,7 +35,7 @@ _TOKEN_BYTES = 80
 
 def _block_values(device: torch.device) -> int:
     """On a GPU, small blocks would leave it waiting for the host to launch their kernels."""
-    most = BLOCK_VALUES[device.type]
+    most = BLOCK_VALUES[simulated.device.get() or device.type]
     if device.type != "cuda":
         return most
     room = _BLOCK_SHARE * torch.cuda.get_device_properties(device).total_memory
@@ -197,7 +198,7 @@ class VariateEncoder(nn.Module):
         size = max(1, _block_values(series.device) // per_unit)
         blocks = series.split(size, 2)
         identities = [None] * len(blocks) if identity is None else identity.split(size)
-        room = KEPT_VALUES[series.device.type] // per_unit
+        room = KEPT_VALUES[simulated.device.get() or series.device.type] // per_unit
         encodings = []
         for number, (block, own) in enumerate(zip(blocks, identities, strict=True), 1):
             room -= block.shape[2]

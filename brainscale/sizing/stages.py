@@ -1,8 +1,8 @@
 """A job's stages, planned as a run plans them, and what each needs of a worker."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 
@@ -24,6 +24,7 @@ from brainscale.models.ensemble import Ensemble
 from brainscale.shards.plan import Plan, plan_store
 from brainscale.shards.store import Store, open_store
 from brainscale.sizing import described
+from brainscale.sizing.fake_step import FakeStep
 from brainscale.training.footprint import Footprint, footprint, worker_memory
 from brainscale.training.loader import Layout
 from brainscale.training.stacking import solving_bytes
@@ -72,20 +73,26 @@ class SizedStage:
         with torch.device("meta"):
             return build_model(self.plan.architecture, self.plan.unit_sets)
 
+    @property
+    def _network(self) -> torch.nn.Module:
+        """What takes the steps."""
+        return self._model.network if isinstance(self._model, Ensemble) else self._model
+
     @cached_property
     def footprint(self) -> Footprint:
-        plan, model = self.plan, self._model
-        compute, batch_size = self.job.compute, plan.config.samples_per_step
-        return footprint(
-            model, plan.specs, len(plan.data), compute, batch_size, self.workers, self.device, plan.keeps_best
-        )
+        return footprint(self._network, self.plan, self.job.compute, self.workers)
 
-    @property
+    @cached_property
+    def _peak(self) -> Callable[[int], int]:
+        bf16 = self.job.compute.precision == "bf16"
+        return cache(FakeStep(self._network, self.plan.specs, self.device, bf16).peak)
+
+    @cached_property
     def micro_batch_size(self) -> int:
         size = self.job.compute.micro_batch_size
         if size == "auto" and (self.device == "cpu" or torch.cuda.is_available()):
             memory = worker_memory(torch.device(self.device), self.workers)
-            size = self.footprint.largest_micro_batch(self.share, memory, self.device)
+            size = self.footprint.largest_micro_batch(self.share, memory, self.device, self._peak)
         elif size == "auto":  # the GPU's size is unknown here, so this is the least that it needs
             size = 1
         return Layout.of(self.plan.config.samples_per_step, self.workers, size).micro_batch_size
@@ -104,11 +111,11 @@ class SizedStage:
         return self.footprint.host + self._solving_bytes
 
     def memory(self, samples: int) -> int:
-        """Of a GPU, or of a CPU worker's whole process. A head is solved after its steps."""
-        needs = self.footprint
+        """Measures the bytes of a GPU, or of a CPU worker's process, with micro-batches of `samples`."""
+        needs, step = self.footprint, self._peak(samples)
         if self.device != "cpu":
-            return needs.on_device(samples)
-        return max(needs.host + needs.on_device(samples), self.host_memory + needs.state)
+            return needs.state + step
+        return needs.state + max(needs.host + step, self.host_memory)
 
     @property
     def kept_bytes(self) -> int:

@@ -1,13 +1,15 @@
 """The buffers that training changes, such as BatchNorm's statistics or a moving average of the weights."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from brainscale import storage
-from brainscale.training.paging import release
+from brainscale.training.paging import is_paged, release
 from brainscale.training.ranks import Ranks
 
 
@@ -58,3 +60,20 @@ class Buffers:
             value = self._model.get_buffer(name).to(self._ranks.device).contiguous()
             dist.broadcast(value, 0)
             self.load({name: value})
+
+
+@contextmanager
+def restoring_buffers(model: nn.Module) -> Iterator[None]:
+    """Undoes what a trial step does to the buffers and the frozen weights, if it writes or replaces them."""
+    tables: list[Any] = [table for each in model.modules() for table in (each._parameters, each._buffers)]
+    held = [
+        (table, name, tensor, None if tensor is None else tensor.to("cpu", copy=True))
+        for table in tables
+        for name, tensor in table.items()
+        if tensor is None or not (tensor.requires_grad or is_paged(tensor))
+    ]
+    try:
+        yield
+    finally:
+        for table, name, tensor, values in held:
+            table[name] = tensor if tensor is None else tensor.copy_(values)

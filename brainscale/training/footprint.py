@@ -1,80 +1,158 @@
-"""What a stage will need of a worker's memory, and so how many samples it can take at once."""
+"""What a stage needs of a worker's memory: its state is counted, and the tensors of a step are measured."""
 
 import math
-from collections.abc import Sequence
-from contextlib import suppress
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from brainscale.config.compute import Compute
-from brainscale.models.architecture import InputSpec
-from brainscale.models.building import Model
-from brainscale.models.memory import EDGE_BYTES, SIGNAL_BYTES, SampleMemory
+from brainscale.jobs.stages import StagePlan
 from brainscale.training.paging import LEAST_PAGED_BYTES
 
 # Python, torch, DeepSpeed and the other libraries.
-_PROCESS_BYTES = 600 * 2**20
-# For each edge of a graph that is not read: of this step's samples and of the next.
-_HELD_EDGE_BYTES = 8
-# The rest of the memory is left for the estimate's error and, on a CPU, for other programs.
-USABLE = {"cpu": 0.6, "cuda": 0.75}
+_PROCESS_BYTES = 700 * 2**20
+# The rest of the memory is left for the allocator's waste and, on a CPU, for other programs.
+_USABLE = {"cpu": 0.6, "cuda": 0.75}
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """Of one stage on one worker, in bytes."""
+    """What one stage takes on one worker whatever its micro-batches, in bytes."""
 
     parameters: int
     state: int  # weights, gradients and AdamW's moments, with the copy that a checkpoint makes
     checkpoint: int  # of all workers
     host: int  # the process, and the samples that it reads ahead and caches
-    samples: Sequence[SampleMemory]  # of each kind of input
 
-    def on_device(self, samples: int) -> int:
-        return self.state + max(each.of(samples) for each in self.samples)
+    def largest_micro_batch(self, wanted: int, memory: int, device: str, peak: Callable[[int], float]) -> int:
+        """Finds how many samples, up to `wanted`, fit in `memory`. `peak` measures a step on so many.
 
-    def largest_micro_batch(self, wanted: int, memory: int, device: str) -> int:
-        room = USABLE[device] * memory - (self.host if device == "cpu" else 0)
-        return next((size for size in range(wanted, 0, -1) if self.on_device(size) <= room), 1)
-
-
-def _input_bytes(spec: InputSpec, per_value: int, per_edge: int) -> int:
-    shape = spec.shape
-    return shape.windows * len(spec.units) * (per_value * shape.longest + per_edge * shape.neighbours)
+        Twice the samples take at most twice the memory, so no size is tried that is not known to fit.
+        """
+        room = _USABLE[device] * memory - self.state - (self.host if device == "cpu" else 0)
+        size = 1
+        while size < wanted and (fitting := int(size * room / max(1, peak(size)))) > size:
+            size = min(fitting, wanted)
+        return size
 
 
-def footprint(
-    model: Model,
-    specs: Sequence[InputSpec],
-    samples: int,
-    compute: Compute,
-    batch_size: int,
-    workers: int,
-    device: str,
-    keeps_best: bool,
-) -> Footprint:
+def footprint(model: nn.Module, plan: StagePlan, compute: Compute, workers: int) -> Footprint:
+    """Counts the memory that each of so many `workers` needs to train `model` in the stage of `plan`."""
     parameters = sum(each.numel() for each in model.parameters() if each.requires_grad)
     frozen = [each.nbytes for each in model.parameters() if not each.requires_grad]
     if compute.splits_weights(workers):
         frozen = [max(frozen, default=0), *(size for size in frozen if size < LEAST_PAGED_BYTES)]
     fixed = sum(frozen) + sum(each.nbytes for each in model.buffers())
-    saved = 16 if keeps_best else 12
+    saved = 16 if plan.keeps_best else 12
     # ZeRO partitions the optimizer's float32 copy and moments, then the gradients, then the weights.
     # Stage 3 updates the weights without a copy, and its buckets take about 2 bytes a parameter.
     whole, partitioned = [(16, 0), (8, 12), (4, 16), (0, 18)][compute.zero_stage]
     state = parameters * (whole + (partitioned + saved) / workers) + fixed
-    stored = max(_input_bytes(spec, 2, 4) for spec in specs)
-    per_worker = math.ceil(batch_size / workers)
+    stored = max(
+        spec.shape.windows * len(spec.units) * (2 * spec.shape.longest + 4 * spec.shape.neighbours)
+        for spec in plan.specs
+    )
+    samples, per_worker = len(plan.data), math.ceil(plan.config.samples_per_step / workers)
     read = stored * min(samples, (compute.read_ahead + 3) * per_worker)
     # The cache holds the samples that are read ahead too. Two steps' worth are stacked, as float32.
     cached = min(compute.cache_mb * 2**20, stored * samples)
     host = _PROCESS_BYTES + max(read, cached) + 4 * stored * per_worker
-    edge = EDGE_BYTES if model.config.reads_graphs else _HELD_EDGE_BYTES
-    memory = [SampleMemory(0).plus(_input_bytes(spec, SIGNAL_BYTES, edge)) for spec in specs]
-    return Footprint(parameters, int(state), saved * parameters, host, memory)
+    return Footprint(parameters, int(state), saved * parameters, host)
+
+
+class _Allocations(TorchDispatchMode):
+    """Follows the bytes of the tensors that are made within it. torch keeps no such count for a CPU."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.peak = self._total = 0
+        self._live: set[int] = set()
+
+    def __torch_dispatch__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if not (function.is_view or function._schema.is_mutable):
+            for each in tree_leaves(result):
+                if isinstance(each, Tensor) and each.layout == torch.strided:
+                    self._add(each.untyped_storage())
+        return result
+
+    def _add(self, storage: torch.UntypedStorage) -> None:
+        if id(storage) not in self._live:
+            self._live.add(id(storage))
+            self._total += storage.nbytes()
+            self.peak = max(self.peak, self._total)
+            weakref.finalize(storage, self._free, id(storage), storage.nbytes())
+
+    def _free(self, key: int, size: int) -> None:
+        self._live.remove(key)
+        self._total -= size
+
+
+def peak_bytes(step: Callable[[], object], model: nn.Module, device: torch.device) -> int:
+    """Measures what `step` adds to a device's memory at its peak, in training or in validation.
+
+    Validation can take more, where training reads only a stretch of each window. The gradients of `model`
+    are dropped as they arrive, since they belong to `Footprint.state`.
+    """
+
+    def work() -> None:
+        model.train()
+        step()
+        model.eval()
+        with torch.no_grad():
+            step()
+
+    def drop_gradient(parameter: Tensor) -> None:
+        parameter.grad = None
+
+    with ExitStack() as hooks:
+        for parameter in model.parameters():
+            if parameter.requires_grad and parameter.is_leaf:
+                hooks.enter_context(parameter.register_post_accumulate_grad_hook(drop_gradient))
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(device)
+            before = torch.cuda.memory_allocated(device)
+            work()
+            return torch.cuda.max_memory_allocated(device) - before
+        with _Allocations() as allocations:
+            work()
+        return allocations.peak
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A `Learner` that runs a step's passes on this rank alone, with no optimizer. It is its own `ranks`."""
+
+    device: torch.device
+    bf16: bool
+    rank: int = 0
+
+    @property
+    def ranks(self) -> "Trial":
+        return self
+
+    def sum(self, values: Tensor) -> Tensor:
+        return values.detach()
+
+    def concatenate(self, values: Tensor) -> Tensor:
+        return values.detach()
+
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16, cache_enabled=False):
+            return function(*arguments)
+
+    def backward(self, loss: Tensor) -> None:
+        if torch.is_grad_enabled():
+            loss.backward()
 
 
 def _cgroup_limits() -> list[int]:

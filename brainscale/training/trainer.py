@@ -71,10 +71,10 @@ class Trainer:
         self,
         plan: StagePlan,
         model: Any,
-        criterion: Criterion | None = None,
+        criterion: Criterion,
         features: dict[int, Features] | None = None,
     ) -> Loader:
-        """Without a criterion, it is for a model that does not train."""
+        """Makes the stage's loader, with micro-batches that fit in memory."""
         job = self.run.job
         whole = Layout.of(plan.config.samples_per_step, self.ranks.size, None)
         loader = Loader(

@@ -104,12 +104,14 @@ TINY_PAPER = {"preset": "paper", "width": 10, "state": 4, "sampled_units": 6}
 def small_job(data, output, **changes):
     """Quick, with batches that divide among no number of workers."""
     head = {"target": "group", "epochs": 3, "batch_size": 5, "lr": 0.003, "checkpoint_every": 2}
+    compute = {"launcher": "direct", "threads": 1, "device": "cpu", "persistence_threshold": 0}
+    compute["micro_batch_size"] = 64  # which saves each stage the trial step of `auto`
     job = {
         "data": data,
         "output": str(output),
         "split": {"folds": 4},
         "model": {"preset": "tiny", "width": 10, "sources": 5, "state": 4},
-        "compute": {"launcher": "direct", "threads": 1, "device": "cpu", "persistence_threshold": 0},
+        "compute": compute,
         "pretrain": {"steps": 10, "batch_size": 7, "lr": 0.003, "checkpoint_every": 2, "validate_every": 5},
         "finetune": {"plain": head, "fst": head | {"model": "fst-mamba", "fst": TINY_FST}},
     }

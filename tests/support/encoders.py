@@ -73,3 +73,9 @@ class Plain(Encoder):
 
     def forward(self, batch):
         return Encoding(self.embed(power(batch)[..., None]).tanh() * batch.present[..., None])
+
+
+class Branching(Positional):
+    def forward(self, batch):
+        assert batch.present.any()
+        return super().forward(batch)

@@ -31,7 +31,8 @@ def job(store, output, **compute):
 @pytest.fixture(scope="module")
 def runs(small_store, tmp_path_factory):
     folder = tmp_path_factory.mktemp("buffers")
-    whole, resumed = (job(small_store, folder / name, zero_stage=3) for name in ("whole", "resumed"))
+    whole = job(small_store, folder / "whole", zero_stage=3)
+    resumed = job(small_store, folder / "resumed", zero_stage=3, micro_batch_size="auto")  # with trial steps
     pieces = [[resumed, "pretrain", 3], [resumed, "pretrain"], [resumed, "finetune", 11], [resumed]]
     on_ranks(2, [[whole], *pieces, [job(small_store, folder / "moved"), "pretrain", 3]])
     return folder

@@ -1,20 +1,69 @@
 import logging
 import math
+from functools import partial
 
 import pytest
 import torch
 
+from brainscale.config.job import Job
+from brainscale.config.loading import validate
 from brainscale.errors import UserError
 from brainscale.jobs.checkpoint_folder import CheckpointFolder
-from brainscale.models.memory import SampleMemory
-from brainscale.training.footprint import Footprint
-from tests.support.cohorts import save_yaml, small_job
+from brainscale.sizing.stages import SizedJob
+from brainscale.training import sizing
+from brainscale.training.footprint import Footprint, peak_bytes
+from tests.support import cohorts
+from tests.support.cohorts import save_yaml, series_cohort
 from tests.support.commands import assert_same_run, invoke, run
 
 
-def test_the_largest_micro_batch_that_fits_is_chosen():
-    needs = Footprint(0, state=100, checkpoint=0, host=200, samples=[SampleMemory(50, 100, 200)])
-    assert [needs.largest_micro_batch(8, memory, "cpu") for memory in (10, 1000, 1250, 10**6)] == [1, 2, 5, 8]
+def small_job(data, output, **changes):
+    return cohorts.merged(cohorts.small_job(data, output, compute={"micro_batch_size": "auto"}), **changes)
+
+
+@pytest.mark.parametrize(
+    ("memory", "tried", "chosen"),
+    [(10, [1], 1), (1000, [1, 2, 3], 3), (1250, [1, 3, 5, 6], 6), (10**6, [1], 8)],
+)
+def test_the_micro_batch_grows_through_sizes_that_are_known_to_fit(memory, tried, chosen):
+    needs, sizes = Footprint(0, state=100, checkpoint=0, host=200), []
+
+    def peak(size):
+        sizes.append(size)
+        return 80 + 55 * size
+
+    assert (needs.largest_micro_batch(8, memory, "cpu", peak), sizes) == (chosen, tried)
+
+
+def test_a_step_is_measured_by_its_tensors_without_the_weights_and_their_gradients():
+    layers, given = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(8))), torch.ones(1, 512)
+
+    def step(rows):
+        loss = layers(given.expand(rows, -1)).sum()
+        if layers.training:
+            loss.backward()
+
+    one, many = (peak_bytes(partial(step, rows), layers, torch.device("cpu")) / 2**20 for rows in (1, 2048))
+    # A weight takes 1 MiB. The input of each layer but the first takes 4, as do two gradients under way.
+    assert one == pytest.approx(1, abs=0.1) and 7 * 4 < many <= 10 * 4
+    assert all(parameter.grad is None for parameter in layers.parameters())
+
+
+def test_fake_tensors_take_about_the_memory_of_real_ones(tmp_path, monkeypatch):
+    spec = series_cohort(tmp_path, units=300)
+    job = small_job(spec, tmp_path / "run", model={"width": 64, "sources": 32}) | {"finetune": {}}
+    real, trial_bytes = [], sizing._trial_bytes
+    monkeypatch.setattr(sizing, "_trial_bytes", lambda *given: real.append(trial_bytes(*given[:-1], 7)) or 1)
+    run(job, "pretrain", 1)
+    (stage,) = SizedJob(validate(Job, job, "job"), None).stages()
+    assert stage._peak(7) == pytest.approx(real[0], rel=0.25)
+
+
+def test_inspect_says_that_it_cannot_measure_a_model_that_reads_its_values(small_store, tmp_path, capsys):
+    job = small_job(small_store.url, tmp_path / "run", pretrain={"objective": "tests.support.encoders:Power"})
+    job |= {"model": {"encoder": "tests.support.encoders:Branching"}, "finetune": {}}
+    invoke("inspect", save_yaml(tmp_path / "job.yaml", job))
+    assert "memory per worker: unknown, since the model cannot take a step" in capsys.readouterr().out
 
 
 def test_a_small_worker_takes_fewer_samples_at_once_for_the_same_losses(
@@ -28,14 +77,15 @@ def test_a_small_worker_takes_fewer_samples_at_once_for_the_same_losses(
     assert_same_run(tmp_path, reference, ["pretrain"], 1e-4)
 
 
-@pytest.mark.parametrize("stage", ["pretrain", "finetune/plain", "finetune/fst"])
-def test_inspect_counts_the_parameters_that_a_checkpoint_holds(
-    small_store, reference, tmp_path, capsys, stage
-):
-    invoke("inspect", save_yaml(tmp_path / "job.yaml", small_job(small_store.url, tmp_path / "run")))
-    folder = CheckpointFolder(f"{reference}/{stage}")
-    count = sum(map(math.prod, folder.manifest(folder.steps()[0]).shapes.values()))
-    assert capsys.readouterr().out.split(f"{stage}: ")[1].splitlines()[1].endswith(f" {count:,}")
+def test_inspect_counts_the_parameters_that_a_checkpoint_holds(small_store, reference, tmp_path, capsys):
+    job = small_job(small_store.url, tmp_path / "run", compute={"micro_batch_size": 1})
+    invoke("inspect", save_yaml(tmp_path / "job.yaml", job))
+    text = capsys.readouterr().out
+    assert text.count("memory per worker: about") == 3
+    for stage in ("pretrain", "finetune/plain", "finetune/fst"):
+        folder = CheckpointFolder(f"{reference}/{stage}")
+        count = sum(map(math.prod, folder.manifest(folder.steps()[0]).shapes.values()))
+        assert text.split(f"{stage}: ")[1].splitlines()[1].endswith(f" {count:,}")
 
 
 def sizes_of(monkeypatch):
@@ -52,22 +102,14 @@ def sizes_of(monkeypatch):
     return sizes
 
 
-def test_a_device_that_can_be_measured_is_tried_and_the_trials_change_nothing(
-    small_store, reference, tmp_path, monkeypatch
-):
-    peaks = iter([torch.OutOfMemoryError(), 2**60, 1])
+def test_a_trial_that_runs_out_of_memory_leaves_one_sample_at_a_time(small_store, tmp_path, monkeypatch):
+    def failing(*_):
+        raise torch.OutOfMemoryError
 
-    def peak_bytes(work, _):
-        work()
-        if isinstance(peak := next(peaks), Exception):
-            raise peak
-        return peak
-
-    monkeypatch.setattr("brainscale.training.sizing.peak_bytes", peak_bytes)
+    monkeypatch.setattr(sizing, "peak_bytes", failing)
     sizes = sizes_of(monkeypatch)
-    run(small_job(small_store.url, tmp_path), "pretrain")
-    assert sizes == [1] and len(list(peaks)) == 1  # 7 and 3 were tried, and 1 needs no trial
-    assert_same_run(tmp_path, reference, ["pretrain"], 1e-4)
+    run(small_job(small_store.url, tmp_path), "pretrain", 1)
+    assert sizes == [1]
 
 
 def test_a_start_after_running_out_of_memory_takes_half(small_store, reference, tmp_path, monkeypatch):

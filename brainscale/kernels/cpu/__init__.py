@@ -14,9 +14,8 @@ from brainscale.kernels.cpu.buffers import Packed, Transposed, allocate, padded,
 from brainscale.kernels.cpu.simd import LANES, Matrix
 from brainscale.kernels.cpu.threads import Plan, side_by_side
 from brainscale.kernels.reference import Weights
+from brainscale.kernels.simulated import MAX_FUSED_PROJECTION
 
-# Wider projections do not fit the cache, and are left to BLAS.
-_MAX_FUSED_PROJECTION = 2**16
 _NONE = np.empty((0, 0), np.float32)
 _NO_STATES = np.empty((0, 0, 0), np.float32)
 
@@ -134,7 +133,7 @@ def _widened(tensor: Any, axis: int, halves: int = 1) -> Any:
 
 def block(x: Tensor, weights: Weights) -> Tensor:
     if weights.in_proj is not None and weights.out_proj is not None:
-        if weights.in_proj.numel() > _MAX_FUSED_PROJECTION:
+        if weights.in_proj.numel() > MAX_FUSED_PROJECTION:
             inner = block(F.linear(x, weights.in_proj), weights._replace(in_proj=None, out_proj=None))
             return F.linear(inner, weights.out_proj)
         width, halves = len(weights.out_proj), 1
