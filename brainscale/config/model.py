@@ -82,6 +82,10 @@ class ModelConfig(_WithPresets):
     """On the encodings that a BrainMamba head reads."""
 
     @property
+    def needs_repetition_time(self) -> bool:
+        return False
+
+    @property
     def stage_keys(self) -> set[str]:
         """The keys that do not shape the encoder."""
         return self.head_keys | self.objective_keys
@@ -116,6 +120,10 @@ class BrainMambaConfig(ModelConfig):
     Unset, 256."""
     views: Literal["both", "network", "series"] = "both"
     """The encoders: `network` reads the graph, and `series` the time series."""
+
+    @property
+    def needs_repetition_time(self) -> bool:
+        return self.time_step is not None
 
 
 class PaperConfig(ModelConfig):

@@ -98,10 +98,10 @@ def _check_data(job: Job, data: Cohorts, pretraining: Cohorts) -> None:
     pretraining.require_one_rate_each()
     if not begun_stages(job.output):
         pretraining.require_all_rates_or_none()
-        if job.model.time_step and pretraining.recordings.repetition_time.isna().any():
+        if job.model.needs_repetition_time and pretraining.recordings.repetition_time.isna().any():
             raise UserError(
-                f"data: the recordings have no repetition time, and the model has a step of "
-                f"{job.model.time_step:g} s. Set source.repetition_time."
+                "data: the recordings have no repetition time, and the model resamples them. "
+                "Set source.repetition_time."
             )
 
 
