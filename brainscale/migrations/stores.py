@@ -39,7 +39,7 @@ def array_files(store_url: str, name: str) -> dict[str, bytes]:
     return {"zarr.json": metadata, key: storage.read(storage.join(folder, key))}
 
 
-def unread_receipts(names: list[str]) -> list[str]:
+def unread_cache_files(names: list[str]) -> list[str]:
     """Picks the files of single entries from the names in a store's `receipts` folder. Nothing reads them."""
     return [name for name in names if name.startswith(("header-", "array-", "tars-"))]
 

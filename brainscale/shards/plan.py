@@ -25,7 +25,7 @@ from brainscale.recordings.tables import canonical, typed
 from brainscale.shards import saved_plan
 from brainscale.shards.entries import Entry, Plan
 from brainscale.shards.labels import Tables, spare_bytes, spare_columns
-from brainscale.shards.receipts import Receipts
+from brainscale.shards.receipts import Cache
 from brainscale.shards.sampling import check_samples, cut, samples_on_grid
 from brainscale.shards.store import RECORDING_COLUMNS, SAMPLE_COLUMNS
 from brainscale.storage import survey
@@ -188,11 +188,11 @@ def _define_units(dataset: bids.Dataset, spec: Spec, catalogue: pd.DataFrame) ->
 
 def _known_headers(spec: Spec) -> Callable[[str], Header | None]:
     """Looks up what earlier sharding learnt. Some formats have to be read whole for their header."""
-    receipts = Receipts(storage.absolute(spec.store)).of("header")
+    cache_entries = Cache(storage.absolute(spec.store)).of("header")
 
     def known(identity: str) -> Header | None:
-        receipt = receipts.get(identity)
-        return Header(**receipt["header"]) if receipt else None
+        cached = cache_entries.get(identity)
+        return Header(**cached["header"]) if cached else None
 
     return known
 

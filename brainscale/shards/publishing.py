@@ -1,4 +1,4 @@
-"""Makes a version of a store from its recordings' receipts."""
+"""Makes a version of a store from its recordings' cache entries."""
 
 import io
 from contextlib import suppress
@@ -14,19 +14,19 @@ from brainscale.errors import DamagedError
 from brainscale.shards.entries import Plan
 from brainscale.shards.fingerprints import KINDS
 from brainscale.shards.pins import exclusively, pin, write_pin
-from brainscale.shards.receipts import Files, Receipt, Receipts
+from brainscale.shards.receipts import Cache, CacheEntry, Files
 from brainscale.shards.store import FORMAT, FORMAT_VERSION, Store, version_url
-from brainscale.shards.tasks import receipts_of, task_of
+from brainscale.shards.tasks import entries_by_kind, task_of
 
 Manifest = dict[str, Any]
 
 
 def publish(
-    plan: Plan, receipts: list[Receipt], has_new_work: bool = True, pinned_by: str | None = None
+    plan: Plan, cache_entries: list[CacheEntry], has_new_work: bool = True, pinned_by: str | None = None
 ) -> Store | None:
     """Writes nothing where the newest version is this one. Returns None if some of its files have gone."""
     url = storage.absolute(plan.spec.store)
-    tables = _tables(plan, receipts)
+    tables = _tables(plan, cache_entries)
     manifest = _manifest(plan, tables)
     newest = _read(storage.join(url, "manifest.json"))
     is_newest = newest and all(newest[key] == manifest[key] for key in ("fingerprint", "tables"))
@@ -38,9 +38,9 @@ def publish(
                     pin(store, pinned_by)
                 return store
     with exclusively(url) as held:
-        if not all(map(Files(url).has, receipts)):
+        if not all(map(Files(url).has, cache_entries)):
             return None
-        Receipts(url).gather(receipts_of(task_of(plan), zip(plan.entries, receipts, strict=True)))
+        Cache(url).gather(entries_by_kind(task_of(plan), zip(plan.entries, cache_entries, strict=True)))
         for name, data in tables.items():
             storage.write(storage.join(url, manifest["tables"][name]["path"]), data)
         # A version that is there already keeps what it says of itself.
@@ -75,15 +75,17 @@ def _parquet(frame: pd.DataFrame) -> bytes:
     return buffer.getvalue()
 
 
-def _tables(plan: Plan, receipts: list[Receipt]) -> dict[str, bytes]:
-    places = pd.DataFrame([place for receipt in receipts for place in receipt["samples"]])
+def _tables(plan: Plan, cache_entries: list[CacheEntry]) -> dict[str, bytes]:
+    places = pd.DataFrame([place for cached in cache_entries for place in cached["samples"]])
     frames = {
         "units": plan.units.table,
         "recordings": plan.tables.narrow_recordings.join(
-            pd.DataFrame(receipts, columns=["array", "missing_units"])
+            pd.DataFrame(cache_entries, columns=["array", "missing_units"])
         ),
         "samples": plan.tables.narrow_samples.join(places),
-        "fingerprints": pd.DataFrame([each["fingerprints"] for each in receipts], columns=KINDS, dtype="str"),
+        "fingerprints": pd.DataFrame(
+            [each["fingerprints"] for each in cache_entries], columns=KINDS, dtype="str"
+        ),
     }
     tables = {name: _parquet(frame) for name, frame in frames.items()}
     if plan.tables.spare:

@@ -1,6 +1,7 @@
-"""What each recording's inputs gave, so that no work is done twice. Losing a receipt only costs work.
+"""A store's cache: what each recording's inputs gave, so that no work is done twice.
 
-A writer adds its receipts to a journal as they come. Publishing gathers them into one file for each kind.
+A writer adds its entries to a journal as they come. Publishing gathers them into one file for each kind. They
+lie in the store's `receipts` folder, and losing one only costs work.
 """
 
 import json
@@ -23,10 +24,10 @@ _JOURNAL_SECONDS, _JOURNAL_BYTES = 1, 2**20
 _JOURNAL = "journal-"
 
 # Each has the recording's `path` and `identity`.
-Receipt = dict[str, Any]
+CacheEntry = dict[str, Any]
 Kind = Literal["header", "array", "tars"]
 # By kind, and then by the digest of their inputs.
-ByKind = dict[Kind, dict[str, Receipt]]
+ByKind = dict[Kind, dict[str, CacheEntry]]
 _KINDS: tuple[Kind, ...] = ("header", "array", "tars")
 
 
@@ -41,7 +42,7 @@ def _read(url: str) -> Any:
 
 
 class Journal:
-    """One writer's receipts, in few files. A kill loses those that came within a second of a write."""
+    """One writer's cache entries, in few files. A kill loses those that came within a second of a write."""
 
     def __init__(self, store_url: str) -> None:
         self._store_url = store_url
@@ -52,17 +53,17 @@ class Journal:
     def _begin_file(self) -> None:
         name = f"{_JOURNAL}{time.time_ns()}-{uuid.uuid4().hex[:8]}.json"
         self._url = storage.join(self._store_url, "receipts", name)
-        self._receipts: ByKind = {kind: {} for kind in _KINDS}
+        self._entries: ByKind = {kind: {} for kind in _KINDS}
 
-    def add(self, receipts: ByKind) -> None:
-        for kind, new in receipts.items():
-            self._receipts[kind] |= new
+    def add(self, cache_entries: ByKind) -> None:
+        for kind, new in cache_entries.items():
+            self._entries[kind] |= new
         self._is_written = False
         if time.monotonic() - self._written_at > _JOURNAL_SECONDS:
             self._write()
 
     def _write(self) -> None:
-        data = _encoded(self._receipts)
+        data = _encoded(self._entries)
         storage.write(self._url, data)
         self._written_at, self._is_written = time.monotonic(), True
         if len(data) > _JOURNAL_BYTES:
@@ -77,8 +78,8 @@ class Journal:
                 self._write()
 
 
-class Receipts:
-    """A store's receipts at this moment."""
+class Cache:
+    """A store's cache entries at this moment."""
 
     def __init__(self, store_url: str) -> None:
         self._folder = storage.join(store_url, "receipts")
@@ -93,37 +94,39 @@ class Receipts:
     def _url(self, name: str) -> str:
         return storage.join(self._folder, name)
 
-    def of(self, kind: Kind) -> dict[str, Receipt]:
+    def of(self, kind: Kind) -> dict[str, CacheEntry]:
         # Read first, because gathering writes the one file before it deletes the journals.
         journalled = self._journalled
         found = _read(self._url(f"{kind}.json")) or {}
-        for receipts in journalled:
-            found |= receipts[kind]
+        for cache_entries in journalled:
+            found |= cache_entries[kind]
         return found
 
-    def gather(self, receipts: ByKind) -> None:
+    def gather(self, cache_entries: ByKind) -> None:
         """Adds these, and forgets those of the same recordings' earlier files. Needs the store's lease."""
-        current = {each["path"]: each["identity"] for each in receipts["header"].values()}
+        current = {each["path"]: each["identity"] for each in cache_entries["header"].values()}
         for kind in _KINDS:
             others = {
-                key: receipt
-                for key, receipt in self.of(kind).items()
-                if current.get(receipt["path"]) in (None, receipt["identity"])
+                key: cached
+                for key, cached in self.of(kind).items()
+                if current.get(cached["path"]) in (None, cached["identity"])
             }
-            storage.write(self._url(f"{kind}.json"), _encoded(others | receipts[kind]))
+            storage.write(self._url(f"{kind}.json"), _encoded(others | cache_entries[kind]))
         self._remove(self._journals)
 
-    def retain(self, is_wanted: Callable[[Receipt], bool]) -> None:
-        """Keeps only the wanted receipts of arrays and tars, and their headers. Needs the lease too."""
+    def retain(self, is_wanted: Callable[[CacheEntry], bool]) -> None:
+        """Keeps only the wanted cache entries of arrays and tars, and their headers. Needs the lease too."""
         kept: ByKind = {
-            kind: {key: receipt for key, receipt in self.of(kind).items() if is_wanted(receipt)}
+            kind: {key: cached for key, cached in self.of(kind).items() if is_wanted(cached)}
             for kind in _KINDS[1:]
         }
-        identities = {receipt["identity"] for receipts in kept.values() for receipt in receipts.values()}
-        kept["header"] = {key: receipt for key, receipt in self.of("header").items() if key in identities}
-        for kind, receipts in kept.items():
-            storage.write(self._url(f"{kind}.json"), _encoded(receipts))
-        self._remove(self._journals + format_1.unread_receipts(self._names))
+        identities = {
+            cached["identity"] for cache_entries in kept.values() for cached in cache_entries.values()
+        }
+        kept["header"] = {key: cached for key, cached in self.of("header").items() if key in identities}
+        for kind, cache_entries in kept.items():
+            storage.write(self._url(f"{kind}.json"), _encoded(cache_entries))
+        self._remove(self._journals + format_1.unread_cache_files(self._names))
 
     def _remove(self, names: list[str]) -> None:
         with ThreadPoolExecutor(_THREADS) as pool:
@@ -144,9 +147,9 @@ class Files:
     def arrays(self) -> set[str]:
         return stored_arrays(self._store_url)
 
-    def has(self, receipt: Receipt) -> bool:
-        """Whether all that a receipt names is there."""
-        array = receipt.get("array")
+    def has(self, cached: CacheEntry) -> bool:
+        """Whether all that a cache entry names is there."""
+        array = cached.get("array")
         if array and array not in self.arrays:
             return False
-        return all(place["shard"] in self._tars for place in receipt.get("samples", ()))
+        return all(place["shard"] in self._tars for place in cached.get("samples", ()))

@@ -1,6 +1,6 @@
 """The work on one recording: clean it into Zarr, then cut its samples into WebDataset tars.
 
-Arrays and tars are named by content. A receipt, named by the inputs, says what they gave.
+Arrays and tars are named by content. A cache entry, named by the inputs, says what they gave.
 """
 
 import io
@@ -22,7 +22,7 @@ from brainscale.recordings.recording import Recording
 from brainscale.shards.arrays import array_name, read_array, write_array
 from brainscale.shards.entries import Entry, Plan
 from brainscale.shards.fingerprints import of_values
-from brainscale.shards.receipts import ByKind, Receipt
+from brainscale.shards.receipts import ByKind, CacheEntry
 from brainscale.shards.sample import END_OF_ARCHIVE, SAMPLE_OVERHEAD, Sample, encode
 
 _TAR_BYTES = 2**28
@@ -114,57 +114,59 @@ def task_of(plan: Plan) -> Task:
 class Earlier:
     """What the store has of a recording that is to be sharded."""
 
-    # The receipt of its array, which saves reading it.
-    array: Receipt | None = None
+    # The cache entry of its array, which saves reading it.
+    array: CacheEntry | None = None
     # The `signal` that it had in the newest version, and the `samples` cut from that as they would be now.
-    published: Receipt | None = None
+    published: CacheEntry | None = None
     # The array that it had in the newest version, if that is still there.
     published_array: str | None = None
 
 
-def shard_recording(task: Task, entry: Entry, earlier: Earlier, device: str | None = None) -> Receipt | str:
-    """Returns the receipt, or why the recording failed, so that it does not cost the others their work."""
+def shard_recording(
+    task: Task, entry: Entry, earlier: Earlier, device: str | None = None
+) -> CacheEntry | str:
+    """Returns the cache entry, or why the recording failed, so that the others keep their work."""
     try:
-        signal, receipt = _cleaned(task, entry, earlier.array)
+        signal, cached = _cleaned(task, entry, earlier.array)
     except UserError as error:
         return str(error)
-    if receipt["array"] is None and task.spec.zarr:
-        receipt = receipt | {"array": receipt["fingerprints"]["signal"]}
-        # An array that has a receipt and could not be read is damaged.
-        if earlier.array or receipt["array"] != earlier.published_array:
-            write_array(task.spec.store, receipt["array"], signal)
-    if earlier.published and earlier.published["signal"] == receipt["fingerprints"]["signal"]:
+    if cached["array"] is None and task.spec.zarr:
+        cached = cached | {"array": cached["fingerprints"]["signal"]}
+        # An array that has a cache entry and could not be read is damaged.
+        if earlier.array or cached["array"] != earlier.published_array:
+            write_array(task.spec.store, cached["array"], signal)
+    if earlier.published and earlier.published["signal"] == cached["fingerprints"]["signal"]:
         places = earlier.published["samples"]  # its files were only touched, copied or moved
     else:
         samples = zip(cut_samples(task, entry, signal, device), entry.spans, strict=True)
         about = {"recording": entry.recording.path}
         parts = (encode(sample, about | {"start": span.start}) for sample, span in samples)
         places = _write_tars(task.spec.store, parts)
-    receipt = receipt | {"missing_units": int((~signal.any(1)).sum()), "samples": places}
+    cached = cached | {"missing_units": int((~signal.any(1)).sum()), "samples": places}
     if not task.spec.zarr:
-        receipt["array"] = None
-    return receipt
+        cached["array"] = None
+    return cached
 
 
-def receipts_of(task: Task, results: Iterable[tuple[Entry, Receipt]]) -> ByKind:
+def entries_by_kind(task: Task, results: Iterable[tuple[Entry, CacheEntry]]) -> ByKind:
     """All that a store keeps of what `shard_recording` returned."""
     found: ByKind = {"header": {}, "array": {}, "tars": {}}
-    for entry, receipt in results:
+    for entry, cached in results:
         recording = entry.recording
         about = {"path": recording.path, "identity": recording.identity}
         found["header"][recording.identity] = about | {"header": vars(recording.header)}
-        if receipt["array"]:
-            array = {key: receipt[key] for key in ("array", "fingerprints")}
+        if cached["array"]:
+            array = {key: cached[key] for key in ("array", "fingerprints")}
             found["array"][task.array_key(entry)] = about | array
-        found["tars"][task.tars_key(entry)] = receipt
+        found["tars"][task.tars_key(entry)] = cached
     return found
 
 
-def _cleaned(task: Task, entry: Entry, receipt: Receipt | None) -> tuple[np.ndarray, Receipt]:
-    """The signal and its array's receipt, whose `array` is None where the store lacks it."""
-    if receipt:
+def _cleaned(task: Task, entry: Entry, cached: CacheEntry | None) -> tuple[np.ndarray, CacheEntry]:
+    """The signal and its array's cache entry, whose `array` is None where the store lacks it."""
+    if cached:
         with suppress(DamagedError):
-            return read_array(task.spec.store, receipt["array"]), receipt
+            return read_array(task.spec.store, cached["array"]), cached
     recording = entry.recording
     signal, found = read_with_fingerprints(task, recording)
     return signal, {

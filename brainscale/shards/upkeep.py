@@ -11,7 +11,7 @@ from brainscale.errors import DamagedError, UserError
 from brainscale.migrations import stores as format_1
 from brainscale.shards.arrays import array_paths
 from brainscale.shards.pins import exclusively, pinned, unpin
-from brainscale.shards.receipts import Files, Receipts
+from brainscale.shards.receipts import Cache, Files
 from brainscale.shards.store import Store, open_store, read_manifest, version_url
 from brainscale.storage import lease
 
@@ -92,7 +92,7 @@ def prune(url: str, keep: Collection[str] = (), drop: Collection[str] = (), dry_
             for paths in (doomed - tables, {f"versions/{fingerprint}.json" for fingerprint in old}, tables):
                 _remove(url, sorted(paths), held)
             unpin(url, old)
-            Receipts(url).retain(Files(url).has)
+            Cache(url).retain(Files(url).has)
     return Pruned(old, freed, kept)
 
 

@@ -14,9 +14,9 @@ from brainscale.shards import saved_plan
 from brainscale.shards.entries import Entry, Plan
 from brainscale.shards.fingerprints import signal_names
 from brainscale.shards.publishing import publish, sample_settings
-from brainscale.shards.receipts import Files, Journal, Receipt, Receipts
+from brainscale.shards.receipts import Cache, CacheEntry, Files, Journal
 from brainscale.shards.store import Store, open_store, read_manifest
-from brainscale.shards.tasks import Earlier, Task, receipts_of, shard_recording, task_of
+from brainscale.shards.tasks import Earlier, Task, entries_by_kind, shard_recording, task_of
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +28,8 @@ _RETRIES = 3
 # The most in a batch: recordings, and the values that are read and written for them.
 _BATCH_RECORDINGS, _BATCH_VALUES = 64, 2**23
 
-# Each recording with its receipt, or with why it failed.
-Results = Iterator[tuple[Entry, Receipt | str]]
+# Each recording with its cache entry, or with why it failed.
+Results = Iterator[tuple[Entry, CacheEntry | str]]
 
 
 def write_store(plan: Plan, runtime: RayRuntime | None, pinned_by: str | None = None) -> Store:
@@ -39,8 +39,8 @@ def write_store(plan: Plan, runtime: RayRuntime | None, pinned_by: str | None = 
     report_notes(plan)
     sharded: set[str] = set()
     for _ in range(_ATTEMPTS):
-        receipts = finished(task, plan.entries)
-        pending = [entry for entry in plan.entries if entry.recording.path not in receipts]
+        cache_entries = finished(task, plan.entries)
+        pending = [entry for entry in plan.entries if entry.recording.path not in cache_entries]
         earlier = _earlier(task, pending) if pending else {}
         failures = {}
         for entry, result in _shard(task, pending, earlier, runtime):
@@ -48,13 +48,13 @@ def write_store(plan: Plan, runtime: RayRuntime | None, pinned_by: str | None = 
             if isinstance(result, str):
                 failures[path] = result
                 continue
-            receipts[path] = result
+            cache_entries[path] = result
             if result["samples"] != (earlier[path].published or {}).get("samples"):
                 sharded.add(path)
         plan = plan.without(failures) if failures else plan
         report_failures(plan)
         store = publish(
-            plan, [receipts[entry.recording.path] for entry in plan.entries], bool(pending), pinned_by
+            plan, [cache_entries[entry.recording.path] for entry in plan.entries], bool(pending), pinned_by
         )
         if store is not None:
             break
@@ -97,15 +97,15 @@ def _check_destination(url: str) -> None:
         read_manifest(storage.join(url, "manifest.json"))
 
 
-def finished(task: Task, entries: list[Entry]) -> dict[str, Receipt]:
-    """The receipts of the recordings whose array and tars are there already, by path."""
-    known, files = Receipts(task.url()).of("tars"), Files(task.url())
-    receipts = (known.get(task.tars_key(entry)) for entry in entries)
-    return {receipt["path"]: receipt for receipt in receipts if receipt and files.has(receipt)}
+def finished(task: Task, entries: list[Entry]) -> dict[str, CacheEntry]:
+    """The cache entries of the recordings whose array and tars are there already, by path."""
+    known, files = Cache(task.url()).of("tars"), Files(task.url())
+    cache_entries = (known.get(task.tars_key(entry)) for entry in entries)
+    return {cached["path"]: cached for cached in cache_entries if cached and files.has(cached)}
 
 
 def _earlier(task: Task, entries: list[Entry]) -> dict[str, Earlier]:
-    receipts, files = Receipts(task.url()).of("array"), Files(task.url())
+    cache_entries, files = Cache(task.url()).of("array"), Files(task.url())
     samples, arrays = {}, {}
     with suppress(UserError, DamagedError):
         store = open_store(task.url()).with_labels()
@@ -115,11 +115,11 @@ def _earlier(task: Task, entries: list[Entry]) -> dict[str, Earlier]:
     found = {}
     for entry in entries:
         path = entry.recording.path
-        found[path] = Earlier(receipts.get(task.array_key(entry)), samples.get(path), arrays.get(path))
+        found[path] = Earlier(cache_entries.get(task.array_key(entry)), samples.get(path), arrays.get(path))
     return found
 
 
-def _published(task: Task, entries: list[Entry], store: Store, files: Files) -> dict[str, Receipt]:
+def _published(task: Task, entries: list[Entry], store: Store, files: Files) -> dict[str, CacheEntry]:
     """The newest version's samples of each recording, where they were cut as they would be now."""
     theirs, ours = sample_settings(store.spec), sample_settings(task.spec.model_dump(mode="json"))
     if any(theirs[section] != ours[section] for section in ("windows", "graph")):
@@ -134,10 +134,10 @@ def _published(task: Task, entries: list[Entry], store: Store, files: Files) -> 
         index = recordings.get(entry.recording.path)
         if index is None or seconds[index] != (entry.recording.repetition_time or 0):
             continue
-        receipt = {"signal": signals[index], "samples": [places[row] for row in rows[index]]}
+        cached = {"signal": signals[index], "samples": [places[row] for row in rows[index]]}
         is_cut_alike = spans[rows[index]].tolist() == [[span.start, span.length] for span in entry.spans]
-        if is_cut_alike and files.has(receipt):
-            found[entry.recording.path] = receipt
+        if is_cut_alike and files.has(cached):
+            found[entry.recording.path] = cached
     return found
 
 
@@ -155,7 +155,7 @@ def _shard(
     with ProgressBar("shard", len(entries)) as bar, Journal(task.url()) as journal:
         for done, (entry, result) in enumerate(results, 1):
             if not isinstance(result, str):
-                journal.add(receipts_of(task, [(entry, result)]))
+                journal.add(entries_by_kind(task, [(entry, result)]))
             yield entry, result
             bar.show(done)
 
@@ -202,7 +202,9 @@ def _by_needs(task: Task, entries: list[Entry]) -> Iterator[tuple[dict[str, floa
         yield with_memory(max(map(task.memory, group)))[0], group
 
 
-def _sharder(task: Task, device: str | None) -> Callable[[list[tuple[Entry, Earlier]]], list[Receipt | str]]:
+def _sharder(
+    task: Task, device: str | None
+) -> Callable[[list[tuple[Entry, Earlier]]], list[CacheEntry | str]]:
     """Makes a worker's function, which shards a batch of recordings."""
     return lambda batch: [shard_recording(task, entry, earlier, device) for entry, earlier in batch]
 

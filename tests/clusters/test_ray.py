@@ -127,7 +127,7 @@ def test_a_job_shards_on_all_nodes_takes_one_in_outlives_another_and_gives_the_l
     cluster.brainscale("logs", "--follow", job)
     assert len(open_store(f"{bucket}/store")) == 24 and storage.names(output) == ["cluster"]
     for node in cluster.nodes:
-        node.run("sh", "-c", "grep -q shard_recording /mnt/ray/session_latest/logs/worker-*")
+        node.run("sh", "-c", "grep -q actor_name:_Worker /mnt/ray/session_latest/logs/worker-*")
 
     cluster.resize(1)
     cluster.brainscale("submit", job, "--cluster", profile, *LOCAL_TRACKERS)

@@ -15,7 +15,7 @@ from brainscale.cli import app
 from brainscale.errors import DamagedError, UserError
 from brainscale.recordings.formats import series
 from brainscale.shards import upkeep
-from brainscale.shards.receipts import Receipts
+from brainscale.shards.receipts import Cache
 from tests.support.cohorts import build, merged, save_yaml, series_cohort, small_job, write
 from tests.support.commands import Background, command, run
 
@@ -119,7 +119,7 @@ def test_sharding_on_ray_resumes_after_a_kill_to_the_fingerprint_of_one_process(
         running.wait_for(lambda: list(tmp_path.glob("store/receipts/journal-*")), pause=0.01)
         running.process.kill()
         running.finish()
-    done = len(Receipts(spec["store"]).of("tars"))
+    done = len(Cache(spec["store"]).of("tars"))
     assert 0 < done < 80 and not (tmp_path / "store/manifest.json").exists()
     assert f"({80 - done} sharded now)" in command("shard", file).stderr
     assert open_store(spec["store"]).fingerprint == build(spec, store=str(tmp_path / "alone")).fingerprint
