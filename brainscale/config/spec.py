@@ -71,14 +71,21 @@ class Source(Section):
     space: Text | None = None
     """The recordings' space, where their names have no `space-`."""
     aligned: bool | None = None
-    """True skips the check that the brain in an image with no `space-` in its name lies on the units."""
+    """True skips the check that the brain in an image with no `space-` in its name lies on the units.
+    It also takes an image with no orientation to be on the units' grid, if it has that grid's shape."""
     mask: Text | None = None
-    """The pattern of each recording's own mask. Any column is a placeholder, and `{stem}` is the recording's
-    path without its extension. Unset, fMRIPrep's brain mask if there is one."""
+    """The pattern of each recording's own mask. Any column is a placeholder, `{stem}` is the recording's
+    path without its extension, and `{folder}` its folder. Unset, fMRIPrep's brain mask if there is one."""
     events: Text | None = None
-    """The pattern of each recording's events, written as `mask` is: a table, or a hypnogram or other file of
-    annotations. Unset, BIDS's `events.tsv`. `annotations` takes an EEG or MEG file's own, and `triggers`
-    those on its trigger channel."""
+    """The pattern of each recording's events, written as `mask` is: a table, FSL's three-column files, SPM's
+    `.mat`, MNE's `-eve.fif`, TUH's `.tse`, or a file of annotations. Unset, BIDS's `events.tsv`.
+    `annotations` takes an EEG or MEG file's own, and `triggers` those on its trigger channel."""
+    onsets_in: Literal["seconds", "scans"] | None = None
+    """The unit of onsets and durations in the files of events. Unset, seconds, and for SPM's `.mat` the only
+    one that fits the run."""
+    compensation: Literal[0, 1, 2, 3] | None = None
+    """CTF's MEG: the grade of gradient compensation that all recordings are brought to. Unset, they must have
+    the same."""
     trigger_channel: Text | None = None
     """EEG and MEG: the channel that holds the triggers, where its type and name do not show it."""
     bad_stretches: OneOrMore | None = None
@@ -87,7 +94,8 @@ class Source(Section):
     """True searches NIfTI, CIFTI and `.npy` files of more than 2²⁵ values for time points that are NaN or
     zero, which reads them twice. Smaller files and other formats are always searched."""
     confounds: Text | None = None
-    """The pattern of each recording's confounds, written as `mask` is. Unset, fMRIPrep's table."""
+    """The pattern of each recording's confounds, written as `mask` is. It is a table, or a motion file of
+    SPM, FSL or HCP. Unset, fMRIPrep's table."""
     variable: Text | None = None
     """The matrix in a `.mat` file that holds several. A struct's field is written `results.tc`."""
     transpose: bool = False
@@ -123,7 +131,7 @@ class UnitsSpec(Section):
     channels: OneOrMore | None = None
     """EEG and MEG: a list of names, or a type (`eeg`, `meg`, `mag`, `grad`, `seeg`, `ecog`, `dbs`), which
     takes the first recording's channels of that type. Unset, the first of `meg`, `seeg`, `ecog`, `eeg` and
-    `dbs` that it has."""
+    `dbs` that it has. A pair such as `Fp1-F7` is derived from its two electrodes where a file lacks it."""
     montage: Text | None = None
     """The MNE montage that places electrodes. Unset, positions come from `electrodes.tsv`, else from the
     file, else from `colin27_1005`."""
@@ -289,6 +297,8 @@ BORROWED_KEYS = (
     "source.space",
     "source.mask",
     "source.events",
+    "source.onsets_in",
+    "source.compensation",
     "source.trigger_channel",
     "source.bad_stretches",
     "source.find_gaps",

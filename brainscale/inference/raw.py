@@ -111,7 +111,7 @@ def _shortened(pattern: str) -> list[str]:
 
 def _files(url: str, pattern: str) -> list[str]:
     if storage.exists(url):
-        if storage.info(url)["type"] != "directory":
+        if storage.info(url)["type"] != "directory" or formats.family_by_ending(url):  # CTF's are folders
             return [url]
         name = posixpath.basename(pattern)
         layouts = [each for each in _shortened(pattern) if "/" in each or each == pattern]

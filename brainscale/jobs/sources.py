@@ -1,5 +1,6 @@
 """A job's data: the store versions that its run began with and keeps, and what the data are now."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,8 @@ from brainscale.shards.pins import pin
 from brainscale.shards.plan import Plan, plan_store
 from brainscale.shards.store import Store, open_store
 from brainscale.shards.writer import write_store
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,15 @@ def _source(named: Spec | str, pinned: Store | None) -> Source:
         if pinned is None:
             raise
         return Source(pinned, open_store(pinned.url), str(error))
+    if (
+        isinstance(current, Store)
+        and current.manifest["left_out"]
+        and "bad_stretches_excluded" not in current.manifest
+    ):
+        log.warning(
+            f"{current.url} is of an earlier release, and left samples out. Where stretches were bad, "
+            "they shaped the scale of the other samples. Run `brainscale shard` on its spec, and train anew."
+        )
     return Source(current if pinned is None else pinned, current)
 
 

@@ -3,6 +3,7 @@
 import json
 import posixpath
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
 from glob import escape, has_magic
@@ -93,6 +94,16 @@ def named_in(text: str) -> list[str]:
     return re.findall(_PLACEHOLDER, text)
 
 
+def _of_path(path: str) -> dict[str, str]:
+    return {"stem": stem(path), "folder": posixpath.dirname(path) or "."}
+
+
+def filled(pattern: str, fields: dict[str, Any]) -> str:
+    """Fills a pattern's placeholders with a recording's columns, its `{stem}` and its `{folder}`."""
+    fields, quote = _of_path(fields["path"]) | fields, escape if has_magic(pattern) else str
+    return re.sub(_PLACEHOLDER, lambda name: quote(str(fields[name[1]])), pattern).removeprefix("./")
+
+
 def placeholders(pattern: str, path: str) -> dict[str, str] | None:
     """None where the path does not fit the pattern."""
     loose = _expression(pattern)
@@ -123,6 +134,9 @@ class Dataset:
     def __init__(self, root: str) -> None:
         self.root = root
         self.notes = Notes()
+        # The names of the recordings that a spec matches, and the files of those that have one per volume.
+        self.stems: set[str] = set()
+        self.volumes: dict[str, list[str]] = {}
         self._listings: dict[str, _Listing] = {}
         self._raw: dict[str, Dataset] = {}
 
@@ -177,7 +191,9 @@ class Dataset:
         raw = self._raw.setdefault(above, Dataset(above))
         in_subject = re.search(r"(?<![^/])sub-[^/]*/.*", below)
         with suppress(UserError):  # what lies above the root need not be readable
-            found = raw.inherited(in_subject[0] if in_subject else posixpath.basename(below), kind, extension)
+            found = raw.inherited(
+                in_subject[0] if in_subject else posixpath.basename(below), kind, extension, free="echo"
+            )
             return [raw.url(file) for file in found]
         return []
 
@@ -194,32 +210,37 @@ class Dataset:
         return (kind, "tsv") in self._listing(posixpath.dirname(path))
 
     def sidecar(self, path: str) -> dict[str, Any]:
-        merged: dict[str, Any] = {}
-        for file in self.inherited(path, suffix(path), "json"):
-            merged |= read_object(self.url(file))
-        return merged
+        return merged(map(self.url, self.inherited(path, suffix(path), "json")))
 
     def companion(self, pattern: str, fields: dict[str, Any], key: str) -> str:
-        """The one file that `pattern` names once a recording's columns fill its placeholders."""
-        fields = {"stem": stem(fields["path"])} | fields
+        """Returns the one file that `pattern`, the value of `key`, names for a recording's `fields`."""
+        first, *others = self.companions(pattern, fields, key)
+        if others:
+            raise UserError(
+                f"{key}: {1 + len(others)} files match {self.url(filled(pattern, fields))}, for "
+                f"{fields['path']}. Write a pattern that names one file per recording."
+            )
+        return first
+
+    def companions(self, pattern: str, fields: dict[str, Any], key: str) -> list[str]:
+        """Returns the files, at least one, that `pattern` names once a recording's columns fill it."""
+        fields = _of_path(fields["path"]) | fields
         if unknown := [name for name in named_in(pattern) if name not in fields]:
             raise UserError(f"{key}: {{{unknown[0]}}} is not a column. The columns are {', '.join(fields)}.")
-        quote = escape if has_magic(pattern) else str
-        filled = re.sub(_PLACEHOLDER, lambda name: quote(str(fields[name[1]])), pattern)
+        path = filled(pattern, fields)
         if has_magic(pattern):
-            matches = storage.glob(self.root, filled)
-        elif storage.exists(self.url(filled)):
-            matches = [filled]
+            matches = storage.glob(self.root, path)
+        elif storage.exists(self.url(path)):
+            matches = [path]
         else:
-            check_fetched(self.url(filled))
+            check_fetched(self.url(path))
             matches = []
-        matches = matches or self._padded_otherwise(pattern, fields)
-        if len(matches) != 1:
+        if not (matches := matches or self._padded_otherwise(pattern, fields)):
             raise UserError(
-                f"{key}: {len(matches)} files match {self.url(filled)}, for {fields['path']}. "
+                f"{key}: 0 files match {self.url(path)}, for {fields['path']}. "
                 "Write a pattern that names one file per recording."
             )
-        return matches[0]
+        return matches
 
     def _padded_otherwise(self, pattern: str, fields: dict[str, Any]) -> list[str]:
         """The files that match if the placeholders' numbers have other leading zeros."""
@@ -233,6 +254,11 @@ class Dataset:
         expression = _expression(marked).pattern.replace("\0", "0*")
         found = storage.glob(self.root, re.sub(r"\*?\x00", "*", marked))
         return [path for path in found if re.fullmatch(expression, path)]
+
+
+def merged(urls: Iterable[str]) -> dict[str, Any]:
+    """Reads sidecars into one, in which the later ones win."""
+    return {key: value for url in urls for key, value in read_object(url).items()}
 
 
 def read_object(url: str) -> dict[str, Any]:

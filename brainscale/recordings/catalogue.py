@@ -3,6 +3,8 @@
 import posixpath
 import re
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 import pandas as pd
 
@@ -10,21 +12,28 @@ from brainscale.config.spec import Source
 from brainscale.errors import UserError
 from brainscale.fetch import fetch_hint
 from brainscale.recordings import bids, joins
+from brainscale.recordings.formats import nifti
 from brainscale.recordings.joins import VARIANTS, acquisition
 from brainscale.recordings.selection import Selection, select
 from brainscale.recordings.tables import canonical, require_column
 
 MOST_RECORDINGS = 1_000_000
+# An image with fewer volumes is a reference, a field map or a deformation, and fewer files are echoes.
+FEWEST_VOLUMES = 4
+
+# Each file's path, with its entities and placeholders.
+Matches = dict[str, dict[str, str]]
 
 
 def find_recordings(
-    dataset: bids.Dataset, source: Source, named: dict[str, dict[str, str]] | None = None
+    dataset: bids.Dataset, source: Source, named: Matches | None = None
 ) -> tuple[Selection, list[str]]:
     """One row of text per recording, and the names of the columns that describe participants.
 
     `named` has the fields of files that the user gave one by one, in place of the pattern's matches.
     """
-    matches = _first_parts(named or bids.match(dataset.root, source.recordings))
+    matches = first_parts(dataset, named or bids.match(dataset.root, source.recordings))
+    dataset.stems = {bids.stem(posixpath.basename(path)).casefold() for path in matches}
     if not matches:
         raise UserError(
             f"source.recordings: no files match {source.recordings} under {dataset.root}. "
@@ -72,8 +81,55 @@ def _by_person(
     return selection._replace(table=table), constant
 
 
-def _first_parts(matches: dict[str, dict[str, str]]) -> dict[str, dict[str, str]]:
-    """A left hemisphere stands for its pair, a HEAD for its BRIK, and a split FIF's first part for all."""
+def numbered_images(paths: Iterable[str]) -> Iterator[dict[int, str]]:
+    """Yields each set of a folder's images whose names differ only in a counter, by its rising values."""
+    alike: dict[tuple[str, ...], dict[str, list[int]]] = defaultdict(dict)
+    for path in paths:
+        if path.lower().endswith((".nii", ".nii.gz")):
+            folder, name = posixpath.split(path)
+            alike[folder, *re.split(r"\d+", name)][path] = list(map(int, re.findall(r"\d+", name)))
+    for group in (each for each in alike.values() if len(each) >= FEWEST_VOLUMES):
+        varying = [column for column in zip(*group.values(), strict=True) if len(set(column)) > 1]
+        # SPM counts twice in each name. Any other number that varies is a run's.
+        runs: dict[tuple[int, ...], dict[int, str]] = defaultdict(dict)
+        others = [column for column in varying if column != varying[-1]]
+        for path, counter, *run in zip(group, *varying[-1:], *others, strict=True) if varying else ():
+            runs[tuple(run)][counter] = path
+        yield from (dict(sorted(run.items())) for run in runs.values() if len(run) >= FEWEST_VOLUMES)
+
+
+def _is_one_volume(url: str) -> bool:
+    with suppress(UserError):  # planning reports it
+        return nifti.read_header(url).volumes == 1
+    return False
+
+
+def _first_volumes(dataset: bids.Dataset, matches: Matches) -> Matches:
+    """Lets the first of a run's 3-D images stand for all, and tells the data set which they are."""
+    matches = dict(matches)
+    for run in numbered_images(list(matches)):
+        first, *later = run.values()
+        shared = {
+            key: value
+            for key, value in matches[first].items()
+            if all(matches[path].get(key) == value for path in later)
+        }
+        if not shared.keys() & {"subject", "scan"} or not _is_one_volume(dataset.url(first)):
+            continue
+        if absent := set(range(min(run), max(run))) - run.keys():
+            raise UserError(
+                f"source.recordings: the run that starts with {first} lacks volume {min(absent)}. "
+                "Add it, or narrow the pattern to whole runs."
+            )
+        dataset.volumes[first], matches[first] = [first, *later], shared
+        for path in later:
+            del matches[path]
+    return matches
+
+
+def first_parts(dataset: bids.Dataset, matches: Matches) -> Matches:
+    """Keeps one file of each recording: a left hemisphere, a HEAD, a first volume or a FIF's first part."""
+    matches = _first_volumes(dataset, matches)
     partners = {bids.right_hemisphere(path) for path in matches}
     heads = [path.removesuffix(".HEAD") for path in matches if path.endswith(".HEAD")]
     partners |= {f"{stem}{ending}" for stem in heads for ending in (".BRIK", ".BRIK.gz")}
@@ -112,7 +168,7 @@ def _check_subjects(table: pd.DataFrame) -> None:
         )
 
 
-def _check_one_file_per_run(table: pd.DataFrame, matches: dict[str, dict[str, str]]) -> None:
+def _check_one_file_per_run(table: pd.DataFrame, matches: Matches) -> None:
     runs = defaultdict(list)
     for path in table.path:
         own = {key: value for key, value in matches[path].items() if key not in VARIANTS}

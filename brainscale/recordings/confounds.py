@@ -12,12 +12,26 @@ from brainscale import storage
 from brainscale.config.spec import Source
 from brainscale.errors import UserError
 from brainscale.recordings import bids
-from brainscale.recordings.tables import canonical, numbers, read_table, require_column
+from brainscale.recordings.tables import (
+    NoSuchColumnError,
+    bare_numbers,
+    canonical,
+    numbers,
+    read_table,
+    require_column,
+)
 
 _STRATEGIES = ("simple", "scrubbing", "compcor")
 # fMRIPrep writes no such column for a run that is still, steady or short.
 _IF_ANY = ("motion_outlier", "non_steady_state_outlier", "cosine")
 _DISPLACEMENT = "framewise_displacement"
+_SHIFTS, _TURNS = ["trans_x", "trans_y", "trans_z"], ["rot_x", "rot_y", "rot_z"]
+# The columns of the motion files of SPM, FSL and HCP, which have no header, under fMRIPrep's names.
+MOTION_FILES = {
+    "rp_*.txt": _SHIFTS + _TURNS,
+    "*.par": _TURNS + _SHIFTS,
+    "Movement_Regressors.txt": [name + order for order in ("", "_derivative1") for name in _SHIFTS + _TURNS],
+}
 
 
 def find(dataset: bids.Dataset, source: Source, row: dict[str, Any]) -> str:
@@ -36,11 +50,25 @@ def mean_displacement(url: str) -> float:
     return numbers(read_table(url, [_DISPLACEMENT])[_DISPLACEMENT], f"{url}, line").mean()
 
 
+def _read(url: str, key: list[str]) -> pd.DataFrame:
+    try:
+        return read_table(url, key)
+    except NoSuchColumnError:
+        if (rows := bare_numbers(url)) is None:
+            return read_table(url)
+    name, width = url.rsplit("/")[-1], rows.shape[1]
+    known = (
+        each for form, each in MOTION_FILES.items() if fnmatch.fnmatch(name, form) and len(each) == width
+    )
+    columns = next(known, [f"column_{number + 1}" for number in range(width)])
+    return pd.DataFrame(rows, range(1, len(rows) + 1), columns)
+
+
 def load(url: str, wanted: list[str], volumes: int) -> tuple[np.ndarray, np.ndarray]:
     """Volumes × confounds, and the indices of the volumes to keep."""
     strategy = len(wanted) == 1 and wanted[0] in _STRATEGIES
     known = [canonical(name) for name in wanted if "*" not in name and not strategy]
-    table = read_table(url, known[:1] or ["trans_x"])
+    table = _read(url, known[:1] or ["trans_x"])
     if len(table) != volumes:
         raise UserError(
             f"{url} has {len(table)} rows, and its recording {volumes} volumes. Use its own table."

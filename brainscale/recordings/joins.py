@@ -30,8 +30,18 @@ VARIANTS = ("space", "res", "den", "echo", "desc", "part", "seg", "atlas", "parc
 # What a table's own `subject` column is called, while the recordings' holds their scans.
 PERSON = "subject of the scan"
 # The columns that can tell a subject's rows apart, by the recordings' column that they match.
-_FURTHER_KEYS = {
-    "session": ("session_id", "session", "ses_id", "ses", "visit_id", "visit", "timepoint", "wave"),
+FURTHER_KEYS = {
+    "session": (
+        "session_id",
+        "session",
+        "ses_id",
+        "ses",
+        "visit_id",
+        "visit",
+        "timepoint",
+        "wave",
+        "eventname",
+    ),
     "task": ("task_id", "task"),
     "run": ("run_id", "run"),
 }
@@ -41,8 +51,10 @@ _MOST_FIELDS = 50
 _SUMMARY_ROW = "((grand )?totals?|sum|mean|average):?"
 
 
-def _entity_key(value: str) -> str:
-    return label_key(re.sub(r"^(ses|task|run)-", "", value.casefold()))
+def entity_key(value: str) -> str:
+    """Returns a key that is equal for `run-01` and `1`, and for `year_1_arm_1` and BIDS's `Year1Arm1`."""
+    text = re.sub(r"^(ses|task|run)-", "", value.casefold())
+    return label_key(re.sub(r"[\W_]", "", text) if re.search("[a-z]", text) else text)
 
 
 def _unique(keys: pd.Series, url: str, remedy: str = "Keep one.") -> pd.Series:
@@ -103,15 +115,15 @@ def _rows_of(
     subjects = theirs = listed.pop(ID_COLUMNS[0]).map(bids.subject_key).astype("str")
     ours = _as_in(table.subject.map(bids.subject_key), theirs)
     remedy = "Keep one."
-    for name, spellings in _FURTHER_KEYS.items():
+    for name, spellings in FURTHER_KEYS.items():
         column = next(filter(None, (find_column(listed, each) for each in spellings)), None)
         if not column or not theirs.duplicated().any():
             continue
         if not (own := find_column(table, name) or find_column(table, column)):
             remedy = f"To tell them apart by {column}, put {{{name}}} in source.recordings."
             continue
-        theirs = theirs + _AND + listed.pop(column).fillna("").map(_entity_key)
-        ours = ours + _AND + table[own].fillna("").map(_entity_key)
+        theirs = theirs + _AND + listed.pop(column).fillna("").map(entity_key)
+        ours = ours + _AND + table[own].fillna("").map(entity_key)
     rows = listed.set_axis(_unique(theirs, url, remedy)).reindex(ours).set_axis(table.index)
     return rows, ours.isin(theirs), varying(listed, subjects)
 
@@ -175,7 +187,7 @@ def _scan_key(filename: str) -> str:
 
 _KEYS: dict[str, tuple[tuple[str, ...], Callable[[str], str]]] = {
     "scans": (("filename",), _scan_key),
-    "sessions": (("session_id", "session"), _entity_key),
+    "sessions": (("session_id", "session"), entity_key),
 }
 
 

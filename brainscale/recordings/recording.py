@@ -10,8 +10,9 @@ import numpy as np
 from brainscale import storage
 from brainscale.config.spec import Spec
 from brainscale.errors import UserError
-from brainscale.recordings import bids, clean, confounds, events, formats, timing
+from brainscale.recordings import bids, clean, confounds, formats, timing
 from brainscale.recordings.annex import check_fetched
+from brainscale.recordings.events import EventReader
 from brainscale.recordings.formats import gaps
 from brainscale.recordings.formats.common import Files, Header, Units, check_size
 from brainscale.recordings.timing import Timeline
@@ -31,7 +32,7 @@ _READING = (
     "trigger_channel",
     "find_gaps",
     "aligned",
-    "bad_stretches",
+    "compensation",
 )
 
 
@@ -58,6 +59,12 @@ class Recording:
     @property
     def time_points(self) -> int:
         return sum(count for _, count in self.segments)
+
+    @property
+    def timing_digest(self) -> str:
+        """Changes with the time points that are kept, and with their times."""
+        stretches = [[each.row, each.count, float(each.start)] for each in self.timeline.stretches]
+        return storage.digest([self.step, stretches, np.array(self.bad, float).tolist()])
 
     def seconds_per_point(self, purpose: str) -> float:
         return timing.required(self.repetition_time, self.files.url, purpose)
@@ -129,7 +136,8 @@ def find_files(dataset: bids.Dataset, spec: Spec, row: dict[str, Any], family: s
     if family == "sensors":
         return _with_sensor_tables(files, dataset, path)
     if family == "volumes":
-        files = replace(files, mask=_own_mask(dataset, spec, row))
+        volumes = tuple(map(dataset.url, dataset.volumes.get(path, ())))
+        files = replace(files, mask=_own_mask(dataset, spec, row), volumes=volumes)
     elif path.lower().endswith(".gii"):
         if right := bids.right_hemisphere(path):
             check_fetched(dataset.url(right))
@@ -182,25 +190,14 @@ def describe(
     """Checks a catalogue row against the spec. `known` may have the header by its identity."""
     path, family = row["path"], formats.family(row["path"], spec)
     files = find_files(dataset, spec, row, family)
-    sidecar = {} if family == "sensors" else dataset.sidecar(path)
-    bad, joints = events.marks_beside(dataset, spec, row, has_joints=family == "sensors")
-    # A whole fMRI recording is one sample, so it loses its bad volumes and not its windows.
-    is_whole = family != "sensors" and spec.windows.length is None and spec.windows.at == "grid"
-    times = [bad, bad and sidecar.get("StartTime"), bad and is_whole, joints, sidecar.get("VolumeTiming")]
     with formats.blamed_on(files.url):
-        identity = _identity(spec, path, family, files, units, times)
+        identity = _identity(spec, path, family, files, units)
         header = known(identity) or formats.reader(family).read_header(spec, files, units)
         check_size(files.url, header.time_points, len(units.table))
-        if header.trials:  # the tables beside it are on another clock
-            bad, joints = [], []
-        if family == "sensors":
-            timeline = timing.of_sensors(header, joints)
-        else:
-            timeline = timing.of_fmri(spec, row, files, header, sidecar)
-    # A start past the first volume's own time shows that the file accounts for what was cut.
-    if family != "sensors" and not is_whole and timeline.stretches and timeline.stretches[0].origin < 1:
-        events.check_not_trimmed(dataset, spec, path, timeline.volumes)
-    if bad := [*bad, *events.own_bad_stretches(spec, header)]:
+        timeline, bad = _timeline(dataset, spec, row, units, files, header)
+    # A whole fMRI recording is one sample, so it loses its bad volumes and not its windows.
+    is_whole = family != "sensors" and spec.windows.length is None and spec.windows.at == "grid"
+    if bad:
         sound = timing.unmarked(
             timeline.segments, timing.required(timeline.step, files.url, "a bad stretch"), bad
         )
@@ -231,16 +228,36 @@ def describe(
     return recording
 
 
-def _identity(spec: Spec, path: str, family: str, files: Files, units: Units, times: list[Any]) -> str:
-    stamps = []
-    for url in [*filter(None, vars(files).values()), *formats.companions(family, files.url)]:
+def _timeline(
+    dataset: bids.Dataset, spec: Spec, row: dict[str, Any], units: Units, files: Files, header: Header
+) -> tuple[Timeline, list[tuple[float, float]]]:
+    """Returns the recording's timeline and its bad stretches, once its events are seen to be on its clock."""
+    path, is_cut = row["path"], spec.windows.length or spec.windows.at == "events"
+    if formats.family(path, spec) == "sensors":
+        reader = EventReader(dataset, spec, row, units, header, header.seconds_per_point)
+        bad, joints = reader.marks()
+        if (is_cut or bad) and not spec.source.events and reader.takes_raw_events():
+            timing.check_fits_raw_recording(dataset, path, header)
+        return timing.of_sensors(header, joints), bad
+    raw = timing.raw_run(dataset, path)
+    timeline = timing.of_fmri(spec, row, files, header, dataset.sidecar(path), raw)
+    reader = EventReader(dataset, spec, row, units, header, timeline.step)
+    bad, _ = reader.marks()
+    if (is_cut or bad or spec.source.events) and reader.takes_raw_events():
+        timing.check_fits_raw_run(spec, path, timeline, raw)
+    return timeline, bad
+
+
+def _identity(spec: Spec, path: str, family: str, files: Files, units: Units) -> str:
+    stamps, single = [], [url for url in vars(files).values() if isinstance(url, str)]
+    for url in [*single, *files.volumes, *formats.companions(family, files.url)]:
         try:
             stamps.append(storage.stamp(url))
         except FileNotFoundError:
             check_fetched(url)
             raise
     settings = [getattr(spec.source, key) for key in _READING], spec.clean.reference
-    return storage.digest([_READER_VERSION, path, stamps, units.digest, settings, times])
+    return storage.digest([_READER_VERSION, path, stamps, units.digest, settings])
 
 
 def _check_filters(recording: Recording, spec: Spec) -> None:

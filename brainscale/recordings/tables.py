@@ -142,6 +142,24 @@ def _table(rows: Iterator[Row], url: str, conditions: Sequence[str]) -> pd.DataF
     return pa.table(columns).to_pandas().set_axis(lines)
 
 
+def bare_numbers(url: str) -> np.ndarray | None:
+    """Returns the rows of a text file that has numbers and no header, as FSL and SPM write, or else None."""
+    if is_workbook(data := read_bytes(url)):
+        return None
+    rows = []
+    try:
+        for line in as_text(data, url).replace('"', "").splitlines():
+            if line := line.partition("#")[0].strip(" \t,;"):
+                cells = re.split(r",?[\s;]+", line)
+                # Where something else separates the cells, a comma marks decimals.
+                rows.append(
+                    [float(cell.replace(",", ".")) for cell in (cells if cells[1:] else line.split(","))]
+                )
+        return np.array(rows, ndmin=2)
+    except ValueError:
+        return None
+
+
 def columns_matching(table: pd.DataFrame, pattern: str) -> list[str]:
     """Of a table of text, those with a cell in which RE2 finds the pattern.
 

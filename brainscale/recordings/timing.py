@@ -1,15 +1,17 @@
 """When each of a file's time points was measured, and which of them are kept."""
 
+import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from brainscale.config.spec import Spec
 from brainscale.errors import UserError
-from brainscale.recordings import confounds, markers
-from brainscale.recordings.formats import gaps
+from brainscale.recordings import bids, confounds, markers
+from brainscale.recordings.formats import gaps, nifti
 from brainscale.recordings.formats.common import Files, Header
 from brainscale.recordings.tables import find_column, numbers, read_table, require_column
 
@@ -17,6 +19,8 @@ from brainscale.recordings.tables import find_column, numbers, read_table, requi
 LONGEST_REPETITION_TIME = 30.0
 # Of a repetition time: how far a volume may be from where equal steps would put it.
 _JITTER = 0.1
+# Repetition times that differ by this share are one, rounded in two ways.
+_SAME_STEP = 0.005
 # Of a time point: an overlap this small comes from rounded onsets.
 _ROUNDING = 1e-3
 
@@ -40,6 +44,7 @@ class Timeline:
     acquired: gaps.Stretches | None = None
     volumes: int = 0  # of the whole run
     is_even: bool = True  # False for sparse imaging, whose gaps are no whole number of time points
+    late: float = 0.0  # fMRI: the time of the file's first volume, in time points
 
     @property
     def segments(self) -> list[tuple[float, int]]:
@@ -105,20 +110,89 @@ def _seconds(stated: Any, origin: str, path: str) -> float:
     return float(numbers(pd.Series([str(stated)], [path], name="it"), f"{origin} for").iloc[0])
 
 
-def _stated_step(spec: Spec, row: dict[str, Any], sidecar: dict[str, Any]) -> float | None:
-    stated, origin = spec.source.repetition_time, "source.repetition_time"
-    if isinstance(stated, str):
-        stated = row[stated] if stated in row else require_column(pd.DataFrame([row]), stated, origin).iloc[0]
-    if pd.isna(stated):
-        stated, origin = sidecar.get("RepetitionTime"), "The sidecar's RepetitionTime"
-    if stated in (None, "n/a"):
+class RawRun(NamedTuple):
+    """What the data set above derivatives/ says of the run that a derivative was made from."""
+
+    step: float | None = None
+    volumes: int | None = None
+
+
+def raw_run(dataset: bids.Dataset, path: str) -> RawRun:
+    step = volumes = None
+    with suppress(UserError):
+        sidecar = bids.merged(dataset.in_raw_data(path, "bold", "json"))
+        step = _step(sidecar.get("RepetitionTime"), "The raw run's RepetitionTime", path)
+    with suppress(UserError):  # raw images are often not fetched
+        for url in dataset.in_raw_data(path, "bold", "nii")[-1:]:
+            volumes = nifti.read_header(url).volumes
+    return RawRun(step, volumes)
+
+
+def _step(stated: Any, origin: str, path: str) -> float | None:
+    if pd.isna(stated) or stated == "n/a":
         return None
-    seconds = _seconds(stated, origin, row["path"])
+    seconds = _seconds(stated, origin, path)
     if not 0 < seconds <= LONGEST_REPETITION_TIME:
-        raise UserError(
-            f"{origin} is {stated} for {row['path']}. Give it in seconds, in source.repetition_time."
-        )
+        raise UserError(f"{origin} is {stated} for {path}. Give it in seconds, in source.repetition_time.")
     return seconds
+
+
+def _steps(
+    spec: Spec, row: dict[str, Any], header: Header, sidecar: dict[str, Any], raw: RawRun
+) -> tuple[float | None, float | None]:
+    """Returns the repetition time that the spec or the sidecar states, and the one that holds."""
+    given, origin, path = spec.source.repetition_time, "source.repetition_time", row["path"]
+    if isinstance(given, str):
+        given = row[given] if given in row else require_column(pd.DataFrame([row]), given, origin).iloc[0]
+    if step := _step(given, origin, path):
+        return step, step
+    stated = _step(sidecar.get("RepetitionTime"), "The sidecar's RepetitionTime", path)
+    claims = [
+        each for each in (stated, header.seconds_per_point) if each and 0 < each <= LONGEST_REPETITION_TIME
+    ]
+    if not (claims and raw.step):
+        return stated, next(iter(claims), raw.step)
+    differing = [each for each in claims if not math.isclose(each, raw.step, rel_tol=_SAME_STEP)]
+    has_raw_volumes = raw.volumes == header.time_points
+    for claim in [] if has_raw_volumes else differing:
+        if _lasts_as_long(raw, header.time_points, claim):  # it was resampled in time
+            return stated, claim
+    if claims[0] not in differing or (stated and not has_raw_volumes):
+        return stated, claims[0]
+    if has_raw_volumes and not stated:  # many tools leave 1 s in the header
+        return stated, raw.step
+    raise UserError(
+        f"{path} gives a repetition time of {claims[0]:g} s, and the sidecar of its raw run {raw.step:g} s. "
+        "Say which holds in source.repetition_time."
+    )
+
+
+def _lasts_as_long(raw: RawRun, volumes: int, step: float | None) -> bool:
+    if not (raw.volumes and raw.step and step) or math.isclose(step, raw.step, rel_tol=_SAME_STEP):
+        return volumes == raw.volumes
+    return abs(volumes * step - raw.volumes * raw.step) <= max(step, raw.step)
+
+
+def check_fits_raw_run(spec: Spec, path: str, timeline: Timeline, raw: RawRun) -> None:
+    """Refuses a derivative for its raw run's events, unless it is as long or says where it starts."""
+    if spec.source.start_time is not None or timeline.late >= 1 or raw.volumes in (None, timeline.volumes):
+        return
+    if not _lasts_as_long(raw, timeline.volumes, timeline.step):
+        raise UserError(
+            f"{path} has {timeline.volumes} volumes, and the raw run that its events are for has "
+            f"{raw.volumes}. Give the time of its first volume in source.start_time, in seconds."
+        )
+
+
+def check_fits_raw_recording(dataset: bids.Dataset, path: str, header: Header) -> None:
+    """Refuses EEG or MEG for its raw recording's events, if it was cropped."""
+    raw = bids.merged(dataset.in_raw_data(path, bids.suffix(path), "json")).get("RecordingDuration")
+    seconds = sum(header.segments[-1]) * (header.seconds_per_point or 0)
+    if isinstance(raw, float | int) and seconds < raw - 1:
+        raise UserError(
+            f"{path} lasts {seconds:g} s, and the raw recording that its events are for {raw:g} s. Name the "
+            "events that fit it in source.events, or the raw table if only its end was cut."
+        )
 
 
 def _volume_timing(listed: Any, volumes: int, stated: float | None, url: str) -> tuple[np.ndarray, float]:
@@ -158,17 +232,14 @@ def _censored(url: str) -> np.ndarray | None:
 
 
 def of_fmri(
-    spec: Spec, row: dict[str, Any], files: Files, header: Header, sidecar: dict[str, Any]
+    spec: Spec, row: dict[str, Any], files: Files, header: Header, sidecar: dict[str, Any], raw: RawRun
 ) -> Timeline:
     """Places a run's volumes in time, and leaves out those that are blank, censored or not steady."""
-    count, stated = header.time_points, _stated_step(spec, row, sidecar)
-    step = stated
-    if step is None and 0 < (header.seconds_per_point or 0) <= LONGEST_REPETITION_TIME:
-        step = header.seconds_per_point
+    count, (stated, step) = header.time_points, _steps(spec, row, header, sidecar, raw)
     start = _start(spec, row["path"], header, sidecar)
     if not (files.outliers or files.confounds or header.blank or "VolumeTiming" in sidecar):
         first = start / step if step else 0.0
-        return Timeline(step, [Stretch(0, count, first, first)], volumes=count)
+        return Timeline(step, [Stretch(0, count, first, first)], volumes=count, late=first)
     censored = _censored(files.outliers) if files.outliers else None
     if censored is None:
         censored = np.zeros(count, bool)
@@ -197,7 +268,8 @@ def of_fmri(
             stretches.append(
                 Stretch(int(rows[piece[0]]), len(piece), float(times[piece[0]]), float(times[run[0]]))
             )
-    return Timeline(step, stretches, None if in_file.all() else gaps.stretches(in_file), len(kept), is_even)
+    acquired = None if in_file.all() else gaps.stretches(in_file)
+    return Timeline(step, stretches, acquired, len(kept), is_even, float(times[0]))
 
 
 def _runs(indices: np.ndarray, times: np.ndarray) -> list[np.ndarray]:

@@ -15,7 +15,7 @@ from brainscale.errors import UserError
 from brainscale.features.components import complete_systems
 from brainscale.recordings import bids, formats
 from brainscale.recordings.catalogue import find_recordings
-from brainscale.recordings.events import read_events
+from brainscale.recordings.events import EventReader
 from brainscale.recordings.formats.common import Header, Units
 from brainscale.recordings.recording import Recording, describe, find_files
 from brainscale.recordings.selection import Selection
@@ -136,7 +136,7 @@ def _entries(
         if isinstance(recording, str):
             return recording
         try:
-            listed = read_events(dataset, spec, row, recording.header)
+            listed = EventReader(dataset, spec, row, units, recording.header, recording.step).events()
             spans, events, left_out = cut(spec.windows, recording, listed, dataset.notes)
         except UserError as error:
             return failure(row["path"], error)
@@ -202,7 +202,9 @@ def _check_comparable(spec: Spec, recordings: list[Recording]) -> None:
     references = (
         {} if spec.clean.reference else {str(each.header.reference): each.path for each in recordings}
     )
+    grades = {str(grade): each.path for each in recordings if (grade := each.header.compensation) is not None}
     for what, found, remedy in (
+        ("grades of gradient compensation", grades, "source.compensation"),
         ("rates", rates, "clean.resample"),
         ("references", references, "clean.reference"),
     ):

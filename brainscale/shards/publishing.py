@@ -45,7 +45,7 @@ def publish(
             storage.write(storage.join(url, manifest["tables"][name]["path"]), data)
         # A version that is there already keeps what it says of itself.
         manifest = (_read(version_url(url, manifest["fingerprint"])) or manifest) | {
-            "tables": manifest["tables"]
+            key: manifest[key] for key in ("tables", "bad_stretches_excluded")
         }
         held.check()
         storage.write_json(version_url(url, manifest["fingerprint"]), manifest)
@@ -116,6 +116,7 @@ def _manifest(plan: Plan, tables: dict[str, bytes]) -> Manifest:
         "spec": spec,
         **content,
         "left_out": sum(entry.left_out for entry in plan.entries),
+        "bad_stretches_excluded": True,  # from the cleaning too, which earlier releases did not do
         "failures": redacted(plan.failures),
         "unselected": plan.unselected,
         "spare_columns": plan.tables.spare,

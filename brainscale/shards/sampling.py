@@ -10,11 +10,12 @@ from brainscale.config.spec import Windows
 from brainscale.errors import UserError
 from brainscale.features import windows
 from brainscale.features.windows import Span
-from brainscale.recordings.events import label_column
+from brainscale.recordings.event_files import LABELS
+from brainscale.recordings.events import background_of, label_columns
 from brainscale.recordings.formats import gaps
 from brainscale.recordings.notes import Notes
 from brainscale.recordings.recording import Recording
-from brainscale.recordings.tables import labels
+from brainscale.recordings.tables import labels, typed
 
 MOST_SAMPLES = 10_000_000
 
@@ -104,31 +105,55 @@ class _Cutter:
 
 
 def _interval_labels(cutter: _Cutter, spans: list[Span], events: pd.DataFrame) -> pd.DataFrame:
-    """The label that covers most of each sample, where time without one counts for the background."""
-    column = str(label_column(events))
-    open_ended = events.onset[events.duration.isna()].dropna().to_numpy(float)
-    events = events.dropna(subset=["onset", "duration"])
+    """Returns each sample's onset, and its value in each of the events' columns of labels."""
+    columns, background = label_columns(events), background_of(cutter.settings, events)
+    open_ended = np.sort(events.onset[events.duration.isna()].dropna().to_numpy(float))
+    events = events.dropna(subset=["onset", "duration"]).sort_values("onset", kind="stable")
     lag = cutter.delay * cutter.recording.seconds_per_point("source.events")
     start, stop = (times - lag for times in cutter.seconds(spans, "source.events"))
+    found = {}
+    for name in columns:
+        is_number = name not in LABELS and pd.api.types.is_numeric_dtype(typed(events[[name]])[name])
+        found[name] = (
+            _at_middle(events, name, (start + stop) / 2)
+            if is_number
+            else _covering_most(events, name, start, stop, background)
+        )
+    # An event of unknown length may or may not cover the sample that it starts in.
+    unknown = np.searchsorted(open_ended, stop) > np.searchsorted(open_ended, start)
+    return pd.DataFrame(
+        {"onset": start + lag} | {name: cells.where(~unknown) for name, cells in found.items()}
+    )
+
+
+def _at_middle(events: pd.DataFrame, column: str, middles: np.ndarray) -> pd.Series:
+    """Returns the value of the event that is under way at each of the times, or a blank."""
+    rows = np.searchsorted(events.onset.to_numpy(), middles, "right") - 1
+    latest = events.reset_index(drop=True).reindex(rows).reset_index(drop=True)
+    return latest[column].where(middles < latest.onset + latest.duration)
+
+
+def _covering_most(
+    events: pd.DataFrame, column: str, start: np.ndarray, stop: np.ndarray, background: str
+) -> pd.Series:
+    """Returns the label that covers most of each sample. The background has only the time without another."""
 
     def covered(rows: pd.DataFrame) -> np.ndarray:
         return windows.covered(start, stop, rows.onset.to_numpy(float), rows.duration.to_numpy(float))
 
+    events = events[(events[column] != background) & (events.duration > 0)]
     shares = {label: covered(rows) for label, rows in events.groupby(labels(events[column]))}
     shares[""] = covered(events[events[column].isna()])
-    background = cutter.settings.background
     # Last, so that a label wins a tie.
-    shares[background] = shares.pop(background, 0) + stop - start - covered(events)
+    shares[background] = stop - start - covered(events)
     winners = pd.DataFrame(shares).round(6).idxmax(axis=1)
-    # An event of unknown length may or may not cover the sample that it starts in.
-    unknown = np.searchsorted(np.sort(open_ended), stop) > np.searchsorted(np.sort(open_ended), start)
-    return pd.DataFrame({"onset": start + lag, column: winners.where((winners != "") & ~unknown)})
+    return winners.where(winners != "")
 
 
 def _all_background(settings: Windows, events: pd.DataFrame, rows: pd.DataFrame) -> bool:
-    column = str(label_column(events))
+    column = label_columns(events)[0]
     found, listed = set(rows[column].dropna()), set(events[column].dropna())
-    return found == {settings.background} and bool(listed - found)
+    return found == {background_of(settings, events)} and bool(listed - found)
 
 
 def _why_none(settings: Windows, recording: Recording, spans: list[Span], listed: int) -> str:
@@ -192,8 +217,8 @@ def cut(
 
     if notes and settings.at == "grid" and rows is not None and _all_background(settings, events, rows):
         notes.add(
-            f"have events, but none covers most of a sample, so all are labelled {settings.background} "
-            "(windows.at=events starts a sample at each)",
+            f"have events, but none covers most of a sample, so all are labelled "
+            f"{background_of(settings, events)} (windows.at=events starts a sample at each)",
             recording.path,
         )
     left_out = listed - len(chosen)

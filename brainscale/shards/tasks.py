@@ -63,7 +63,7 @@ class Task:
 
     def array_key(self, entry: Entry) -> str:
         return storage.checksum(
-            f"{entry.recording.identity} {entry.recording.step} {self._cleaning}".encode()
+            f"{entry.recording.identity} {entry.recording.timing_digest} {self._cleaning}".encode()
         )
 
     def tars_key(self, entry: Entry) -> str:
@@ -195,7 +195,11 @@ def _data_file(recording: Recording) -> str:
         return recording.files.url
     from brainscale.recordings.formats.sensor_files import companions
 
-    data = (url for url in companions(recording.files.url) if url.lower().endswith((".eeg", ".dat", ".fdt")))
+    data = (
+        url
+        for url in companions(recording.files.url)
+        if url.lower().endswith((".eeg", ".dat", ".fdt", ".meg4"))
+    )
     return next(data, recording.files.url)
 
 

@@ -4,12 +4,19 @@ import fnmatch
 import os
 import posixpath
 import re
+from collections import defaultdict
 from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
 
 from brainscale import storage
 from brainscale.errors import UserError
-from brainscale.recordings import bids
+from brainscale.recordings import bids, formats
+from brainscale.recordings.catalogue import FEWEST_VOLUMES, numbered_images
+from brainscale.recordings.confounds import MOTION_FILES
+from brainscale.recordings.formats import nifti
 from brainscale.recordings.tables import read_table
+from brainscale.starter.patterns import Layout, layouts, other_kind
 from brainscale.starter.people import TABLE_WORDS, People
 from brainscale.starter.words import PART_OF_A_STUDY, is_named
 
@@ -17,6 +24,10 @@ TABLE, IMAGE = r"\.(tsv|csv|xlsx)$", r"(?<!series)(?<!dlabel)(?<!scalar)\.nii(\.
 # Of the tables whose names say nothing, this many are searched for the subjects' ids.
 _MOST_TABLES = 30
 _NOT_OF_PEOPLE = r"(?i)(events|confounds\w*|timeseries|channels|electrodes|scans|sessions)\.\w+$"
+# Stands for a volume's number, so that a run's many files line up as one.
+_COUNTER = "\N{NUMERO SIGN}"
+# So many images with names of one form show whether such images are series.
+_TRIED = 3
 
 
 def dataset_name(root: str) -> str:
@@ -41,6 +52,63 @@ class Folder:
             raise UserError("It is not a folder, or holds no files. Name the folder of the recordings.")
         # Labels stay in the raw data set, above its derivatives.
         self._raw = "../../" if posixpath.basename(posixpath.dirname(root)) == "derivatives" else ""
+
+    @cached_property
+    def _sifted(self) -> tuple[dict[str, str], dict[str, list[str]]]:
+        """The possible recordings, by the names that they line up under, and what the other files are."""
+        kinds = {path: other_kind(path) for path in self.files if formats.family_by_ending(path)}
+        images = [path for path in kinds if not kinds[path] and formats.family_by_ending(path) == "volumes"]
+        alike = defaultdict(list)
+        for path in images:
+            alike[re.sub(r"\d+", "0", path)].append(path)
+        single = [
+            path for each in alike.values() if all(map(self._is_no_series, each[:_TRIED])) for path in each
+        ]
+        kinds |= dict.fromkeys(single, "single images, and no series of volumes")
+        names = {}
+        for first, *later in (each.values() for each in numbered_images(single)):
+            parts = zip(re.split(r"(\d+)", first), re.split(r"(\d+)", later[-1]), strict=True)
+            names[first], kinds[first] = (
+                "".join(one if one == last else _COUNTER for one, last in parts),
+                None,
+            )
+            for path in later:
+                del kinds[path]
+        # SPM puts a letter before the name at each step.
+        present = {path for path in images if kinds.get(path, "") is None}
+        for folder, name in map(posixpath.split, present):
+            steps = re.match("[abdmrsuw]*", name).end()  # type: ignore[union-attr]
+            earlier = {posixpath.join(folder, name[count + 1 :]) for count in range(steps)}
+            kinds |= dict.fromkeys(earlier & present, "earlier steps of the preprocessing")
+        left_out = defaultdict(list)
+        for path, kind in kinds.items():
+            left_out[kind].append(path)
+        candidates = {names.get(path, path): path for path in left_out.pop(None, [])}
+        return candidates, {str(kind): paths for kind, paths in left_out.items()}
+
+    def _is_no_series(self, path: str) -> bool:
+        with suppress(UserError):
+            return nifti.read_header(self.dataset.url(path)).volumes < FEWEST_VOLUMES
+        return False
+
+    @property
+    def left_out(self) -> dict[str, list[str]]:
+        """The files in a recording's format that are no person's recording, by what they are."""
+        return self._sifted[1]
+
+    def layouts(self, people: People) -> list[Layout]:
+        """Returns the sets of files that could be the recordings, likeliest first."""
+        paths = self._sifted[0]
+        return [
+            replace(
+                layout,
+                pattern=layout.pattern.replace(_COUNTER, "[0-9]*"),
+                other_pattern=layout.other_pattern and layout.other_pattern.replace(_COUNTER, "[0-9]*"),
+                paths=[paths[name] for name in layout.paths],
+                nobodys=tuple(paths[name] for name in layout.nobodys),
+            )
+            for layout in layouts(list(paths), people)
+        ]
 
     def shared(self, words: str, ending: str) -> list[str]:
         """The files with no `sub-` whose names have one of the words, nearest the top first."""
@@ -77,10 +145,22 @@ class Folder:
                 tables[path] = read_table(self.dataset.url(path))
         return People(tables)
 
-    def events_pattern(self, path: str) -> str | None:
-        """For a recording whose events are not where BIDS's inheritance finds them."""
-        stem = bids.stem(path)
-        for ending in ("_events.tsv", "_events.csv", ".csv_bi", "_hypnogram.edf", "-Hypnogram.edf"):
-            if stem + ending in self.files:
-                return "{stem}" + ending
+    @cached_property
+    def _homes(self) -> set[str]:
+        """The folders that hold images or sensors' recordings, at any depth."""
+        paths = [path for path in self._sifted[0].values() if formats.family_by_ending(path) != "series"]
+        return {path[: slash.end()] for path in paths for slash in re.finditer("/", path)}
+
+    def goes_with(self, path: str, recording: str) -> bool:
+        """Tells whether a file lies no nearer to another recording's folder than to this one's."""
+        above = (path[: slash.end()] for slash in re.finditer("/", path))
+        return all(recording.startswith(folder) for folder in above if folder in self._homes)
+
+    def motion_pattern(self, recordings: list[str]) -> str | None:
+        """Returns the pattern of the motion files, if each recording has a folder of its own with one."""
+        folders = sorted(map(posixpath.dirname, recordings))
+        for form in MOTION_FILES:
+            having = [posixpath.dirname(path) for path in fnmatch.filter(self.files, f"*/{form}")]
+            if sorted(filter(set(folders).__contains__, having)) == folders == sorted(set(folders)):
+                return f"{{folder}}/{form}"
         return None

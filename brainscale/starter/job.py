@@ -10,12 +10,12 @@ from brainscale.config.job import Job
 from brainscale.config.loading import validate
 from brainscale.errors import UserError
 from brainscale.jobs.plan import plan_job
-from brainscale.recordings.tables import label_key, labels, require_column
+from brainscale.recordings.tables import canonical, label_key, labels, require_column
 from brainscale.shards.cohorts import Cohorts
 from brainscale.shards.plan import Plan
 from brainscale.shards.store import RECORDING_COLUMNS
 from brainscale.starter.draft import Draft
-from brainscale.starter.events import event_label
+from brainscale.starter.events import CLASS_COLUMNS, event_label
 from brainscale.starter.split import SIGNS_OF_RELATIVES, guess_split
 from brainscale.starter.words import FAMILY, FOLD, PERSON, is_named
 
@@ -109,7 +109,9 @@ def _covariates(samples: pd.DataFrame, target: str) -> list[str]:
 
 def _task(cells: pd.Series, groups: pd.Series, designed: bool) -> tuple[dict[str, Any], str] | None:
     name, count = str(cells.name), cells.nunique()
-    if pd.api.types.is_numeric_dtype(cells) and not designed and count > 2:
+    # Events number their conditions, but a column of another name with many values is a measure.
+    are_codes = designed and (count <= _MOST_CLASSES or canonical(name) in (*CLASS_COLUMNS, "task"))
+    if pd.api.types.is_numeric_dtype(cells) and not are_codes and count > 2:
         whole = pd.api.types.is_integer_dtype(cells)
         if count > _MOST_CLASSES or not whole or is_named(name, _AGE):
             why = f"Guessed: a number, from {cells.min():g} to {cells.max():g}."

@@ -14,14 +14,25 @@ from brainscale.starter.subjects import choose_subject, hidden_repeat, spellings
 
 # BIDS entities that tell one acquisition from another. The rest tell versions of one apart.
 _ACQUISITION = re.compile(r"(sub|ses|task|acq|ce|rec|dir|run|hemi|split|visit|wave|day|date|scan)-.+")
-_OTHER_FILES = re.compile(
-    r"(?i)(^|/)(sourcedata|code|stimuli|anat|dwi|fmap|perf|beh|figures|phenotype|logs?|freesurfer|evs)/"
-    r"|(?<![a-z0-9])((brain)?mask|events|confounds|regressors|scans|sessions|channels|electrodes|physio"
-    r"|boldref|sbref|dseg|xfm|mixing|relmat|motion|movement|outliers|readme|licen[cs]e|\w+sums|hypnogram"
-    r"|jacobian|func_mean|participants|phenotyp[a-z]*|t[12]w|anat|mprage|f?alff|reho|vmhc|lfcd)(?![a-z])[^/]*$"
-    r"|(?<![a-z0-9])t[12](?![a-z0-9])[^/]*\.nii(\.gz)?$|\.(surf|label|shape)\.gii$|\.d(label|scalar)\.nii$"
-    r"|\.brik(\.gz)?$"
-)
+# What a file is, by its name, if it is no person's recording.
+_OTHER_FILES = {
+    "recordings of the empty room, or the scanner's calibration": (
+        r"empty_?room|task-(rest)?noise(?![a-z])|cross_?talk|ct_sparse|acq-calibration"
+    ),
+    "results of an analysis": (
+        r"(^|/)(\w*stats|[^/]*\.ds)/|_component_ica_|(^|/)(beta|con|ess|res|spm[tf])_\d{4}\.nii"
+        r"|[-_](ave|cov|trans|fwd|inv|src|bem|sol|ica|proj)\.fif"
+        r"|(?<![a-z0-9])(relmat|mixing|func_mean|f?alff|reho|vmhc|lfcd)(?![a-z])[^/]*$"
+    ),
+    "masks, references, events or tables that go with the recordings": (
+        r"(^|/)(sourcedata|code|stimuli|anat|dwi|fmap|perf|beh|figures|phenotype|logs?|freesurfer|evs)/"
+        r"|(?<![a-z0-9])((brain)?mask|events|confounds|regressors|scans|sessions|channels|electrodes|physio"
+        r"|boldref|sbref|dseg|xfm|motion|movement|outliers|readme|licen[cs]e|\w+sums|hypnogram"
+        r"|participants|phenotyp[a-z]*|t[12]w|anat|mprage)(?![a-z])[^/]*$|[-_](eve|annot)\.(fif|txt)"
+        r"|(?<![a-z0-9])t[12](?![a-z0-9])[^/]*\.nii(\.gz)?$|\.(surf|label|shape)\.gii$|\.d(label|scalar)\.nii$"
+        r"|\.brik(\.gz)?$"
+    ),
+}
 _FAMILIES = ("series", "surfaces", "volumes", "sensors")  # the preferred one last
 _TEXT = (".tsv", ".csv", ".txt", ".xlsx", ".tsv.gz", ".csv.gz")
 
@@ -34,6 +45,7 @@ class Layout:
     subjects: tuple[str, ...]  # of each path
     doubt: str | None = None  # why these may not be people
     other_pattern: str | None = None  # under which the subject is another part of the names
+    nobodys: tuple[str, ...] = ()  # files of the same kind, whose names are unlike those of the people's
 
     @property
     def holds_signals(self) -> bool:
@@ -43,6 +55,16 @@ class Layout:
         return not is_table or bool(re.search("series|timecourse|roi|signal", text) or words.version(text))
 
 
+def other_kind(path: str) -> str | None:
+    """Returns what a file is, if its name shows that it is no person's recording."""
+    (empty_room, form), *others = _OTHER_FILES.items()
+    if re.search(form, path.lower()):
+        return empty_room
+    # A task may be called `motion`.
+    text = re.sub(r"(sub|task|acq)-[^\W_]+", "", path.lower())
+    return next((kind for kind, form in others if re.search(form, text)), None)
+
+
 def layouts(files: list[str], people: People) -> list[Layout]:
     """The sets of files that could be the recordings, likeliest first."""
     rights = set(map(bids.right_hemisphere, files))
@@ -50,15 +72,15 @@ def layouts(files: list[str], people: People) -> list[Layout]:
     plain: dict[tuple[str, str, int, tuple[str, ...]], list[str]] = defaultdict(list)
     for path in files:
         family = formats.family_by_ending(path)
-        # A task may be called `motion`.
-        if not family or path in rights or _OTHER_FILES.search(re.sub(r"(sub|task|acq)-[^\W_]+", "", path)):
+        if not family or path in rights or other_kind(path):
             continue
         name = posixpath.basename(path)
         if _is_bids(path):
             above, below = _at_subject(path)
             in_bids[family, _bids_pattern(below), above.count("/")].append(path)
         else:
-            ending = next(name[-len(end) :] for end in formats.endings(family) if name.lower().endswith(end))
+            endings = (name[-len(end) :] for end in formats.endings(family) if name.lower().endswith(end))
+            ending = next(endings, ".nii")
             # HCP adds a word to the name with each step of processing.
             steps = ("_" * name.count("_"),) if family == "surfaces" else ()
             plain[family, ending, path.count("/"), words.version(path) + steps].append(path)
@@ -68,8 +90,9 @@ def layouts(files: list[str], people: People) -> list[Layout]:
         for layout in _bids_layouts(family, pattern, paths, people)
     ]
     for (family, *_), paths in plain.items():
-        if layout := _plain_layout(family, _without_lone_tables(paths), people):
-            found.append(layout)
+        usual = _of_people(paths)
+        if layout := _plain_layout(family, usual, people):
+            found.append(replace(layout, nobodys=tuple(sorted(set(paths) - set(usual)))))
     return sorted(map(_checked, found), key=lambda layout: _merit(layout, files), reverse=True)
 
 
@@ -92,6 +115,8 @@ def _merit(layout: Layout, files: list[str]) -> tuple[int, ...]:
         len(set(layout.subjects)),
         _FAMILIES.index(layout.family),
         "preproc" in text or "clean" in text,
+        "space-" in text,
+        "echo-" not in text,
         len(layout.paths),
         bool(atlases) and any(atlases[0] in posixpath.basename(image) for image in images),
     )
@@ -144,14 +169,26 @@ def _bids_subjects(paths: list[str]) -> tuple[str, ...]:
     return tuple(bids.entities(path).get("subject", "") for path in paths)
 
 
-def _without_lone_tables(paths: list[str]) -> list[str]:
-    """Leaves out a table such as `cohort.csv` that lies among `1001.csv`, `1002.csv` and so on."""
-    if not paths[0].lower().endswith(_TEXT):
-        return paths
-    forms = [re.sub(r"[\W\d_]", "", posixpath.basename(path)) for path in paths]
-    counts = Counter(forms)
-    usual = [path for path, form in zip(paths, forms, strict=True) if counts[form] > 1]
-    return usual if 2 * len(usual) > len(paths) else paths
+def _of_people(paths: list[str]) -> list[str]:
+    """Leaves out the files that are no one person's, such as a group's mean or the cohort's table.
+
+    Where most paths have a numbered word of one form with many values, as `sub001`, it tells people apart. A
+    path is nobody's if it has fewer numbered words than any of those, or is a table with a name of its own.
+    """
+    numbered = {path: re.findall(r"[^\W\d_]*\d[^\W_]*", path) for path in paths}
+    values, having = defaultdict(set), defaultdict(set)
+    for path in paths:
+        for word in numbered[path]:
+            values[form := re.sub(r"\d+", "0", word)].add(word)
+            having[form].add(path)
+    usual = max(values, key=lambda form: len(values[form]), default="")
+    if len(values[usual]) > 2 and 2 * len(having[usual]) > len(paths):
+        fewest = min(len(numbered[path]) for path in having[usual])
+        paths = [path for path in paths if len(numbered[path]) >= fewest]
+    forms = {path: re.sub(r"[\W\d_]", "", posixpath.basename(path)) for path in paths}
+    counts = Counter(forms.values())
+    common = [path for path in paths if counts[forms[path]] > 1 or not path.lower().endswith(_TEXT)]
+    return common if 2 * len(common) > len(paths) else paths
 
 
 def _plain_layout(family: str, paths: list[str], people: People) -> Layout | None:

@@ -31,6 +31,11 @@ class Listing:
     def keys(self) -> set[str]:
         return set(map(subject_key, self.table[self.id_column].dropna().unique()))
 
+    @cached_property
+    def _as_labels(self) -> set[str]:
+        """Its keys as BIDS's names spell them, in which `NDAR_INV01` is `NDARINV01`."""
+        return {re.sub(r"[\W_]", "", key) for key in self.keys if re.search("[a-z]", key)}
+
     @property
     def names_people(self) -> bool:
         return is_named(self.id_column, PERSON)
@@ -45,7 +50,7 @@ class Listing:
 
     def lists(self, wanted: set[str]) -> set[str]:
         """Those of the keys that it has, unless that is by chance, as when row numbers equal ids."""
-        shared = self.keys & wanted
+        shared = (self.keys | self._as_labels) & wanted
         if self.names_people or not all(key.isdecimal() and int(key) < 1000 for key in shared):
             return shared
         is_likely = is_named(self.id_column, _ID) or re.search(TABLE_WORDS, self.path.lower())

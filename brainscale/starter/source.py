@@ -1,5 +1,6 @@
 """Guesses at `source`: the recordings, and the tables that describe them."""
 
+import itertools
 import logging
 import re
 import shlex
@@ -11,11 +12,12 @@ from brainscale.config.loading import validate
 from brainscale.config.spec import Source
 from brainscale.errors import UserError
 from brainscale.recordings import bids
+from brainscale.recordings.catalogue import first_parts
 from brainscale.recordings.timing import LONGEST_REPETITION_TIME
 from brainscale.starter.draft import Draft
 from brainscale.starter.folder import Folder
 from brainscale.starter.participants import guess_tables
-from brainscale.starter.patterns import Layout, layouts
+from brainscale.starter.patterns import Layout
 from brainscale.starter.people import People
 from brainscale.starter.trials import catalogue_fails, catalogue_of, only, plan_of
 from brainscale.starter.words import is_named
@@ -23,20 +25,18 @@ from brainscale.starter.words import is_named
 log = logging.getLogger(__name__)
 
 _MOST_OFFERED = 6
-# The right hemisphere and the later parts of a FIF file go with the first file.
-_PARTNERS = re.compile(r"\.(gii|fif)$")
 
 
 def guess_source(folder: Folder, draft: Draft, given: Draft) -> tuple[Draft, pd.DataFrame]:
     """With the recordings and their tables filled in, and the catalogue that they give."""
     stated = validate(Source, (draft.set("source.recordings", "-") | given).values()["source"], "source")
     if given.get("source.recordings"):
-        matches = bids.match(folder.dataset.root, stated.recordings)
+        matches = first_parts(folder.dataset, bids.match(folder.dataset.root, stated.recordings))
         people = folder.people(set(matches), stated.participants)
         ids = {path: fields.get("subject") or fields.get("scan", "") for path, fields in matches.items()}
         draft |= guess_tables(folder, draft, given, people, ids)
     else:
-        numerous = (layout for layout in layouts(folder.files, People()) if len(layout.paths) > 2)
+        numerous = (layout for layout in folder.layouts(People()) if len(layout.paths) > 2)
         people = folder.people({path for layout in numerous for path in layout.paths}, stated.participants)
         draft = _with_recordings(folder, draft, given, people)
     try:
@@ -54,7 +54,7 @@ def guess_source(folder: Folder, draft: Draft, given: Draft) -> tuple[Draft, pd.
 
 
 def _with_recordings(folder: Folder, draft: Draft, given: Draft, people: People) -> Draft:
-    if not (found := layouts(folder.files, people)):
+    if not (found := folder.layouts(people)):
         raise UserError(
             "Found no NIfTI, CIFTI, GIFTI, EEG, MEG or time-series files whose names tell subjects apart. "
             "Name them in source.recordings, with {subject} or BIDS's sub- in the pattern."
@@ -70,11 +70,15 @@ def _with_recordings(folder: Folder, draft: Draft, given: Draft, people: People)
         offers = "".join(f"\n  {_override(each)}" for each in others[:_MOST_OFFERED])
         log.info(f"Using {pattern}. For the other recordings, run init with a new --name and one of:{offers}")
     draft = draft.set("source.recordings", pattern, comment)
-    matches = bids.match(folder.dataset.root, pattern)
+    matches = first_parts(folder.dataset, bids.match(folder.dataset.root, pattern))
     ids = {path: subject for path, subject in zip(best.paths, best.subjects, strict=True) if path in matches}
+    unlike = sorted({*best.nobodys, *matches} - {*ids, *itertools.chain(*folder.left_out.values())})
+    ending = best.paths[0].removesuffix(".gz").rpartition(".")[2]
+    for kind, paths in (folder.left_out | {"named unlike the people's recordings": unlike}).items():
+        if alike := [path for path in paths if path.removesuffix(".gz").endswith(ending)]:
+            log.warning(f"Left out: {len(alike)} file(s) that are {kind}, such as {alike[0]}.")
     # A pattern can fit other files too, such as a table among the recordings.
-    if strays := [path for path in matches if path not in ids and not _PARTNERS.search(path)]:
-        log.warning(f"Left out: {len(strays)} file(s) unlike the other recordings, such as {strays[0]}.")
+    if strays := [path for path in matches if path not in ids]:
         why = "These fit the pattern, and do not look like the other recordings."
         draft = draft.set("source.where", {"path": [f"!= {path}" for path in strays]}, why)
     if best.doubt and not any(each.person_column() for each in people.listings(ids.values())):

@@ -26,6 +26,10 @@ _BLOCK, _RESPONSE = 8, 12
 _SENSOR_WINDOW, _LOW_PASS, _HIGHEST_RATE = 4, 45, 256
 # Seconds. A longer event is a state, such as a stage of sleep, and not a trial.
 _LONGEST_TRIAL = 10
+# Seconds. Events of one length up to this, as scored epochs are, are the samples.
+_LONGEST_EPOCH = 60
+# Fewer electrodes do not span the scalp, so that their mean is signal and no reference.
+_FEWEST_TO_AVERAGE = 16
 _SCALED = "Gives each unit a variance of 1."
 
 
@@ -69,6 +73,11 @@ def _for_fmri(folder: Folder, survey: Plan) -> Iterator[Draft]:
     if any("desc-confounds" in path for path in folder.files):
         why = "Regresses out motion, white matter and CSF. Or scrubbing, compcor, or a list of columns."
         cleanings.insert(0, Draft().set("clean.confounds", "simple", why))
+    elif "clean" not in survey.recordings.path[0] and (
+        motion := folder.motion_pattern(list(survey.recordings.path))
+    ):
+        found = Draft().set("source.confounds", motion, "Guessed: each run's head motion.")
+        cleanings.insert(0, found.set("clean.confounds", ["*"], "Regresses out all of its columns."))
     first, count = survey.entries[0].recording, len(survey.units.table)
     parcels = first.family == "series" or survey.spec.units.atlas or ".ptseries." in first.path
     events = find_events(folder, survey)
@@ -128,6 +137,9 @@ def _for_sensors(folder: Folder, survey: Plan) -> Iterator[Draft]:
             yield from _at_trials(
                 draft | events.source, 1 if is_brief else math.floor(events.duration), survey
             )
+        elif events.are_many and events.are_alike and events.duration <= _LONGEST_EPOCH:
+            epochs = draft.set("windows.at", "events", "Guessed: each event is a sample.") | events.source
+            yield epochs.set("windows.length", f"{events.duration:g}s", "The events' duration.")
         yield grid | events.source
     yield grid
     yield draft.set("windows.length", None, "The recordings are short, so each is one sample.")
@@ -139,6 +151,6 @@ def _at_trials(draft: Draft, seconds: int, survey: Plan) -> Iterator[Draft]:
         .set("windows.length", f"{seconds}s", "From each onset.")
         .set("clean.high_pass", 0.3, "In Hz. Removes drift, and keeps the slow evoked responses.")
     )
-    if set(survey.units.table.type) == {"eeg"}:
+    if set(survey.units.table.type) == {"eeg"} and len(survey.units.table) >= _FEWEST_TO_AVERAGE:
         yield draft.set("clean.reference", "average", "Spreads the reference evenly over the scalp.")
     yield draft

@@ -165,11 +165,16 @@ def _of_volumes(folder: Folder, catalogue: pd.DataFrame) -> Iterator[Draft]:
     space = bids.entities(first).get("space")
     if space and space.lower().startswith("mni152"):
         yield template
-    # As HCP, ABIDE and ADHD-200 name their registered images.
-    elif not space and re.search(r"MNINonLinear|func_preproc|nwmrda|(?i:mni152)", first):
+    elif not space and _is_named_as_registered(folder, first):
         yield template.set("source.space", "MNI152", "Guessed from the files' names.")
-    if "timecourses" in first:  # GIFT's images
-        yield from _tables(folder, catalogue)
+
+
+def _is_named_as_registered(folder: Folder, path: str) -> bool:
+    """Tells whether an image is named as HCP, ABIDE, ADHD-200 or SPM name those in MNI space."""
+    is_of_spm = any(re.search(r"(^|/)(rp_[^/]*\.txt|SPM\.mat)$", each) for each in folder.files)
+    return bool(
+        re.search(r"MNINonLinear|func_preproc|nwmrda|(?i:mni152)" + r"|(^|/)s?w[^/]*$" * is_of_spm, path)
+    )
 
 
 def _of_surfaces(folder: Folder, first: str) -> Iterator[Draft]:

@@ -21,8 +21,10 @@ ATLAS = (
     r"aal\d*|cc\d+|ho|ez|tt|harvard_?oxford|\d+parcels|d\d+_ts\d|(rois?|parc)\d+"
     r"|(schaefer|dosenbach|power|shen|gordon|glasser|basc|msdl|difumo|craddock|brainnetome|destrieux)\d*"
 )
-# Steps and pipelines of ABIDE, ADHD-200 and HCP. Each makes another version of one recording.
-_PROCESSING = r"cpac|ccs|dparsf|niak|(no)?filt|(no)?global|preproc|minimal|msmall|hp\d+|clean|denoised"
+# Steps and pipelines of ABIDE, ADHD-200, HCP and CONN. Each makes another version of one recording.
+_PROCESSING = (
+    r"cpac|ccs|dparsf|niak|(no)?filt|(no)?global|preproc|minimal|msmall|hp\d+|clean|denoised|condition\d{3}"
+)
 
 # The word before a number, as in `visit_2` or `R03`, by the column that the number then makes.
 _BEFORE_NUMBER = {
@@ -42,8 +44,9 @@ _WORDS = {
         r"|init|(v|t|m|y|ses|visit|month|year)\d\d?|\d\d?(m|mo|y|yr)"
     ),
     "subset": r"train(ing)?|val|valid|validation|dev|eval|test(ing)?|holdout",
+    "kind": r"[rt]fmri",
     "task": (
-        r"[rt]fmri|rest(ing)?\d?|task|movie\d?|e[oc]|(eyes_?)?(open|closed)|sleep|awake|nback"
+        r"rest(ing)?\d?|task|movie\d?|e[oc]|(eyes_?)?(open|closed)|sleep|awake|nback"
         r"|wm|motor|emotion|gambling|language|relational|social"
     ),
     "group": (
@@ -63,7 +66,7 @@ PART_OF_A_STUDY = (
     rf"|{_WORDS['subset']}|{_PROCESSING}|{ATLAS}"
 )
 # The columns in which one person can have several values.
-REPEATS = ("date", "session", "run", "scan", "dir", "task", "montage")
+REPEATS = ("date", "session", "run", "scan", "dir", "kind", "task", "montage")
 
 
 def is_named(column: str, form: str) -> bool:

@@ -1,11 +1,14 @@
 """What is marked bad, censored, zeroed or padded has no effect on the samples that are kept."""
 
+import json
+
 import mne
 import numpy as np
 import pandas as pd
 import pytest
 
 from brainscale.errors import UserError
+from brainscale.jobs.sources import _source
 from brainscale.recordings.formats import gaps
 from tests.support.cohorts import build, plan, save_image, write
 from tests.support.formats import cortex, digital, save_cifti, save_confounds, save_edf, spec_for
@@ -128,3 +131,14 @@ def test_flat_padding_in_every_channel_is_a_gap(tmp_path):
     microvolts[:, 250:300], microvolts[:, 830:], microvolts[0, :200] = 7, 0, 0
     save_edf(tmp_path / "sub-1_eeg.edf", list(zip(NAMES, microvolts, strict=True)), 10)
     assert plan(spec_for(tmp_path, "*.edf")).samples.length.tolist() == [250, 530]
+
+
+def test_a_job_on_an_earlier_releases_store_is_told_of_its_bad_stretches(tmp_path, caplog):
+    write(tmp_path / "sub-1_task-a_events.tsv", "onset\tduration\ttrial_type\n100\t20\tBAD\n")
+    store = build(save_run(tmp_path, ".npy", noise(60, 6)), windows={"length": 10})
+    _source(store.url, None)
+    assert "earlier release" not in caplog.text
+    del store.manifest["bad_stretches_excluded"]
+    write(tmp_path / "store/manifest.json", json.dumps(store.manifest))
+    _source(store.url, None)
+    assert "earlier release" in caplog.text

@@ -2,6 +2,7 @@
 
 import gzip
 import struct
+from pathlib import Path
 
 import h5py
 import nibabel as nib
@@ -189,3 +190,38 @@ def save_workbook(path, *sheets):
             sheet.append(row)
     book.save(path)
     return str(path)
+
+
+def cells(*items):
+    """A MATLAB cell array of one row, for `savemat`."""
+    row = np.empty((1, len(items)), object)
+    for index, item in enumerate(items):
+        row[0, index] = item
+    return row
+
+
+def save_ctf(folder, counts, grade=0, trials=1, before_trigger=0, named=None):
+    """A .ds folder at 100 Hz. Grade 3 takes a tenth of the last channel, a reference, from the others."""
+    stem, channels = Path(folder, named or Path(folder).stem), len(counts)
+    names = [f"MLC1{n}-2900" for n in range(1, channels)] + ["BG1-2900"]
+    length = counts.shape[1] // trials
+    head = b"MEG42RS".ljust(778, b"\0") + b"10:00:00".ljust(255, b"\0") + b"01/01/2020".ljust(255, b"\0")
+    head += struct.pack(">ih2xddh2xi", length, channels, 100, length / 100, trials, before_trigger)
+    head = head.ljust(1846, b"\0") + b"".join(name.encode().ljust(32, b"\0") for name in names)
+    for index in range(channels):
+        is_sensor = index < channels - 1
+        coils = struct.pack(">8dh6xd", index, 0, 10, 0, 0, 0, 1, 0, 1, 1) * 16
+        head += struct.pack(">hhi4dhh4x", 5 * is_sensor, 0, 0, 1e9, 1e6, 1, 0, 1, grade * is_sensor) + coils
+    head += struct.pack(">h", channels - 1)
+    for name in names[:-1]:
+        head += struct.pack(">32s4s4xh1550s50d", name.encode(), b"G3BR", 1, b"BG1-2900", 0.1, *[0] * 49)
+    write(f"{stem}.res4", head)
+    by_trial = np.asarray(counts, ">i4").reshape(channels, trials, length).swapaxes(0, 1)
+    write(f"{stem}.meg4", b"MEG41CP\0" + by_trial.tobytes())
+    places = {"nasion": (7, 7, -27), "left ear": (-7, 7, -27), "right ear": (7, -7, -27)}
+    lines = (
+        f"{kind} {name} coil position relative to {frame} (cm):\n\tx = {x}\n\ty = {y}\n\tz = {z}\n"
+        for kind, frame in (("standard", "dewar"), ("measured", "dewar"), ("measured", "head"))
+        for name, (x, y, z) in places.items()
+    )
+    write(f"{stem}.hc", "".join(lines))

@@ -19,8 +19,10 @@ _FAMILIES = {
     "surfaces": (".dtseries.nii", ".ptseries.nii", ".gii"),
     "volumes": (".nii", ".nii.gz", ".head", ".brik", ".brik.gz"),
     "series": (".npy", ".tsv", ".csv", ".1d", ".txt", ".mat", ".xlsx", ".tsv.gz", ".csv.gz"),
-    "sensors": (".edf", ".bdf", ".gdf", ".vhdr", ".set", ".fif", ".fif.gz"),
+    "sensors": (".edf", ".bdf", ".gdf", ".vhdr", ".set", ".fif", ".fif.gz", ".ds"),
 }
+# GIFT saves ICA time courses as two-dimensional images.
+_GIFT = re.compile(r"_timecourses_ica_[^/]*\.nii(\.gz)?$")
 # The optional keys that each family has a use for.
 _KEYS = {
     "surfaces": "units.atlas units.surfaces clean.confounds",
@@ -32,10 +34,11 @@ _KEYS = {
 _OTHERS = {
     (".eeg", ".vmrk"): "Name its .vhdr file",
     (".fdt",): "Name its .set file",
+    (".meg4", ".res4"): "Name its .ds folder",
     (".hdr", ".img", ".mgh", ".mgz", ".mnc", ".dcm"): "Convert it to .nii",
     (".xls", ".ods"): "Save it as .xlsx or CSV",
     (".npz",): "Save its array as .npy",
-    (".cnt", ".mff", ".ds", ".con", ".sqd", ".cdt", ".xdf"): "Convert it to FIF with MNE",
+    (".cnt", ".mff", ".con", ".sqd", ".cdt", ".xdf"): "Convert it to FIF with MNE",
 }
 # A library's advice is about its own options.
 _ADVICE = re.compile(r"(?i)\b(try|use|using|consider|please|set|setting|pass|contact|install)\b|[a-z_]=|`")
@@ -51,6 +54,8 @@ class Reader(Protocol):
 
 
 def family_by_ending(path: str) -> str | None:
+    if _GIFT.search(path):
+        return "series"
     return next((name for name, endings in _FAMILIES.items() if path.lower().endswith(endings)), None)
 
 
@@ -61,7 +66,7 @@ def family(path: str, spec: Spec) -> str:
             (f"{text}, or narrow" for key, text in _OTHERS.items() if path.lower().endswith(key)), "Narrow"
         )
         raise UserError(f"source.recordings: cannot read {path}. {remedy} the pattern to one of {endings}.")
-    # GIFT saves ICA time courses as two-dimensional images.
+    # With a table of units alone, images of any name are taken to be like GIFT's.
     return "series" if found == "volumes" and spec.units.table and not spec.units.atlas else found
 
 

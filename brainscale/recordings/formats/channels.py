@@ -104,3 +104,19 @@ def in_montage(key: str, montage: str) -> tuple[str, np.ndarray] | None:
         return None
     names, positions = zip(*filter(None, found), strict=True)
     return "-".join(names), np.mean(positions, axis=0)
+
+
+def apart_from(names: set[str], units: list[str]) -> set[str] | None:
+    """Returns those of the names whose channels the units do not show, or None if they are not of channels.
+
+    A pair shows in each of its electrodes, and an electrode in each of its pairs.
+    """
+    keys = {parse(unit).key for unit in units}
+    electrodes = {part for key in keys for part in key.split("-")}
+    shown, known = set(), False
+    for name in names:
+        key = parse(name).key
+        if key in ("TERM", "ALL") or key in electrodes or keys & {key, *key.split("-")}:
+            shown.add(name)
+        known |= bool(shown or in_montage(key, DEFAULT_MONTAGE) or _NOT_BRAIN.search(key))
+    return names - shown if known else None

@@ -66,6 +66,7 @@ class Files:
     outliers: str | None = None  # the volumes that XCP-D censored
     electrodes: str | None = None
     coordinates: str | None = None  # the unit and axes of the electrodes' positions
+    volumes: tuple[str, ...] = ()  # of a run that has a file for each
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,7 @@ class Header:
     doubt: str | None = None
     # For `Notes.add`.
     remarks: list[str] = field(default_factory=list)
+    compensation: int | None = None  # CTF's grade of gradient compensation
 
     @property
     def time_points(self) -> int:

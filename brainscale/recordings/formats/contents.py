@@ -32,10 +32,12 @@ class Contents:
     positions: dict[str, np.ndarray]  # in millimetres
     stream: Callable[[list[str]], Stream]
     annotations: list[Annotation]
+    first_sample: int = 0  # its number in MNE's events
     bad: list[str] = field(default_factory=list)
     # Of an epoched file, whose trials are laid end to end.
     trials: list[Trial] = field(default_factory=list)
     edf: Edf | None = None
+    compensation: int | None = None  # CTF's grade
     remarks: list[str] = field(default_factory=list)
 
 

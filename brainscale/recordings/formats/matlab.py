@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +11,9 @@ import numpy as np
 
 from brainscale.errors import UserError
 from brainscale.recordings.formats.common import MOST_VALUES, check_stored, within
+
+# CONN keeps its confounds among the regions.
+_NO_REGION = re.compile(r"(?i)(gr[ae]y matter|white matter|csf|realignment|scrubbing|effect of .*|qc_.*)")
 
 
 def read_variables(path: str, url: str) -> dict[str, Any]:
@@ -57,9 +61,24 @@ def _fields(variables: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield prefix + name, value
 
 
+def _cells_of_regions(cells: Any, names: Any) -> tuple[np.ndarray, list[list[str]]] | None:
+    """Joins a cell array that has a series for each of the names, as CONN saves it."""
+    if not (isinstance(cells, list) and isinstance(names, list) and len(cells) == len(names)):
+        return None
+    # Of a region's several components, the first is its mean.
+    series = {
+        name.strip(): np.reshape(cell, (len(cell), -1))[:, 0]
+        for name, cell in zip(names, cells, strict=True)
+        if np.size(cell) > 1 and not _NO_REGION.fullmatch(name)
+    }
+    return np.column_stack(list(series.values())), [list(series)]
+
+
 def read_matrix(path: str, url: str, variable: str | None) -> tuple[np.ndarray, list[list[str]]]:
     """The one matrix, or the one named, and each list of text that the file holds."""
     fields = dict(_fields(read_variables(path, url)))
+    if regions := _cells_of_regions(fields.get(variable or "data"), fields.get("names")):
+        return regions
     matrices = [name for name, value in fields.items() if isinstance(value, np.ndarray) and value.ndim == 2]
     outermost = [name for name in matrices if "." not in name] or matrices
     chosen = [name for name in matrices if name == variable] if variable else outermost

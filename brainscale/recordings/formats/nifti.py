@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, Any, cast
 
 import nibabel as nib
@@ -18,16 +18,24 @@ from brainscale import storage
 from brainscale.errors import UserError
 from brainscale.recordings.annex import check_fetched
 from brainscale.recordings.formats import afni
-from brainscale.recordings.formats.common import MOST_DECODED, MOST_VOXELS, check_stored, within
+from brainscale.recordings.formats.common import MOST_DECODED, MOST_VOXELS, Files, check_stored, within
 
 _SECONDS = {"sec": 1.0, "msec": 1e-3, "usec": 1e-6}
 _NIFTI2_HEADER_BYTES = 540
+# Scaling 116 labels into one byte moves them this far. An interpolated image has values halfway.
+_BLUR = 0.25
 
 
 @dataclass(frozen=True)
 class Grid:
     shape: tuple[int, ...]
     affine: np.ndarray
+    is_oriented: bool = (
+        True  # False where the header has neither an sform nor a qform, and the affine is a guess
+    )
+
+    def equals(self, other: "Grid") -> bool:
+        return self.shape == other.shape and np.allclose(self.affine, other.affine, atol=1e-3)
 
     def coordinates(self, positions: np.ndarray) -> np.ndarray:
         return apply_affine(np.linalg.inv(self.affine), positions)
@@ -76,6 +84,45 @@ def opened(url: str, block_size: int) -> Iterator[tuple[ImageHeader, Iterator[np
         ) from error
 
 
+@contextmanager
+def opened_run(files: Files, block_size: int) -> Iterator[tuple[ImageHeader, Iterator[np.ndarray]]]:
+    """As `opened`, for a run in one file or with a file for each volume."""
+    if not files.volumes:
+        with opened(files.url, block_size) as image:
+            yield image
+        return
+    first = read_header(files.url)
+
+    def volume(url: str) -> np.ndarray:
+        values, grid = _only_volume(url)
+        if not grid.equals(first.grid):
+            raise UserError(
+                f"{url} is on another grid than {files.url}. Use the resliced or normalised volumes."
+            )
+        return values.ravel("F").astype(np.promote_types(values.dtype, np.float32))
+
+    # SPM writes the time of day into a volume's offset.
+    yield replace(first, volumes=len(files.volumes), start=0.0), map(volume, files.volumes)
+
+
+def beside(grid: Grid, url: str, other: Grid, name: str, is_aligned: bool | None) -> Grid:
+    """Returns the grid of the image at `url`, in the space of the image `name`, whose grid is `other`.
+
+    Without an orientation, left and right and the origin are unknown, unless the user says `is_aligned`.
+    """
+    if grid.is_oriented and other.is_oriented:
+        return grid
+    if grid.equals(other) or (is_aligned and grid.shape == other.shape):
+        return other
+    remedy = " If the two have their voxels in one order, set source.aligned=true." * (
+        grid.shape == other.shape
+    )
+    raise UserError(
+        f"{name if grid.is_oriented else url} has no orientation, since its sform and qform codes are 0, so "
+        f"it cannot be matched to {url if grid.is_oriented else name}. Save it with its affine.{remedy}"
+    )
+
+
 # Each volume's slope and intercept.
 _Scales = Iterable[tuple[float, float]]
 
@@ -105,7 +152,11 @@ def _describe(start: bytes, url: str) -> tuple[ImageHeader, int, _Scales]:
         float(np.nan_to_num(float(str(value)))) * unit for value in (raw["pixdim"][4], raw["toffset"])
     )
     header = ImageHeader(
-        Grid(shape[:3], raw.get_best_affine()), shape[3], step or None, first, raw.get_data_dtype()
+        Grid(shape[:3], raw.get_best_affine(), bool(raw["sform_code"] or raw["qform_code"])),
+        shape[3],
+        step or None,
+        first,
+        raw.get_data_dtype(),
     )
     slope, intercept = raw.get_slope_inter()
     return (
@@ -151,7 +202,9 @@ def read_header(url: str) -> ImageHeader:
 def _only_volume(url: str) -> tuple[np.ndarray, Grid]:
     with opened(url, 2**23) as (header, volumes):
         if header.volumes != 1:
-            raise UserError(f"{url} has {header.volumes} volumes. A mask or label image must have one.")
+            raise UserError(
+                f"{url} has {header.volumes} volumes. A mask, a label image or a run's single volume has one."
+            )
         (volume,) = volumes
         return volume.reshape(header.grid.shape, order="F"), header.grid
 
@@ -161,9 +214,10 @@ def read_values(url: str) -> np.ndarray:
 
 
 def read_volume(url: str) -> tuple[np.ndarray, Grid]:
-    """A mask or label image, with 0 for NaN."""
+    """A mask or label image, with 0 for NaN, and whole numbers that the header's scaling blurred rounded."""
     volume, grid = _only_volume(url)
-    return np.nan_to_num(volume), grid
+    whole = (volume := np.nan_to_num(volume)).round()
+    return whole if whole.any() and np.abs(volume - whole).max() < _BLUR else volume, grid
 
 
 def sample(volume: np.ndarray, grid: Grid, positions: np.ndarray) -> np.ndarray:
@@ -174,6 +228,6 @@ def sample(volume: np.ndarray, grid: Grid, positions: np.ndarray) -> np.ndarray:
 
 def read_labels(url: str, key: str) -> tuple[np.ndarray, Grid]:
     volume, grid = read_volume(url)
-    if np.abs(volume - volume.round()).max() > 1e-3 or not volume.any():
+    if (volume != volume.round()).any() or not volume.any():
         raise UserError(f"{key}: {url} is empty or holds fractions. Use an image of whole-number labels.")
-    return volume.round().astype(np.int32), grid
+    return volume.astype(np.int32), grid

@@ -84,8 +84,25 @@ class Channels:
             found = self._by_key.get((True, channels.parse(name).key), [])
         return [each for each in found if self.types[each] not in CONTACTS or each == name]
 
+    def is_derived(self, name: str, kind: str = "") -> bool:
+        """Tells whether the name is of a pair, such as `Fp1-F7` or `T4-A2`, that the file does not hold."""
+        key, reference = channels.parse(name, kind not in CONTACTS)
+        found = self.matching(name, kind)
+        if reference in channels.EARS:
+            return all(self.parsed(each, True).reference != reference for each in found)
+        return "-" in key and not found
+
+    def terms(self, name: str, kind: str = "") -> list[list[str]]:
+        """Returns the file's channels for a unit, and for a derived pair also those to subtract from them."""
+        if not self.is_derived(name, kind):
+            return [self.matching(name, kind)]
+        pair = [self.matching(each, kind) for each in name.rsplit("-", 1)]
+        on_scalp = kind not in CONTACTS
+        references = {self.parsed(each, on_scalp).reference for found in pair for each in found}
+        return pair if all(pair) and len(references) == 1 else [[]]
+
 
 @contextmanager
-def open_channels(files: Files) -> Iterator[Channels]:
-    with sensor_files.opened(files.url) as contents:
+def open_channels(files: Files, compensation: int | None = None) -> Iterator[Channels]:
+    with sensor_files.opened(files.url, compensation) as contents:
         yield Channels(files, contents)

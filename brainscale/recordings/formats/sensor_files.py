@@ -3,10 +3,13 @@
 import itertools
 import os
 import re
+import struct
+import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +28,7 @@ mne.set_log_level("ERROR")
 
 # GDF's standard codes for a rejected trial, and for the start of a run after a break.
 _GDF_MARKERS = {"1023": "BAD rejected trial", "32766": "New Segment/"}
+_CTF_FILES = re.compile(r"[^.].*\.(res4|(\d+_)?meg4|hc|eeg|pos|mrk|segments)|BadChannels")
 # Some formats are held whole while they are open, and planning has many threads.
 _OPEN_FILES = threading.BoundedSemaphore(4)
 
@@ -36,6 +40,8 @@ def _ending(url: str) -> str:
 def companions(url: str) -> list[str]:
     """The files that hold the rest of a recording: samples, markers, or FIF's further parts."""
     stem = url.rsplit(".", 1)[0]
+    if _ending(url) == "ds":
+        return [storage.join(url, name) for name in storage.names(url) if _CTF_FILES.fullmatch(name)]
     if _ending(url) == "vhdr":
         return list(filter(None, brainvision.parts(url)))
 
@@ -53,10 +59,50 @@ def companions(url: str) -> list[str]:
 
 
 @contextmanager
-def opened(url: str) -> Iterator[Contents]:
-    readers = {"edf": _edf, "bdf": _edf, "gdf": _gdf, "set": eeglab.read, "fif": _fif}
+def opened(url: str, compensation: int | None = None) -> Iterator[Contents]:
+    """Opens a recording, and brings CTF's MEG to a grade of gradient `compensation` if one is given."""
+    if _ending(url) == "ds":
+        with _ctf_folder(url) as folder, _OPEN_FILES:
+            yield _ctf(folder, url, compensation)
+        return
+    fif = partial(_fif, compensation=compensation)
+    readers: dict[str, Any] = {"edf": _edf, "bdf": _edf, "gdf": _gdf, "set": eeglab.read, "fif": fif}
     with storage.local_copies([url, *companions(url)]) as (path, *others), _OPEN_FILES:
         yield _brainvision(path, url, *others) if _ending(url) == "vhdr" else readers[_ending(url)](path, url)
+
+
+@contextmanager
+def _ctf_folder(url: str) -> Iterator[Path]:
+    """Links a recording's files into a local folder whose name they share, as MNE needs after a renaming."""
+    files = companions(url)
+    if sum(file.endswith(".res4") for file in files) != 1:
+        raise UserError(f"{url} is not a CTF folder with one .res4 file. Copy it again.")
+    with storage.local_copies(files) as paths, tempfile.TemporaryDirectory() as temporary:
+        (folder := Path(temporary, "run.ds")).mkdir()
+        for path in map(Path, paths):
+            has_fixed_name = path.suffix in ("", ".mrk", ".segments", ".pos")
+            (folder / (path.name if has_fixed_name else f"run{path.suffix}")).symlink_to(path)
+        yield folder
+
+
+def _ctf(folder: Path, url: str, compensation: int | None) -> Contents:
+    raw = mne.io.read_raw_ctf(folder)
+    whole = _contents(_compensated(raw, url, compensation), url)
+    # MNE lays trials end to end. Those that start before a trigger were not recorded so.
+    length, trials, before_trigger = struct.unpack_from(">i20xh2xi", (folder / "run.res4").read_bytes(), 1288)
+    joints = [(n * length / raw.info["sfreq"], 0.0, "boundary") for n in range(1, trials) if before_trigger]
+    return replace(whole, annotations=whole.annotations + joints)
+
+
+def _compensated(raw: Any, url: str, grade: int | None) -> Any:
+    if grade is None or raw.compensation_grade in (None, grade):
+        return raw
+    if not raw.info["comps"]:
+        raise UserError(
+            f"source.compensation: {url} has grade {raw.compensation_grade}, and lacks the coefficients for "
+            "another. Use its original, or leave it out."
+        )
+    return raw.apply_gradient_compensation(grade)
 
 
 def _stream(raw: Any, names: list[str]) -> Stream:
@@ -71,7 +117,9 @@ def _contents(raw: Any, url: str) -> Contents:
         {channel["ch_name"]: 1000 * channel["loc"][:3] for channel in raw.info["chs"]},
         lambda names: _stream(raw, names),
         annotations_of(raw.annotations, raw.first_time),
+        int(raw.first_samp),
         list(raw.info["bads"]),
+        compensation=raw.compensation_grade,
     )
 
 
@@ -110,7 +158,7 @@ def _brainvision(path: str, url: str, samples: str, markers: str | None = None) 
     return replace(whole, annotations=brainvision.markers(Path(markers).read_bytes(), raw.info["sfreq"]))
 
 
-def _fif(path: str, url: str) -> Contents:
+def _fif(path: str, url: str, compensation: int | None) -> Contents:
     try:
         raw = mne.io.read_raw_fif(path)
     except ValueError as error:
@@ -120,13 +168,13 @@ def _fif(path: str, url: str) -> Contents:
             ) from error
         if "No raw data" not in str(error):
             raise
-        return _fif_epochs(path, url)
+        return _fif_epochs(path, url, compensation)
     if len(raw.filenames) == 1:
         check_stored(url, int(raw.n_times), os.path.getsize(path), compressed=True)
-    return _contents(raw, url)
+    return _contents(_compensated(raw, url, compensation), url)
 
 
-def _fif_epochs(path: str, url: str) -> Contents:
+def _fif_epochs(path: str, url: str, compensation: int | None) -> Contents:
     try:
         epochs = mne.read_epochs(path, proj=False, preload=False)
     except ValueError as error:
@@ -152,17 +200,24 @@ def _fif_epochs(path: str, url: str) -> Contents:
         for (_, zero, stop, _), own in zip(trials, epochs.get_annotations_per_epoch(), strict=True)
         for onset, duration, text in own
     ]
-    whole = _contents(mne.io.RawArray(samples, epochs.info), url)
+    whole = _contents(_compensated(mne.io.RawArray(samples, epochs.info), url, compensation), url)
     return replace(whole, annotations=notes, trials=trials)
 
 
 def read_annotations(url: str, recording: str) -> list[Annotation]:
-    """Of a file that holds only annotations, such as a hypnogram, on the recording's clock."""
+    """Reads a hypnogram, BrainVision's markers or MNE's events, on the recording's clock."""
     check_fetched(url)
-    if _ending(url) == "vmrk":
+    if _ending(url) not in ("edf", "bdf"):
         with opened(recording) as contents:
             rate = contents.stream(list(contents.types)[:1]).rate
-        return brainvision.markers(storage.read_input(url), rate)
+        if _ending(url) == "vmrk":
+            return brainvision.markers(storage.read_input(url), rate)
+        with storage.local_copies([url]) as (path,):
+            events = mne.read_events(path).tolist()
+        # MNE counts from the start of the acquisition, which can be long before the file's first sample.
+        return [
+            ((sample - contents.first_sample) / rate, 0.0, str(code)) for sample, _, code in events if code
+        ]
     with storage.local_copies([url]) as (path,):
         notes = edf.inspect(path, url).annotations
     both_edf = _ending(recording) in ("edf", "bdf")

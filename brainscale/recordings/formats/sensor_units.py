@@ -42,7 +42,9 @@ class _Placer:
 
     def __call__(self, name: str) -> tuple[str, np.ndarray]:
         on_scalp = self.type_of(name) not in CONTACTS
-        key = self.opened.parsed(name, on_scalp).key
+        key, reference = self.opened.parsed(name, on_scalp)
+        if reference in channels.EARS and self.opened.is_derived(name):
+            key = f"{key}-{reference}"
         known = channels.in_montage(key, self.montage) if on_scalp else None
         # A bipolar channel lies midway.
         pair = np.mean([self.listed.get((on_scalp, part), _NOWHERE) for part in key.split("-")], axis=0)

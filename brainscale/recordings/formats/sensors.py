@@ -14,31 +14,29 @@ from brainscale.recordings.formats.sensor_units import define_units
 __all__ = ["define_units", "read_header", "read_series"]
 
 
-def _sources(spec: Spec, opened: Channels, units: Units) -> tuple[list[list[str]], list[str]]:
-    """The file's channels for each unit and then each reference, and all of them in the file's order."""
+def _sources(spec: Spec, opened: Channels, units: Units) -> tuple[list[list[list[str]]], list[str]]:
+    """Returns the `terms` of each unit and then each reference, and their channels in the file's order."""
     if units.table.type.isin(CONTACTS).all():
         opened.take_for(units.table.type.iloc[0])
     references = [name for name in spec.clean.reference or () if name.lower() != "average"]
-    sources = [
-        opened.matching(name, kind) for name, kind in zip(units.table.name, units.table.type, strict=True)
-    ]
+    sources = list(map(opened.terms, units.table.name, units.table.type))
     for name in references:
-        sources.append(opened.matching(name))
-        if not sources[-1]:
+        sources.append([opened.matching(name)])
+        if not sources[-1][0]:
             raise UserError(
                 f"clean.reference: {opened.url} has no channel {name}. Name others, or use average."
             )
-    if not any(sources):
+    used = {name for terms in sources for found in terms for name in found}
+    if not used:
         raise UserError(
             f"units.channels: {opened.url} has none of them. Its channels are {', '.join(opened.names)}."
         )
-    used = {name for found in sources for name in found}
     return sources, [name for name in opened.names if name in used]
 
 
 def read_header(spec: Spec, files: Files, units: Units) -> Header:
-    with open_channels(files) as opened:
-        _, used = _sources(spec, opened, units)
+    with open_channels(files, spec.source.compensation) as opened:
+        sources, used = _sources(spec, opened, units)
         contents, stream = opened.contents, opened.contents.stream(used)
         sound = [name not in opened.bad for name in used]
         blank = []
@@ -47,7 +45,11 @@ def read_header(spec: Spec, files: Files, units: Units) -> Header:
                 lambda: (each[sound] for each in stream.blocks(len(opened.names))), stream.rate
             )
         pulses = [] if contents.trials else _triggers(spec, opened)
-    references = {opened.parsed(name, opened.types[name] not in CONTACTS).reference for name in used}
+    # The reference cancels out of a derived pair, which then compares with one that a file holds.
+    direct = [name for terms in sources if len(terms) == 1 for name in terms[0]]
+    references = {opened.parsed(name, opened.types[name] not in CONTACTS).reference for name in direct} or {
+        "REF"
+    }
     if len(references - set(channels.EARS)) > 1:
         raise UserError(
             f"{files.url} mixes the references {' and '.join(sorted(references))}. List channels of one."
@@ -63,6 +65,7 @@ def read_header(spec: Spec, files: Files, units: Units) -> Header:
         triggers=pulses,
         trials=contents.trials,
         remarks=contents.remarks,
+        compensation=contents.compensation,
     )
 
 
@@ -101,30 +104,40 @@ def _triggers(spec: Spec, opened: Channels) -> list[Annotation]:
 
 
 def read_series(spec: Spec, files: Files, units: Units, kept: np.ndarray) -> np.ndarray:
-    with open_channels(files) as opened:
+    with open_channels(files, spec.source.compensation) as opened:
         sources, used = _sources(spec, opened, units)
         stream = opened.contents.stream(used)
         values = stream.read(0, stream.count)
     rows = dict(zip(used, values, strict=True))
     _to_one_unit(spec, opened, rows)
     signal, present = np.full((len(sources), stream.count), np.nan), np.zeros(len(sources), bool)
-    for index, found in enumerate(sources):
-        if not all(np.array_equal(rows[found[0]], rows[name], equal_nan=True) for name in found[1:]):
-            raise UserError(
-                f"{files.url}: {' and '.join(found)} are one channel with different signals. "
-                "List one in units.channels."
-            )
-        if found and found[0] not in opened.bad and 0 < np.ptp(rows[found[0]][kept]) < np.inf:
-            signal[index], present[index] = rows[found[0]], True
+    for index, terms in enumerate(sources):
+        first, *second = (_live_channel(opened, rows, found, kept) for found in terms)
+        if first is not None and all(each is not None for each in second):
+            signal[index], present[index] = first - sum(second), True  # type: ignore[arg-type]
     signal, named = np.split(signal, [len(units.table)])
-    if spec.clean.reference:
-        electric = ~units.table.type.isin(TYPES["meg"]).to_numpy() & present[: len(signal)]
+    referenced = np.array([len(terms) == 1 and bool(terms[0]) for terms in sources[: len(signal)]])
+    if spec.clean.reference and referenced.any():
+        electric = ~units.table.type.isin(TYPES["meg"]).to_numpy() & present[: len(signal)] & referenced
         if not present[len(signal) :].all() or not electric.any():
             raise UserError(
                 f"clean.reference: in {files.url}, the electrodes that it needs are absent, flat or bad."
             )
         signal[electric] -= (named if len(named) else signal[electric]).mean(0)
     return signal.T
+
+
+def _live_channel(
+    opened: Channels, rows: dict[str, np.ndarray], found: list[str], kept: np.ndarray
+) -> np.ndarray | None:
+    """Returns the signal of the channel with the names in `found`, unless it is absent, bad or flat."""
+    if not all(np.array_equal(rows[found[0]], rows[name], equal_nan=True) for name in found[1:]):
+        raise UserError(
+            f"{opened.url}: {' and '.join(found)} are one channel with different signals. "
+            "List one in units.channels."
+        )
+    is_live = found and found[0] not in opened.bad and 0 < np.ptp(rows[found[0]][kept]) < np.inf
+    return rows[found[0]] if is_live else None
 
 
 def _to_one_unit(spec: Spec, opened: Channels, rows: dict[str, np.ndarray]) -> None:

@@ -3,6 +3,8 @@
 import itertools
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -29,6 +31,7 @@ from brainscale.recordings.formats.common import (
 from brainscale.recordings.formats.nifti import Grid
 
 TEMPLATE = "mni152"
+_UNITS = "the units' mask or atlas"
 _LEAST_OVERLAP = 0.5
 # So many volumes show where the brain is.
 _AVERAGED = 4
@@ -53,7 +56,7 @@ def define_units(spec: Spec, first: Files) -> Units:
     if not spec.units.voxel_size:
         within(spec.units.mask, len(voxels), MOST_UNITS, "voxels")
         positions = apply_affine(grid.affine, voxels)
-        lookup = {"positions": positions, "affine": grid.affine, "shape": np.array(grid.shape)}
+        lookup = {"positions": positions, "shape": np.array(grid.shape)} | _placement(grid)
         return Units(unit_table(_voxel_names(voxels), positions), lookup=lookup)
     # A coarser voxel is the mean of the mask's voxels in it, where picking one would alias.
     coarse = np.floor((voxels + 0.5) * voxel_sizes(grid.affine) / spec.units.voxel_size).astype(int)
@@ -78,8 +81,28 @@ def atlas_units(spec: Spec, in_table_order: bool = False) -> tuple[Units, np.nda
 def _parcel_units(names: list[str], voxels: np.ndarray, parcel: np.ndarray, grid: Grid) -> Units:
     positions, parcels = apply_affine(grid.affine, voxels), np.zeros(grid.shape, np.int32)
     parcels[tuple(voxels.T)] = parcel + 1
-    lookup = {"positions": positions, "parcel": parcel, "parcels": parcels, "affine": grid.affine}
+    lookup = {"positions": positions, "parcel": parcel, "parcels": parcels} | _placement(grid)
     return Units(unit_table(names, parcel_means(positions, parcel, len(names))), lookup=lookup)
+
+
+def _placement(grid: Grid) -> dict[str, np.ndarray]:
+    return {"affine": grid.affine} | ({} if grid.is_oriented else {"unoriented": np.array(True)})
+
+
+def _grid_of(units: Units) -> Grid:
+    lookup = units.lookup
+    shape = lookup["parcels"].shape if "parcels" in lookup else tuple(lookup["shape"].tolist())
+    return Grid(shape, lookup["affine"], "unoriented" not in lookup)
+
+
+@contextmanager
+def _opened(
+    spec: Spec, files: Files, units: Units, block_size: int
+) -> Iterator[tuple[nifti.ImageHeader, Iterator[np.ndarray]]]:
+    """Opens a run, with its grid in the units' space."""
+    with nifti.opened_run(files, block_size) as (header, volumes):
+        grid = nifti.beside(header.grid, files.url, _grid_of(units), _UNITS, spec.source.aligned)
+        yield replace(header, grid=grid), volumes
 
 
 def _voxel_names(voxels: np.ndarray) -> list[str]:
@@ -116,7 +139,7 @@ def _is_blank(volume: np.ndarray, probe: np.ndarray) -> bool:
 def read_header(spec: Spec, files: Files, units: Units) -> Header:
     key, path = ("atlas", spec.units.atlas[0]) if spec.units.atlas else ("mask", spec.units.mask)
     is_checked = not spec.source.aligned and "space" not in bids.entities(files.url)
-    with nifti.opened(files.url, 2**16) as (header, volumes):
+    with _opened(spec, files, units, 2**16) as (header, volumes):
         index, inside = _probe(header.grid, units)
         if inside.mean() < _LEAST_OVERLAP:
             raise UserError(
@@ -142,7 +165,7 @@ def read_header(spec: Spec, files: Files, units: Units) -> Header:
 
 
 def read_series(spec: Spec, files: Files, units: Units, kept: np.ndarray) -> np.ndarray:
-    with nifti.opened(files.url, 2**25) as (header, volumes):
+    with _opened(spec, files, units, 2**25) as (header, volumes):
         read = _parcels if "parcels" in units.lookup else _voxels
         index, inside = _probe(header.grid, units)
         sound = (
@@ -153,8 +176,14 @@ def read_series(spec: Spec, files: Files, units: Units, kept: np.ndarray) -> np.
         return read(spec, files, units, header, sound)
 
 
-def _in_own_mask(files: Files, positions: np.ndarray) -> np.ndarray:
-    return nifti.sample(*nifti.read_volume(files.mask), positions) != 0 if files.mask else np.array(True)
+def _in_own_mask(spec: Spec, files: Files, grid: Grid, positions: np.ndarray) -> np.ndarray:
+    if not files.mask:
+        return np.array(True)
+    mask, own = nifti.read_volume(files.mask)
+    return (
+        nifti.sample(mask, nifti.beside(own, files.mask, grid, files.url, spec.source.aligned), positions)
+        != 0
+    )
 
 
 def _finite(volume: np.ndarray, grid: Grid, fwhm: float | None) -> np.ndarray:
@@ -173,7 +202,7 @@ def _voxels(
     grid, positions, fwhm = header.grid, units.lookup["positions"], spec.clean.smooth
     (index, inside), coordinates = grid.nearest(positions), grid.coordinates(positions)
     on_grid = np.abs(coordinates - coordinates.round()).max() < _SAME_VOXEL
-    usable, varies = inside & _in_own_mask(files, positions), np.zeros(len(positions), bool)
+    usable, varies = inside & _in_own_mask(spec, files, grid, positions), np.zeros(len(positions), bool)
     first, series, written = None, None, np.zeros(header.volumes, bool)
     for time, is_kept, volume in volumes:
         values, written[time] = volume[index], True
@@ -203,8 +232,8 @@ def _parcels(
 ) -> np.ndarray:
     """The atlas is brought to the image's grid, as nilearn does, so no signal is interpolated."""
     atlas, positions, count = units.lookup["parcels"], header.grid.positions(), len(units.table)
-    parcel = nifti.sample(atlas, Grid(atlas.shape, units.lookup["affine"]), positions) * _in_own_mask(
-        files, positions
+    parcel = nifti.sample(atlas, _grid_of(units), positions) * _in_own_mask(
+        spec, files, header.grid, positions
     )
     index = np.flatnonzero(parcel)
     parcel = parcel[index] - 1
@@ -233,7 +262,7 @@ def image_of(values: np.ndarray, units: Units) -> Nifti1Image:
     lookup = units.lookup
     if "parcels" in lookup:
         return Nifti1Image(np.r_[0, values].astype(np.float32)[lookup["parcels"]], lookup["affine"])
-    grid, volume = Grid(tuple(lookup["shape"]), lookup["affine"]), np.zeros(lookup["shape"], np.float32)
+    grid, volume = _grid_of(units), np.zeros(lookup["shape"], np.float32)
     volume[tuple(grid.coordinates(lookup["positions"]).round().astype(int).T)] = values
     return Nifti1Image(volume, grid.affine)
 
@@ -241,5 +270,8 @@ def image_of(values: np.ndarray, units: Units) -> Nifti1Image:
 def labels_of_units(url: str, units: Units) -> np.ndarray:
     """What a label image says at each unit: for a parcel, at most of its voxels."""
     positions = units.lookup.get("positions", units.table[AXES].to_numpy())
-    labels = nifti.sample(*nifti.read_labels(url, "units.systems"), np.nan_to_num(positions, nan=1e6))
+    image, grid = nifti.read_labels(url, "units.systems")
+    if "affine" in units.lookup:
+        grid = nifti.beside(grid, url, _grid_of(units), _UNITS, is_aligned=None)
+    labels = nifti.sample(image, grid, np.nan_to_num(positions, nan=1e6))
     return majority(labels, units.lookup["parcel"], len(units.table)) if "parcels" in units.lookup else labels
