@@ -5,3 +5,4 @@ split: {folds: fold, test: 0}
 pretrain: {}
 finetune:
   depth: {task: regression, target: bis, controls: true}
+  depth-context: {task: regression, target: bis, context: 16, causal: true, controls: true}

@@ -163,6 +163,10 @@ class Finetune(Stage):
     encoder_lr: PositiveFloat | None = None
     """The encoder's share of `lr` under `mode: full`. Unset, 1 for the default encoder and from scratch,
     and else 0.1."""
+    context: int = Field(default=1, ge=1, le=1024)
+    """How many consecutive samples of a recording the network reads together, to answer for one of them."""
+    causal: bool = False
+    """The context is the samples before that one. Otherwise half of it lies on each side."""
     labels: float = Field(default=1.0, gt=0, le=1)
     """The share of the training and validation groups whose labels are used."""
     controls: bool = False
@@ -185,6 +189,12 @@ class Finetune(Stage):
             raise ValueError("target is required. Name the column to predict.")
         if self.mode == "probe" and self.model != "brainmamba":
             raise ValueError("a probe has no FST-Mamba layers. Use mode: frozen, or model: brainmamba.")
+        if self.context > 1 and (
+            self.model != "brainmamba" or self.mode == "probe" or self.task == "unit-anomaly"
+        ):
+            raise ValueError("context is not for FST-Mamba, mode: probe or unit anomalies. Remove it.")
+        if self.causal and self.context == 1:
+            raise ValueError("causal needs a context. Set context to the number of samples to read together.")
         return self
 
     def schedule(self, samples: int) -> tuple[int, int]:

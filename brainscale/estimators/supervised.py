@@ -138,7 +138,15 @@ class _HeadEstimator(ArrayEstimator):
         """Those of a job with this one head."""
         given = {"epochs": self.epochs, "batch_size": self.batch_size, "lr": self.lr, "mode": self.mode}
         head = (self.head or {}) | {key: value for key, value in given.items() if value is not None}
-        if unusable := head.keys() & {"where", "merge", "labels", "covariates", "controls", "patience"}:
+        if unusable := head.keys() & {
+            "where",
+            "merge",
+            "labels",
+            "covariates",
+            "controls",
+            "patience",
+            "context",
+        }:
             raise InputError(f"head: {min(unusable)} needs the tables and the split of a job. Remove it.")
         if self.init and (fixed := (self.model or {}).keys() - ModelConfig.head_keys):
             raise InputError(f"model: {min(fixed)} belongs to the encoder, which init decides. Remove it.")

@@ -12,6 +12,7 @@ from brainscale.evaluation.predictions import at_level
 from brainscale.inference.application import Application
 from brainscale.inference.model_folder import Trained
 from brainscale.inference.sources import Source
+from brainscale.models.context import Neighbours
 from brainscale.models.inputs import Batch
 from brainscale.recordings.tables import to_tsv
 from brainscale.storage import outputs
@@ -37,11 +38,14 @@ class _Predictions:
     def __init__(self, application: Application) -> None:
         self._model, self._source = application.model, application.source
         self._task = self._model.task()
+        self._neighbours = Neighbours.of(self._model.architecture, self._source.samples)
 
     @torch.no_grad()
     def __call__(self, indices: np.ndarray) -> Iterator[Any]:
         task, source = self._task, self._source
-        for chosen, batch in source.batches(indices, lambda sample, _: task.as_input(sample)):
+        for chosen, batch in source.batches(
+            indices, lambda sample, _: task.as_input(sample), self._neighbours
+        ):
             predictions = predicted(self._model, task, batch)
             if task.target.level == "unit":
                 samples, present = source.samples.iloc[chosen], batch.present.numpy()

@@ -19,6 +19,7 @@ from brainscale.evaluation.targets import merged_labels
 from brainscale.inference.model_folder import Trained
 from brainscale.inference.sources import Source
 from brainscale.inference.time_course import occlusion, stretch_edges, time_table
+from brainscale.models.context import Neighbours
 from brainscale.models.ensemble import Ensemble
 from brainscale.models.heads import Contribution, FSTMambaHead
 from brainscale.models.inputs import Batch
@@ -150,8 +151,9 @@ def mean_attribution(
     shape = source.spec.shape
     are_trials = model.config["spec"]["windows"]["at"] == "events" and shape.windows == 1
     edges, courses = stretch_edges(shape.shortest), []
+    batches = source.singly(indices, Neighbours.of(model.architecture, source.samples))
     with ProgressBar("explain", len(indices)) as bar:
-        for done, (index, single) in enumerate(zip(indices, source.singly(indices), strict=True), 1):
+        for done, (index, single) in enumerate(zip(indices, batches, strict=True), 1):
             batch = single.to(model.device)
             chosen = 0 if only is None else keys.index(label_key(only))
             if classes:

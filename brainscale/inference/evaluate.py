@@ -21,6 +21,7 @@ from brainscale.inference.apply import named_rows, predicted
 from brainscale.inference.membership import groups_in, members_of, require_unseen
 from brainscale.inference.model_folder import Trained
 from brainscale.inference.sources import Source
+from brainscale.models.context import Neighbours
 from brainscale.recordings.tables import canonical, find_column, label_key
 from brainscale.seeds import derived_seed
 from brainscale.shards.fingerprints import first_copies
@@ -167,6 +168,7 @@ class _Test:
     def __init__(self, head: Finetune, application: Application) -> None:
         self._model, self._source = application.model, application.source
         self._task = _task(self._model, self._source, head)
+        self._neighbours = Neighbours.of(self._model.architecture, self._source.samples)
 
     @torch.no_grad()
     def __call__(self, indices: np.ndarray) -> Iterator[_Tested]:
@@ -177,7 +179,7 @@ class _Test:
             truths.append(truth)
             return given
 
-        for chosen, batch in self._source.batches(indices, example):
+        for chosen, batch in self._source.batches(indices, example, self._neighbours):
             present = batch.present.numpy() if task.target.level == "unit" else None
             outputs = predicted(self._model, task, batch)
             yield _Tested(truths.copy(), outputs, present, self._source.learnt(chosen))

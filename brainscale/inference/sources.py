@@ -23,6 +23,7 @@ from brainscale.inference.model_folder import Trained
 from brainscale.inference.raw import Reading, plan_of_spec, plans_of_files
 from brainscale.inference.unit_matching import is_numbered, reordered
 from brainscale.models.architecture import InputSpec, Shape
+from brainscale.models.context import Neighbours
 from brainscale.models.inputs import Batch
 from brainscale.shards.cohorts import Cohorts, person_columns
 from brainscale.shards.entries import Plan
@@ -129,21 +130,38 @@ class Source:
     def units(self) -> UnitSet:
         return self.spec.units
 
-    def singly(self, indices: np.ndarray) -> Iterator[Batch]:
-        for index, sample in zip(indices, self.read(indices), strict=True):
-            yield Batch.of([sample], None, self.seconds[index], self.units)
+    def singly(self, indices: np.ndarray, neighbours: Neighbours | None = None) -> Iterator[Batch]:
+        return (batch for _, batch in self.batches(indices, neighbours=neighbours, size=1))
 
     def batches(
-        self, indices: np.ndarray, change: Callable[[Sample, int], Sample] | None = None
+        self,
+        indices: np.ndarray,
+        change: Callable[[Sample, int], Sample] | None = None,
+        neighbours: Neighbours | None = None,
+        size: int | None = None,
     ) -> Iterator[tuple[np.ndarray, Batch]]:
-        """Each with its indices. `change` is given each sample and its index."""
-        samples = self.read(indices)
-        if change:
-            samples = map(change, samples, indices.tolist())
-        size = batch_size(self.spec)
+        """Gives each batch with its indices. `change` is given each of their samples, and its index.
+
+        Each sample is read once, and is held only while a batch or its context needs it.
+        """
+        needed = neighbours.needed if neighbours else np.asarray
+        size = size or batch_size(self.spec)
+        held: dict[int, Sample] = {}
+        coming = zip(needed(indices).tolist(), self.read(needed(indices)), strict=True)
+
+        def stacked(chosen: np.ndarray) -> Batch:
+            return Batch.of(
+                [held[index] for index in chosen.tolist()], None, self.seconds[chosen], self.units
+            )
+
         for start in range(0, len(indices), size):
             chosen = indices[start : start + size]
-            yield chosen, Batch.of(list(islice(samples, size)), None, self.seconds[chosen], self.units)
+            wanted = needed(chosen).tolist()
+            held = {index: held[index] for index in wanted if index in held}
+            held |= islice(coming, len(wanted) - len(held))
+            if change:
+                held |= {index: change(held[index], index) for index in chosen.tolist()}
+            yield chosen, neighbours.batch(chosen, stacked) if neighbours else stacked(chosen)
 
 
 def _input_spec(units: UnitSet, spec: dict, samples: pd.DataFrame, seconds: np.ndarray) -> InputSpec:

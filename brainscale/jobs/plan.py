@@ -59,6 +59,7 @@ def plan_job(
     tasks = [read_task(name, job.head(name), data.samples, data.participant_columns) for name in job.finetune]
     for task in tasks:
         task.check(data, defaults.model_of(job, task.name))
+        _check_context(task, data)
         read_covariates(task.name, task.head, data.samples)
     runs = _runs(job, data, tasks)
     for run in runs:
@@ -103,6 +104,20 @@ def _check_data(job: Job, data: Cohorts, pretraining: Cohorts) -> None:
                 "data: the recordings have no repetition time, and the model resamples them. "
                 "Set source.repetition_time."
             )
+
+
+def _check_context(task: Task, data: Cohorts) -> None:
+    key = f"finetune.{task.name}.context"
+    if task.head.context == 1:
+        return
+    if task.changes_samples:
+        raise UserError(
+            f"{key}: this task changes its samples, which their context would give away. Remove it."
+        )
+    if data.samples.recording.is_unique:
+        raise UserError(f"{key}: each recording is one sample. Cut it into several with windows.length.")
+    if any(kind.spec["windows"]["max_per_recording"] for kind in data.kinds):
+        raise UserError(f"{key}: the samples must be consecutive. Remove windows.max_per_recording.")
 
 
 def _seed_job(job: Job, seed: int) -> Job:

@@ -16,6 +16,7 @@ from brainscale.jobs.extra_data import usable_extra_samples
 from brainscale.jobs.folders import PRETRAIN, head_of
 from brainscale.models.architecture import NETWORK, Architecture, InputSpec, Shape
 from brainscale.models.classical import suitable_blocks
+from brainscale.models.context import Neighbours
 from brainscale.models.encoder import sized
 from brainscale.seeds import derived_seed
 from brainscale.shards.cohorts import Cohorts
@@ -37,6 +38,7 @@ class StagePlan:
     task: Task | None = None  # of a head
     control: str | None = None
     keeps_best: bool = False  # rather than its last epoch
+    neighbours: Neighbours | None = None  # for a head with context
 
     @property
     def steps(self) -> int:
@@ -140,6 +142,8 @@ def head_architecture(
         fst=head.fst if is_fst else None,
         task=head.task,
         options=head.options,
+        context=head.context,
+        causal=head.causal,
         members={NETWORK: 1.0} | dict.fromkeys(others, 0.0),
         blocks=tuple(suitable_blocks(spec)) if is_ensemble else (),
         joint_readouts=joint,
@@ -188,4 +192,9 @@ def plan_head(
     plan = head_plan(stage, task, architecture, data, labelled, groups_of(job, data), seeds)
     if control == "no_scans":
         plan = replace(plan, architecture=replace(plan.architecture, scans=False, members={NETWORK: 1.0}))
+    if architecture.context > 1:
+        # Where a split cuts through a recording, no context reaches across it.
+        sides = sum(side * np.isin(np.arange(len(data)), parts[name]) for side, name in enumerate(parts, 1))
+        stretches = data.samples.recording.to_numpy() * (len(parts) + 1) + sides
+        plan = replace(plan, neighbours=Neighbours(architecture, stretches))
     return replace(plan, control=control)

@@ -74,6 +74,9 @@ class Architecture:
     options: dict[str, Any] = field(default_factory=dict)
     # Of a model that was pretrained on several sets of units, those after the first.
     other_shapes: tuple[Shape, ...] = ()
+    # How many windows of a recording the network reads together, and whether only earlier ones.
+    context: int = 1
+    causal: bool = False
     # False for the control that has an MLP in place of each Mamba block.
     scans: bool = True
     # A head's members, with their weights in its answer.

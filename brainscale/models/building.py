@@ -36,6 +36,9 @@ def _network(architecture: Architecture, spec: InputSpec) -> Head:
 
 def _ensemble(architecture: Architecture, spec: InputSpec) -> Ensemble:
     network, probe, linear = _network(architecture, spec), None, None
+    if architecture.context > 1:
+        assert isinstance(network, BrainHead)
+        network.add_context()
     if not architecture.scans:
         remove_scans(network)
     if "probe" in architecture.members:

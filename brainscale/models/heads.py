@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from brainscale.models.anatomy import Anatomy
 from brainscale.models.architecture import Architecture, InputSpec
 from brainscale.models.connectivity import dynamic_connectivity
+from brainscale.models.context import ContextScan
 from brainscale.models.encoder import Encoding, SampleRows, encoder_class
 from brainscale.models.fst_mamba import FSTMamba
 from brainscale.models.inputs import Average, Batch, Features
@@ -98,7 +99,8 @@ class Head(nn.Module):
         assert self.encoder is not None
 
         def outputs(signal: Tensor, *others: Tensor) -> Tensor:
-            return self(batch, self.extract_features(replace(batch, signal=signal), *others))
+            varied = replace(batch, signal=signal)
+            return self(varied, self.extract_features(varied, *others))
 
         found = integrate(outputs, self.encoder.explained_inputs(batch))
         return [Contribution(each[0].sum((0, 2))) for each in found]
@@ -126,6 +128,7 @@ class BrainHead(Head):
             self.fusion = _fusion(self.unit_width, self.config.width)
             self.readout = self.encoder.new_readout().requires_grad_(architecture.mode != "frozen")
         self.output = nn.Linear(self.brain_width or self.config.width, architecture.outputs)
+        self.context: ContextScan | None = None
 
     def _brain_and_units(self, features: Features, batch: Batch) -> tuple[Tensor, Tensor]:
         if self.brain_width:
@@ -136,6 +139,17 @@ class BrainHead(Head):
 
     def read(self, features: Features, batch: Batch) -> Tensor:
         return self.output(self._brain_and_units(features, batch)[0])
+
+    def add_context(self) -> None:
+        """Adds the scan over a window's neighbours, once the other layers are built."""
+        self.context = ContextScan(self.architecture, self.output.in_features)
+
+    def forward(self, batch: Batch, features: Features | None = None) -> Tensor:
+        if self.context is None:
+            return super().forward(batch, features)
+        windows, rows = self.context.windows(batch)
+        brain, _ = self._brain_and_units(self.extract_features(windows), windows)
+        return self.in_target_scale(self.context(brain, self.output(brain), rows), batch)
 
     def embed(self, batch: Batch) -> tuple[Tensor, Tensor]:
         return self._brain_and_units(self.extract_features(batch), batch)

@@ -26,6 +26,14 @@ class Features(NamedTuple):
         return Features(*(sent(part, device) for part in self))
 
 
+class Context(NamedTuple):
+    """The windows around a batch's samples, for a head with `context`."""
+
+    others: "Batch | None"  # those that are not among the samples themselves
+    # Samples × context: rows of the batch followed by `others`. Unset, the samples follow one another.
+    rows: Tensor | None
+
+
 @dataclass(frozen=True)
 class Batch:
     """Samples of one set of units, padded to the longest.
@@ -46,6 +54,8 @@ class Batch:
         default encoder needs it, unless it was trained without.
     units : UnitSet, optional
         The units' names, positions and systems. Unset, they are the model's own.
+    context : optional
+        The windows around the samples, for a head with `context`. See `in_sequence`.
 
     Examples
     --------
@@ -61,6 +71,7 @@ class Batch:
     seeds: tuple[int, ...] | None = None
     repetition_time: np.ndarray | None = None
     units: UnitSet | None = None
+    context: Context | None = None
 
     @classmethod
     def of(
@@ -87,13 +98,37 @@ class Batch:
             units,
         )
 
+    def in_sequence(self) -> Self:
+        """Declares the samples to be consecutive windows of one recording, for a head with `context`."""
+        return replace(self, context=Context(None, None))
+
+    def followed_by(self, other: "Batch") -> "Batch":
+        """Joins two batches of the same units, without their context."""
+        time, both = max(self.signal.shape[-1], other.signal.shape[-1]), (self, other)
+        seconds = [each.repetition_time for each in both if each.repetition_time is not None]
+        return Batch(
+            torch.cat(
+                [torch.nn.functional.pad(each.signal, (0, time - each.signal.shape[-1])) for each in both]
+            ),
+            torch.cat([self.neighbours, other.neighbours]),
+            torch.cat([self.present, other.present]),
+            torch.cat([self.lengths, other.lengths]),
+            seeds=self.seeds and other.seeds and self.seeds + other.seeds,
+            repetition_time=np.concatenate(seconds) if seconds else None,
+            units=self.units,
+        )
+
     def to(self, device: torch.device | str) -> Self:
+        context = self.context
+        if context and context.rows is not None:
+            context = Context(context.others and context.others.to(device), sent(context.rows, device))
         return replace(
             self,
             signal=sent(self.signal, device),
             neighbours=sent(self.neighbours, device),
             present=sent(self.present, device),
             lengths=sent(self.lengths, device),
+            context=context,
         )
 
     def require_shape(self, spec: InputSpec) -> None:

@@ -34,7 +34,7 @@ def _step(model: nn.Module, trial: Trial, batch: Batch) -> None:
     if isinstance(model, Objective):
         model.step(trial, [MicroBatch(batch, torch.empty(len(batch.lengths)))])
     else:
-        trial.backward(trial.run(model, batch).sum())
+        trial.backward(trial.run(model, batch.in_sequence()).sum())
 
 
 class FakeStep:

@@ -22,7 +22,6 @@ from brainscale.recordings.tables import to_tsv
 from brainscale.shards.cohorts import Cohorts
 from brainscale.tasks.base import Parts
 from brainscale.training.fitting import FeatureCache, Fitted, fit_head, initial_head
-from brainscale.training.sampler import evaluation_batches
 from brainscale.training.trainer import Trainer
 from brainscale.training.weights_file import Weights
 
@@ -63,8 +62,7 @@ def _test(trainer: Trainer, plan: StagePlan, fitted: Fitted) -> None:
         return
     model, criterion = fitted.model, fitted.criterion
     indices = criterion.task.tested(plan.parts["test"], plan.data)
-    batches = fitted.loader(evaluation_batches([indices], plan.config.samples_per_step))
-    found = criterion.outputs(fitted.engine, batches, indices)
+    found = fitted.network_outputs(indices, plan.config.samples_per_step)
     passes, size = trainer.passes(plan.data), batch_size(model.spec)
     members = {
         name: found.outputs if name == NETWORK else passes.rows(found.indices, member, size)

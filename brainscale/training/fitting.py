@@ -21,12 +21,12 @@ from brainscale.models.encoder import Transfer
 from brainscale.models.ensemble import Ensemble
 from brainscale.models.heads import Head
 from brainscale.models.inputs import Features
-from brainscale.models.steps import Learner
 from brainscale.shards.cohorts import Cohorts, same_cleaning
-from brainscale.training.criteria import Supervised
+from brainscale.training.criteria import Outputs, Supervised
 from brainscale.training.loader import Loader
 from brainscale.training.paging import placed
 from brainscale.training.passes import Passes
+from brainscale.training.sampler import evaluation_batches
 from brainscale.training.stacking import fit_members, fitted_samples
 
 log = logging.getLogger(__name__)
@@ -71,6 +71,12 @@ class Fitted:
     engine: Any
     criterion: Supervised
     loader: Loader
+
+    @torch.no_grad()
+    def network_outputs(self, indices: np.ndarray, batch_size: int) -> Outputs:
+        return self.criterion.outputs(
+            self.engine, self.loader(evaluation_batches([indices], batch_size)), indices
+        )
 
 
 def initial_head(trainer: HeadTrainer, plan: StagePlan, start: Trained | None) -> tuple[Ensemble, Transfer]:
@@ -120,9 +126,10 @@ def fit_head(
     loader = trainer.loader(plan, network, criterion, features)
     with trainer.trained(plan, network, criterion, loader) as engine:
         network.forget_samples()
-        if engine and len(model.members) > 1:
-            _fit_linear_members(plan, model, engine, passes, groups, cache)
-        yield engine and Fitted(model, engine, criterion, loader)
+        fitted = engine and Fitted(model, engine, criterion, loader)
+        if fitted and len(model.members) > 1:
+            _fit_linear_members(plan, fitted, passes, groups, cache)
+        yield fitted
 
 
 def _frozen_features(
@@ -130,7 +137,7 @@ def _frozen_features(
 ) -> dict[int, Features] | None:
     """Computes each sample's once, unless they would change in training or take too much memory."""
     assert plan.task is not None
-    if network.encoder is None or not network.is_frozen or plan.task.changes_samples:
+    if network.encoder is None or not network.is_frozen or plan.task.changes_samples or plan.neighbours:
         return None
     is_loaded = all(f"encoder.{name}" in transfer.loaded for name, _ in network.encoder.named_parameters())
     # Two heads have the same features if they run the same pretrained encoder in the same way.
@@ -160,10 +167,11 @@ def _classical_features(
 
 @torch.no_grad()
 def _fit_linear_members(
-    plan: StagePlan, model: Ensemble, engine: Learner, passes: Passes, groups: np.ndarray, cache: FeatureCache
+    plan: StagePlan, fitted: Fitted, passes: Passes, groups: np.ndarray, cache: FeatureCache
 ) -> None:
     """All ranks read the samples. Rank 0 solves, so that all hold the same values."""
     assert plan.task is not None
+    model = fitted.model
     target, balance, ranks, size = (
         plan.task.target,
         plan.task.head.balance,
@@ -173,7 +181,7 @@ def _fit_linear_members(
     held = np.sort(plan.parts["validation"])
     outputs = torch.empty(0, model.architecture.outputs)
     if len(held):
-        outputs = passes.rows(held, partial(engine.run, model.network), size)
+        outputs = fitted.network_outputs(held, plan.config.samples_per_step).outputs
     labelled = np.concatenate([plan.parts["train"], plan.parts["validation"]])
     chosen = fitted_samples(model, "linear", target, labelled, balance) if model.linear else None
     features = (

@@ -9,6 +9,7 @@ from itertools import tee
 import numpy as np
 import torch
 
+from brainscale.models.context import Neighbours
 from brainscale.models.devices import sent
 from brainscale.models.inputs import Batch, Features
 from brainscale.models.steps import MicroBatch
@@ -54,6 +55,7 @@ class Loader:
     evaluation_seed: int  # with a sample's key, it gives the sample's seed outside training
     task: Task | None = None
     features: dict[int, Features] | None = None  # each of a batch of one, by index
+    neighbours: Neighbours | None = None
 
     def __call__(self, batches: Iterable[GlobalBatch]) -> Iterator[Loaded]:
         """The next micro-batches are put together while these are in use."""
@@ -74,25 +76,26 @@ class Loader:
         """Padding repeats the last sample with a weight of zero, so that every rank makes the same calls."""
         return batch.indices[np.minimum(self._places(), len(batch.indices) - 1)]
 
-    def _load(self, batches: Iterable[GlobalBatch]) -> Iterator[Loaded]:
-        places, size = self._places(), self.layout.micro_batch_size
-        batches, ahead = tee(batches)
-        fetched = self.stream.read(list(dict.fromkeys(self._own(batch).tolist())) for batch in ahead)
-        for batch, samples in zip(batches, fetched, strict=True):
-            samples += samples[-1:] * (len(places) - len(samples))
-            if batch.seed is None:
-                seeds = [derived_seed(self.evaluation_seed, sample.key) for sample in samples]
-            else:
-                seeds = [derived_seed(batch.seed, place) for place in places.tolist()]
-            indices = self._own(batch)
-            weights = (places < len(batch.indices)) / len(batch.indices)
-            parts = [slice(start, start + size) for start in range(0, len(places), size)]
-            yield batch, [self._stacked(indices[p], samples[p], seeds[p], weights[p]) for p in parts]
+    def _needed(self, batch: GlobalBatch) -> list[int]:
+        own = self._own(batch)
+        return list(dict.fromkeys((self.neighbours.needed(own) if self.neighbours else own).tolist()))
 
-    def _stacked(
-        self, indices: np.ndarray, samples: list[Sample], seeds: list[int], weights: np.ndarray
-    ) -> MicroBatch:
-        device = self.ranks.device
+    def _load(self, batches: Iterable[GlobalBatch]) -> Iterator[Loaded]:
+        batches, ahead = tee(batches)
+        for batch, samples in zip(batches, self.stream.read(map(self._needed, ahead)), strict=True):
+            fetched = dict(zip(self._needed(batch), samples, strict=True))
+            parts = self._places().reshape(-1, self.layout.micro_batch_size)
+            yield batch, [self._micro_batch(batch, places, fetched) for places in parts]
+
+    def _seeds(self, batch: GlobalBatch, samples: list[Sample], places: np.ndarray) -> list[int]:
+        if batch.seed is None:
+            return [derived_seed(self.evaluation_seed, sample.key) for sample in samples]
+        return [derived_seed(batch.seed, place) for place in places.tolist()]
+
+    def _micro_batch(self, batch: GlobalBatch, places: np.ndarray, fetched: dict[int, Sample]) -> MicroBatch:
+        device, indices = self.ranks.device, batch.indices[np.minimum(places, len(batch.indices) - 1)]
+        samples = [fetched[index] for index in indices.tolist()]
+        seeds = self._seeds(batch, samples, places)
         truth = features = None
         if self.task:
             examples = list(map(self.task.example, samples, indices.tolist(), seeds))
@@ -101,5 +104,16 @@ class Loader:
         if self.features:
             rows = [self.features[index] for index in indices.tolist()]
             features = Features(*map(torch.cat, zip(*rows, strict=True))).to(device)
-        batch = batch_of(self.data, indices, samples, seeds).to(device)
-        return MicroBatch(batch, sent(torch.tensor(weights, dtype=torch.float32), device), truth, features)
+
+        def windows(chosen: np.ndarray) -> Batch:
+            """A window may serve several places of the batch, so its index gives it its seed."""
+            own = [fetched[index] for index in chosen.tolist()]
+            return batch_of(self.data, chosen, own, self._seeds(batch, own, chosen))
+
+        stacked = (
+            self.neighbours.batch(indices, windows)
+            if self.neighbours
+            else batch_of(self.data, indices, samples, seeds)
+        )
+        weights = torch.tensor((places < len(batch.indices)) / len(batch.indices), dtype=torch.float32)
+        return MicroBatch(stacked.to(device), sent(weights, device), truth, features)

@@ -22,6 +22,8 @@ if TYPE_CHECKING:  # which would import DeepSpeed
     from brainscale.training.checkpoints import Checkpoints
 
 _SECONDS_BETWEEN_SEGMENTS = 20
+# Consecutive samples are alike, so a batch needs several runs of them.
+_FEWEST_RUNS = 4
 
 
 class Engine(Learner, Protocol):
@@ -61,7 +63,8 @@ def train(
 ) -> int:
     """Takes `steps`, or fewer if it is stopped, and checkpoints the last one. Returns its number."""
     stage, ranks = plan.config, engine.ranks
-    batches = loader(training_batches(plan.train_by_kind, stage.samples_per_step, plan.seed, steps))
+    run = min(plan.architecture.context, -(-stage.samples_per_step // _FEWEST_RUNS))
+    batches = loader(training_batches(plan.train_by_kind, stage.samples_per_step, plan.seed, steps, run))
     lines: list[Line] = []
     step = steps.start - 1
     written = time.monotonic()

@@ -78,7 +78,14 @@ class Trainer:
         job = self.run.job
         whole = Layout.of(plan.config.samples_per_step, self.ranks.size, None)
         loader = Loader(
-            plan.data, self.stream(plan.data), whole, self.ranks, job.split_seed, plan.task, features
+            plan.data,
+            self.stream(plan.data),
+            whole,
+            self.ranks,
+            job.split_seed,
+            plan.task,
+            features,
+            plan.neighbours,
         )
         return sized(loader, plan, model, criterion, job.compute, self.run.url(plan.name))
 

@@ -56,8 +56,7 @@ def test_frozen_encodings_are_computed_once_and_change_nothing(with_heads, monke
     monkeypatch.setattr(HeadModel, "extract_features", counting)
     heads = dict.fromkeys("ab", HEAD | {"mode": "frozen", "epochs": 3})
     run(with_heads(heads, "kept"))
-    # One more finds their size, and each head's network answers a batch of 16 to be weighed.
-    assert sum(encoded) == 24 + 1 + 2 * 16
+    assert sum(encoded) == 24 + 1  # one more, to find their size
     run(with_heads(heads, "again", compute={"encodings_mb": 0}))
     assert sum(encoded) > 100
     assert_same_run(tmp_path / "again", tmp_path / "kept", ["finetune/a", "finetune/b"], 1e-4)
