@@ -131,6 +131,8 @@ def test_flat_padding_in_every_channel_is_a_gap(tmp_path):
     microvolts[:, 250:300], microvolts[:, 830:], microvolts[0, :200] = 7, 0, 0
     save_edf(tmp_path / "sub-1_eeg.edf", list(zip(NAMES, microvolts, strict=True)), 10)
     assert plan(spec_for(tmp_path, "*.edf")).samples.length.tolist() == [250, 530]
+    # Alone, a channel may have clipped.
+    assert plan(spec_for(tmp_path, "*.edf", units={"channels": "Cz"})).samples.length.tolist() == [830]
 
 
 def test_a_job_on_an_earlier_releases_store_is_told_of_its_bad_stretches(tmp_path, caplog):

@@ -218,8 +218,7 @@ def test_the_public_recordings_give_mnes_values(tmp_path, shared_data, file, cha
             if own.upper() in (name.upper(), f"EEG {name}-REF".upper())
         ]
         expected = raw.get_data(index)[0] * (raw.ch_names[index] not in raw.info["bads"])
-        padding = 92 * (file == "eeg/test_utf8.edf")  # which fills its last record
-        np.testing.assert_allclose(values, expected[: len(expected) - padding], rtol=1e-6, atol=1e-30)
+        np.testing.assert_allclose(values, expected, rtol=1e-6, atol=1e-30)
 
 
 def test_a_recording_of_several_files_is_read_from_a_bucket(tmp_path, shared_data, bucket, minio_server):

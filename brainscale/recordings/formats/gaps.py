@@ -65,11 +65,18 @@ def in_channels(blocks: Callable[[], Iterable[np.ndarray]], rate: float) -> Stre
             change = np.diff(block, prepend=np.nan if last is None else last)
         steps.append(np.fmax.reduce(np.abs(change)) == 0)
         last = block[:, -1:]
-    still, shortest = np.concatenate(steps), max(_FLAT_SAMPLES, _FLAT_SECONDS * rate)
-    flat = [
-        (first - 1, length + 1) for first, length in stretches(still) if shortest <= length + 1 < len(still)
-    ]
-    return stretches(mask(flat, len(still)) | _dropouts(blocks, lacking, len(still)))
+    still = np.concatenate(steps)
+    return stretches(_padding(still, len(lacking), rate) | _dropouts(blocks, lacking, len(still)))
+
+
+def _padding(still: np.ndarray, channels: int, rate: float) -> np.ndarray:
+    """Marks the flat stretches. `still` is true where no channel has changed since the sample before."""
+    flat = [(first - 1, length + 1) for first, length in stretches(still) if length + 1 < len(still)]
+    if channels > 1:
+        flat = [each for each in flat if each[1] >= max(_FLAT_SAMPLES, _FLAT_SECONDS * rate)]
+    else:  # a lone channel is also flat where it clips or the brain is silent
+        flat = [each for each in flat if each[1] >= rate and (each[0] == 0 or sum(each) == len(still))]
+    return mask(flat, len(still))
 
 
 def _dropouts(blocks: Callable[[], Iterable[np.ndarray]], lacking: np.ndarray, count: int) -> np.ndarray:
