@@ -7,14 +7,17 @@ OTHER_RECIPE, which has seen other units and other people. The control differs o
 """
 
 import sys
+from collections import defaultdict
 
 import numpy as np
 import torch
 
 import brainscale
 from benchmarks.cohorts import cohort
-from brainscale.evaluation.scores import Resamples, intervals, score
+from brainscale.config.job import Finetune
+from brainscale.evaluation.summary import Tested, Trials
 from brainscale.jobs.comparisons import baselines_of
+from brainscale.tasks.column import ColumnTask
 
 # The groups with labels, and the metric.
 RECIPES = {
@@ -57,27 +60,24 @@ def trials(data, count, start_of):
                 found[f"{name}head"], found[f"{name}network"] = both
             fit, tested = data.indices[train], data.indices[test]
             best, *_ = baselines.predict(data.target, fit, tested, data.all_groups)
-            yield fold, test, found | {"baseline": best.outputs}
+            yield seed, fold, test, found | {"baseline": best.outputs}
 
 
 def main(recipe, other=None):
-    """An interval resamples the test groups within each fold."""
     torch.set_num_threads(1)
     data, (count, metric) = cohort(recipe), RECIPES[recipe]
 
     def start_of(fold):
         return f"runs/results/{other or recipe}/fold-{0 if other else fold}/pretrain/model"
 
-    scores, resampled = [], []
-    for fold, test, found in trials(data, count, start_of):
-        truth, resamples = data.labels[test], Resamples.of(data.groups[test], len(test), int(fold))
-        scores.append({name: score(data.target, truth, each)[metric] for name, each in found.items()})
-        resampled.append({name: resamples.scores(data.target, truth, found[name])[metric] for name in found})
+    task, methods = ColumnTask("head", Finetune(target="y"), data.target), defaultdict(Trials)
+    for seed, fold, test, found in trials(data, count, start_of):
+        for name, outputs in found.items():
+            methods[name].add(seed, str(fold), Tested(task, data.groups[test], data.labels[test], outputs, 0))
     print(f"{recipe}, pretrained on {other or recipe}, with the labels of {count} groups: {metric}")
     for first, second in PAIRS:
-        ours, theirs = (np.mean([each[name] for each in scores]) for name in (first, second))
-        differences = np.mean([each[first] - each[second] for each in resampled], 0)
-        low, high = intervals({metric: differences})[metric]
+        ours, theirs = (methods[name].scores()["test"][metric] for name in (first, second))
+        low, high = methods[first].minus(methods[second])[metric]
         print(f"{first} {ours:.3f}, {second} {theirs:.3f}: {ours - theirs:+.3f} ({low:+.3f} to {high:+.3f})")
 
 

@@ -1,4 +1,4 @@
-"""Scores, and their intervals from resampling whole groups.
+"""The built-in metrics, of a test fold and of its resamples.
 
 A resample is a count for each group, so one sort serves them all, where scikit-learn would sort for each.
 """
@@ -10,11 +10,9 @@ import scipy  # loads a submodule when it is first used
 
 from brainscale.evaluation.targets import Target
 
-_RESAMPLES, _FEWEST_RESAMPLES = 1000, 100
-# With fewer resamples than this, none lies outside the middle 95%.
-_FEWEST_DEFINED = 40
-# Of rows × resamples: in all, and at once.
-_MOST_WEIGHTS, _WEIGHTS_AT_ONCE = 2**27, 2**22
+_MOST_RESAMPLES = 200
+# Of rows × resamples.
+_WEIGHTS_AT_ONCE = 2**22
 Metrics = dict[str, np.ndarray]
 
 
@@ -37,12 +35,6 @@ def _ranking(
     auroc = (hits * (wrong[:, -1:] - wrong + ties / 2)).sum(1) / (found[:, -1] * wrong[:, -1])
     precision = (hits * found / np.maximum(found + wrong, 1)).sum(1) / found[:, -1]
     return auroc, np.where(np.isnan(auroc), np.nan, precision)
-
-
-def defined_mean(values: np.ndarray) -> np.ndarray:
-    """Over the first axis, without the NaN."""
-    with np.errstate(invalid="ignore"):
-        return np.nansum(values, 0) / np.isfinite(values).sum(0)
 
 
 def _metrics(
@@ -89,37 +81,24 @@ def score(target: Target, truth: np.ndarray, outputs: np.ndarray) -> dict[str, f
 
 @dataclass(frozen=True)
 class Resamples:
-    """Bootstrap samples of one test split's groups. Every method is scored on the same ones."""
+    """The jackknife samples of one test fold: each leaves out one group. Every method gets the same ones."""
 
-    counts: np.ndarray  # resamples × groups
+    counts: np.ndarray  # resamples × groups: 1 where the group is kept
     group: np.ndarray  # of each row
 
     @classmethod
-    def of(cls, groups: np.ndarray, most_rows: int, seed: int) -> "Resamples":
+    def of(cls, groups: np.ndarray, seed: int) -> "Resamples":
+        """From each row's group. Many groups are dealt at random into fewer, which costs little precision."""
         names, group = np.unique(groups, return_inverse=True)
-        count = int(np.clip(_MOST_WEIGHTS // most_rows, _FEWEST_RESAMPLES, _RESAMPLES))
-        chances = np.full(len(names), 1 / len(names))
-        rng, counts = np.random.default_rng(seed), np.empty((count, len(names)), np.int16)
-        for row in counts:  # all at once would take four times the memory
-            row[:] = rng.multinomial(len(names), chances)
-        return cls(counts, group)
+        count = min(len(names), _MOST_RESAMPLES)
+        dealt = np.random.default_rng(seed).permutation(len(names)) % count
+        return cls(1 - np.eye(count, dtype=int), dealt[group])
 
     def scores(self, target: Target, truth: np.ndarray, outputs: np.ndarray) -> Metrics:
+        """Gives each built-in metric in each resample, and NaN where it is undefined."""
         pieces = np.array_split(
             self.counts, min(len(self.counts), 1 + len(self.counts) * len(truth) // _WEIGHTS_AT_ONCE)
         )
         with np.errstate(invalid="ignore", divide="ignore"):
             found = [_metrics(target, truth, outputs, piece.astype(float), self.group) for piece in pieces]
-        # One group cannot show how groups vary.
-        unknown = np.nan if self.counts.shape[1] < 2 else 0
-        return {name: np.concatenate([each[name] for each in found]) + unknown for name in found[0]}
-
-
-def intervals(resampled: Metrics) -> dict[str, list[float] | None]:
-    """The middle 95% of each metric's resamples, of those in which it is defined."""
-    return {
-        name: np.nanpercentile(values, [2.5, 97.5]).tolist()
-        if np.isfinite(values).sum() >= _FEWEST_DEFINED
-        else None
-        for name, values in resampled.items()
-    }
+        return {name: np.concatenate([each[name] for each in found]) for name in found[0]}

@@ -8,7 +8,8 @@ from typing import Any, Protocol
 import numpy as np
 import pandas as pd
 
-from brainscale.evaluation.scores import Metrics, Resamples, defined_mean, intervals, number
+from brainscale.evaluation.intervals import Design, Estimate
+from brainscale.evaluation.scores import Metrics, Resamples, number
 
 Scores = dict[str, Any]
 Values = dict[str, float | None]
@@ -37,8 +38,14 @@ class Tested:
         return self.scorer.score(self.truth, self.outputs)
 
     @cached_property
+    def design(self) -> Design:
+        return Design.of(self.groups, self.truth, self.seed)
+
+    @cached_property
     def resampled(self) -> Metrics:
-        resamples = Resamples.of(self.groups, len(self.truth), self.seed)
+        resamples = self.design.resamples
+        if len(resamples.counts) == 1:  # without its one group, the fold is empty
+            return {name: np.full(1, np.nan) for name in self.score}
         return self.scorer.resampled(resamples, self.truth, self.outputs)
 
 
@@ -70,23 +77,24 @@ class Trials:
         return next(iter(self.tests.values()))
 
     @cached_property
-    def resampled(self) -> Metrics:
-        """Each resample draws the seeds and every fold's groups, so that it has both kinds of noise."""
-        grid = [[each.resampled for each in folds.values()] for folds in self.tests.values()]
-        found = {}
-        for metric in grid[0][0]:
-            count = min(len(each[metric]) for each in grid[0])
-            by_seed = np.array(
-                [defined_mean(np.array([each[metric][:count] for each in folds])) for folds in grid]
+    def estimates(self) -> dict[str, Estimate | None]:
+        """Each metric's mean with its noise, or None where it is undefined."""
+        grid = [[folds[name] for name in sorted(folds)] for folds in self.tests.values()]
+        return {
+            metric: Estimate.of(
+                metric,
+                [each.design for each in grid[0]],
+                np.array([[each.score[metric] for each in folds] for folds in grid], float),
+                [[each.resampled[metric] for each in folds] for folds in grid],
             )
-            drawn = np.random.default_rng(0).integers(len(grid), size=(count, len(grid))).T
-            found[metric] = defined_mean(np.take_along_axis(by_seed, drawn, axis=0))
-        return found
+            for metric in grid[0][0].score
+        }
 
     def scores(self) -> Scores:
         """A score is the mean over the seeds and over the folds in which it is defined."""
         seeds = {seed: mean_of([each.score for each in folds.values()]) for seed, folds in self.tests.items()}
-        found: Scores = {"test": mean_of(list(seeds.values())), "interval": intervals(self.resampled)}
+        intervals = {metric: each and each.interval() for metric, each in self.estimates.items()}
+        found: Scores = {"test": mean_of(list(seeds.values())), "interval": intervals}
         if len(self.folds) > 1:
             folds = {name: mean_of([each[name].score for each in self.tests.values()]) for name in self.folds}
             found |= {"spread": _spread_of(list(folds.values())), "folds": folds}
@@ -102,14 +110,17 @@ class Trials:
         }
 
     def minus(self, other: "Trials") -> dict[str, list[float] | None]:
-        """The interval of each metric's difference, on the same resamples."""
-        differences = {}
-        for metric, own in self.resampled.items():
-            count = min(len(own), len(other.resampled[metric]))
-            ours, theirs = own[:count], other.resampled[metric][:count]
-            # Rounding must not decide on which side of zero an interval ends.
-            differences[metric] = np.where(np.isclose(ours, theirs, rtol=1e-12, atol=0), 0, ours - theirs)
-        return intervals(differences)
+        """Gives the interval of each metric's difference, paired by group. Both must have the same folds."""
+        ours, theirs = (
+            [folds[name].outputs for folds in each.tests.values() for name in self.folds]
+            for each in (self, other)
+        )
+        is_same = len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs))
+        found: dict[str, list[float] | None] = dict.fromkeys(self.estimates)
+        for metric, first in self.estimates.items():
+            if first and (second := other.estimates[metric]):
+                found[metric] = [0.0, 0.0] if is_same else first.difference(second)
+        return found
 
 
 def one_test(scorer: Scorer, groups: np.ndarray, truth: np.ndarray, outputs: np.ndarray, seed: int) -> Scores:

@@ -44,6 +44,11 @@ class FinishedHead:
             trials.add(seed, fold, folder.tested(fold, folder.predictions))
         return trials
 
+    @cached_property
+    def intervals(self) -> dict[str, list[float] | None]:
+        """Worked out anew, since the scores.json of an earlier version has narrower ones."""
+        return self.trials.scores()["interval"]
+
     @property
     def test_groups(self) -> dict[str, set[str]]:
         return {fold: set(tested.groups) for fold, tested in self.trials.folds.items()}

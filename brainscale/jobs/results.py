@@ -26,7 +26,7 @@ from brainscale.shards.cohorts import Cohorts
 from brainscale.tasks import read_task
 
 # Scores that an earlier version worked out in another way are worked out again.
-_VERSION = 3
+_VERSION = 4
 _SIMPLER = ("baseline", "covariates")
 
 

@@ -19,10 +19,7 @@ _IGNORED = re.compile(
     r"output|provenance|track|compute\.(?!precision$).*|data(\.\d+)?\.(store|source\.root)"
     r"|.*\.(checkpoint_every|keep_last|keep_every)"
 )
-_NOTE = (
-    "Brackets hold 95% of the resamples of the test groups and seeds. "
-    "A difference is paired on the same resamples."
-)
+_NOTE = f"Brackets hold 95% intervals. A difference is paired by test group. {text.NO_INTERVAL}"
 _TEX = {
     **{mark: f"\\{mark}" for mark in "&%$#_{}"},
     "\\": r"\textbackslash{}",
@@ -96,7 +93,7 @@ def _score_table(pairs: Sequence[Pair], metric: str | None) -> Table:
             "Run": pair.head.run,
             "Metric": text.METRICS.get(shown, shown),
             "n": str(scores["n"]),
-            "Score": _with_interval(scores["test"][shown], scores["interval"][shown]),
+            "Score": _with_interval(scores["test"][shown], pair.head.intervals[shown]),
             "Mean over": text.mean_over(scores, shown) if "folds" in scores else "",
             "SD of seeds": text.number(scores["seed_spread"][shown]) if "seeds" in scores else "",
             "Baseline": text.number(scores["baseline"]["test"][shown]),
@@ -161,7 +158,7 @@ def csv(jobs: Sequence[FinishedJob], pairs: Sequence[Pair], metric: str | None, 
     for pair in pairs:
         scores, against = pair.head.scores, pair.against
         for name in scores["test"] if metric not in scores["test"] else [str(metric)]:
-            low, high = scores["interval"][name] or (None, None)
+            low, high = pair.head.intervals[name] or (None, None)
             difference_low, difference_high = pair.difference.get(name) or (None, None)
             row = {
                 "run": pair.head.run,

@@ -18,8 +18,9 @@ METRICS = {
 }
 _LOWER_IS_BETTER = ("mae", "mse")
 _WIDTH = 100
-# Fewer groups than this all agree by chance more than once in twenty, so no interval of theirs is 95%.
-_FEWEST_GROUPS = 6
+NO_INTERVAL = (
+    "A score has no interval where the test has too few groups, or too few of one class, to allow one."
+)
 
 
 def number(value: float | None, sign: str = "", score: float | None = None) -> str:
@@ -123,12 +124,12 @@ def _finding(scores: Scores, other: Scores, against: str, verdicts: tuple[str, s
     facts = f"{label} {number(own)} against {number(other['test'][metric])} for {against}"
     facts += f", a difference of {number(change, '+', own)}"
     if ends is None:
-        return f"{verdicts[2]}: {facts}. There are too few test groups for an interval."
+        return (
+            f"No verdict: {facts}. There are too few test groups, or too few of one class, for an interval."
+        )
     facts += f" (95% interval {interval(ends, '+', own)})"
     if ends[0] <= 0 <= ends[1]:
         return f"{verdicts[2]}: {facts}. The interval spans zero."
-    if scores["groups"] < _FEWEST_GROUPS:
-        return f"{verdicts[2]}: {facts}. {scores['groups']} test groups are too few to trust that interval."
     if metric not in METRICS:  # a task's own, of which we do not know whether more is better
         return f"The head differs: {facts}."
     better = (ends[0] > 0) != (metric in _LOWER_IS_BETTER)
@@ -172,6 +173,8 @@ def findings(scores: Scores) -> list[str]:
     if no_scans := controls.get("no_scans"):
         verdicts = _credit("The scans", f"the {no_scans['reference']['name']}")
         found.append(_finding(scores, no_scans, "the same with MLPs in their place", verdicts))
+    if any(ends is None and scores["test"][name] is not None for name, ends in scores["interval"].items()):
+        found.append(NO_INTERVAL)
     if "controls" in scores and "seeds" not in scores:
         found.append("The intervals leave out the noise of training, because the job lists only one seed.")
     if "left_out" in scores:

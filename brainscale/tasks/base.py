@@ -109,11 +109,10 @@ class Task(plugins.Configurable):
         raise NotImplementedError
 
     def resampled(self, resamples: Resamples, truth: np.ndarray, outputs: np.ndarray) -> Metrics:
-        """Each metric in each bootstrap sample of the groups."""
+        """Each metric in each jackknife sample of the groups."""
         drawn = (np.repeat(np.arange(len(truth)), counts[resamples.group]) for counts in resamples.counts)
         table = pd.DataFrame([self.score(truth[rows], outputs[rows]) for rows in drawn], dtype=float)
-        unknown = np.nan if resamples.counts.shape[1] < 2 else 0  # one group cannot show how groups vary
-        return {name: table[name].to_numpy() + unknown for name in table}
+        return {name: table[name].to_numpy() for name in table}
 
     def tested(self, indices: np.ndarray, data: Cohorts) -> np.ndarray:
         """Which of the test or validation samples are scored."""

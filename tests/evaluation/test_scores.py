@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn import metrics
 
-from brainscale.evaluation.scores import Resamples, intervals, score
+from brainscale.evaluation.scores import Resamples, score
 from brainscale.evaluation.targets import Target
 
 
@@ -10,7 +10,7 @@ from brainscale.evaluation.targets import Target
 def test_a_resamples_scores_are_scikit_learns_on_the_repeated_rows(seed):
     rng = np.random.default_rng(seed)
     truth, outputs = rng.integers(0, 3, 90).astype(float), rng.dirichlet([1, 1, 1], 90).round(1)
-    draws = Resamples.of(np.arange(90) // 3, 90, seed)
+    draws = Resamples.of(np.arange(90) // 3, seed)
     rows = np.repeat(np.arange(90), draws.counts[7][draws.group])
     t, o = truth[rows], outputs[rows]
     found = draws.scores(Target(truth, ["a", "b", "c"], "sample"), truth, outputs)
@@ -26,19 +26,6 @@ def test_a_resamples_scores_are_scikit_learns_on_the_repeated_rows(seed):
             "r": np.corrcoef(t, o[:, 0])[0, 1],
         }
     )
-
-
-def test_more_windows_of_the_same_people_do_not_narrow_an_interval():
-    rng = np.random.default_rng(0)
-    truth, outputs = rng.standard_normal(20), rng.standard_normal((20, 1))
-
-    def interval(people):
-        draws, target = Resamples.of(people, 20, 0), Target(truth, None, "sample")
-        return intervals(draws.scores(target, truth[people], outputs[people]))["mae"]
-
-    assert interval(np.arange(20).repeat(50)) == pytest.approx(interval(np.arange(20)))
-    assert interval(np.arange(20))[0] < np.abs(truth - outputs[:, 0]).mean() < interval(np.arange(20))[1]
-    assert interval(np.zeros(5, int)) is None
 
 
 def test_constant_predictions_have_no_correlation():

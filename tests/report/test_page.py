@@ -72,6 +72,7 @@ def test_a_resumed_run_shows_everything_and_users_text_stays_text(tmp_path, brow
     )
     assert page["title"] == "run: brainscale report" and not page["fetched"] and not page["wide"]
     shown = "{:.3f} {:.3f} to {:.3f}".format(scores["test"]["auroc"], *scores["interval"]["auroc"])
+    assert page["rows"][1] == ["pretrain", "finished", ""]  # its skill is no test score
     assert page["rows"][2][:5] == [
         "plain",
         "finished",
@@ -103,6 +104,7 @@ def test_an_unfinished_run_on_s3_whose_store_is_out_of_reach(small_store, bucket
         ["pretrain", "finished in 0 of 2 folds"],
         ["plain", "finished in 0 of 2 folds"],
     ]
+    assert page["rows"][0] == ["Stage", "State"]  # nothing has been tested
     assert "The store cannot be read" in page["text"] and len(page["images"]) == 1
     with pytest.raises(UserError, match="is not a run"):
         invoke("report", tmp_path)

@@ -1,6 +1,6 @@
 import pytest
 
-from brainscale.report.text import findings, number, score_lines, skill_finding
+from brainscale.report.text import NO_INTERVAL, findings, number, score_lines, skill_finding
 
 
 def test_large_scores_stay_apart_and_a_mean_says_what_it_is_over():
@@ -38,8 +38,7 @@ def test_a_slight_lead_in_skill_is_not_called_one(skill, verdict):
 )
 def test_a_finding_follows_its_interval(metric, ends, words):
     control = {"test": {metric: 0.7}, "difference": {metric: ends}, "is_head": False}
-    scores = {"groups": 20, "metric": metric, "test": {metric: 0.8}, "controls": {"random_encoder": control}}
-    assert words in findings(scores)[0]
-    assert findings(scores | {"groups": 3})[0].startswith(
-        "Pretraining added nothing to the ensemble that this test can show"
-    )
+    scores = {"metric": metric, "test": {metric: 0.8}, "interval": {metric: ends}}
+    found = findings(scores | {"controls": {"random_encoder": control}})
+    assert words in found[0]
+    assert found[0].startswith("No verdict") == (NO_INTERVAL in found) == (ends is None)

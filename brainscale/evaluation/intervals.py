@@ -1,0 +1,198 @@
+"""95% intervals of scores and of paired differences, which hold for few groups and few cases.
+
+The variance is the jackknife's, over groups. A bootstrap's percentiles are far too narrow in small studies.
+`benchmarks/coverage.py` measures how often these intervals hold the true value.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import scipy  # loads a submodule when it is first used
+
+from brainscale.evaluation.scores import Resamples
+
+# The lowest value of each metric whose highest is 1.
+_LOWEST = {"accuracy": 0, "balanced_accuracy": 0, "auroc": 0, "auc_pr": 0, "r": -1}
+_ERRORS = ("mae", "mse")
+# These count each row equally. Any other may count each class equally, and so rest on the rarest.
+_OF_ROWS = ("accuracy", "r", *_ERRORS)
+# Three groups have two degrees of freedom, or a little less if they differ in size.
+_LEAST_FREEDOM = 1.5
+# Each fold's model was trained on the other folds. A chance likeness of two groups therefore counts twice,
+# once when each is tested, which can double the variance of the mean. The predictions cannot show how far,
+# and this factor covers both random labels and a real effect in the simulation.
+_OVERLAP = 1.75
+# A few groups tend to miss the long tail of a metric without bounds. Its variance is raised as if this many
+# more degrees of freedom had added to the sum of squares.
+_TAIL = 3.0
+
+
+def _typical(shares: np.ndarray) -> float:
+    """Gives the share of those that contribute most to the variance."""
+    return float(np.sqrt((shares**4).sum() / (shares**2).sum()))
+
+
+class Shares(NamedTuple):
+    """How a fold's score is shared among what was tested, whatever the predictions."""
+
+    variance: float  # if each group's own were 1
+    freedom: float  # one less than the effective number of groups
+    row: float  # the share of one row
+    cell: float  # of the rows of one group that have one truth, which may all be wrong together
+
+    @classmethod
+    def of(cls, weights: np.ndarray, groups: np.ndarray, cells: np.ndarray) -> "Shares":
+        rows = weights / weights.sum()
+        by_group = np.bincount(groups, rows)
+        variance = (by_group**2).sum()
+        return cls(
+            variance,
+            variance / _typical(by_group) ** 2 - 1,
+            _typical(rows),
+            _typical(np.bincount(cells, rows)),
+        )
+
+
+@dataclass(frozen=True)
+class Design:
+    """What one fold's groups and labels allow a test to show."""
+
+    resamples: Resamples
+    by_row: Shares
+    by_class: Shares
+
+    @classmethod
+    def of(cls, groups: np.ndarray, truth: np.ndarray, seed: int) -> "Design":
+        """From each row's group and truth. `seed` is for `Resamples.of`."""
+        resamples = Resamples.of(groups, seed)
+        cells, rarity = np.unique(groups, return_inverse=True)[1], np.zeros(len(truth))
+        for column in truth.reshape(len(truth), -1).T:
+            _, label, sizes = np.unique(column, return_inverse=True, return_counts=True)
+            rarity += 1 / (sizes[label] * len(sizes))
+            cells = np.unique(cells * len(sizes) + label, return_inverse=True)[1]
+        by_row, by_class = (Shares.of(each, resamples.group, cells) for each in (np.ones(len(truth)), rarity))
+        return cls(resamples, by_row, by_class)
+
+
+def _influences(scores: np.ndarray, resampled: Sequence[np.ndarray]) -> np.ndarray:
+    """Gives each group's effect on the mean of the folds' scores, so that their squares add to its variance.
+
+    Without a group that is the fold's only one, or its only case, the fold has no score. That group's effect
+    is then the fold's departure from the others, and is NaN where there are none.
+    """
+    folds, found = np.isfinite(scores).sum(), []
+    for score, without in zip(scores, resampled, strict=True):
+        effects = (score - without) * np.sqrt(1 - 1 / len(without)) / folds
+        needed = np.isnan(without)
+        if np.isnan(score):
+            effects[:] = 0
+        elif needed.any() and folds > 1:
+            effects[needed] = (score - np.nanmean(scores)) / np.sqrt(folds * (folds - 1) * needed.sum())
+        found.append(effects)
+    return np.concatenate(found)
+
+
+def _satterthwaite(variances: Sequence[float] | np.ndarray, freedoms: Sequence[float] | np.ndarray) -> float:
+    """Gives the degrees of freedom of a sum of estimated variances."""
+    return float(np.sum(variances) ** 2 / np.sum(np.square(variances) / freedoms))
+
+
+def _wilson(share: float, error: float, quantile: float) -> np.ndarray:
+    """Gives Wilson's interval, for as many trials as would have this standard error."""
+    inside = np.clip(share, min(error, 0.5), max(1 - error, 0.5))
+    pull = (quantile * error) ** 2 / (inside * (1 - inside))
+    reach = np.sqrt(pull * share * (1 - share) + pull**2 / 4)
+    return (share + pull / 2 + np.array([-reach, reach])) / (1 + pull)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """One method's mean score over folds and seeds, with what is known of its noise."""
+
+    metric: str
+    by_seed: np.ndarray
+    influences: np.ndarray  # of the groups of all folds
+    shares: Shares  # of all folds together
+    folds: int
+
+    @classmethod
+    def of(
+        cls,
+        metric: str,
+        designs: Sequence[Design],
+        scores: np.ndarray,
+        resampled: Sequence[Sequence[np.ndarray]],
+    ) -> "Estimate | None":
+        """Gives None for a metric that no fold has.
+
+        Parameters
+        ----------
+        metric : str
+            Its name, which tells the range of a built-in one.
+        designs : sequence of Design
+            One for each fold.
+        scores : ndarray
+            Seeds × folds, with NaN where the metric is undefined.
+        resampled : nested sequences of ndarray
+            For each seed and fold, the score without each group.
+        """
+        defined = np.isfinite(scores)
+        if not defined.any():
+            return None
+        seeds, folds = np.flatnonzero(defined.any(1)), np.flatnonzero(defined.any(0))
+        influences = np.mean([_influences(scores[seed], resampled[seed]) for seed in seeds], 0)
+        own = [designs[fold].by_row if metric in _OF_ROWS else designs[fold].by_class for fold in folds]
+        variances, freedoms, rows, cells = np.array(own).T
+        count = len(folds)
+        # A score of just two groups, such as the AUROC of a case and a control, is all right or all wrong.
+        rows[[len(each := resampled[seeds[0]][fold]) == 2 and np.isnan(each).all() for fold in folds]] = 1
+        # Folds that rest on one group each have only their differences to go by.
+        freedoms = freedoms.clip(max(1 - 1 / count, 1e-9))
+        freedom = _satterthwaite(variances, freedoms)
+        shares = Shares(variances.sum() / count**2, freedom, _typical(rows) / count, _typical(cells) / count)
+        return cls(metric, np.nanmean(scores[seeds], 1), influences, shares, len(designs))
+
+    def _noise(self, influences: np.ndarray, seeds: list[np.ndarray]) -> tuple[float, float] | None:
+        """Gives the standard error and Student's quantile, or None where too few groups allow neither."""
+        if self.shares.freedom < _LEAST_FREEDOM:
+            return None
+        variance = (influences**2).sum() * (_OVERLAP if self.folds > 1 else 1)
+        if self.metric in _LOWEST:
+            # A few rows that are all right, or on which two methods agree, do not show that all would.
+            width = 1 - _LOWEST[self.metric]
+            variance = np.maximum(
+                variance + (width * self.shares.row) ** 2, (width * self.shares.cell / 2) ** 2
+            )
+        else:
+            variance *= 1 + _TAIL / self.shares.freedom
+        # Groups that all score alike show nothing of how others would.
+        if not np.sqrt(variance) > 1e-12 * np.abs(self.by_seed).max():
+            return None
+        varied = [each for each in seeds if len(each) > 1]
+        variances = [variance, *(each.var(ddof=1) / len(each) for each in varied)]
+        freedom = _satterthwaite(variances, [self.shares.freedom, *(len(each) - 1 for each in varied)])
+        return np.sqrt(sum(variances)), scipy.special.stdtrit(freedom, 0.975)
+
+    def interval(self) -> list[float] | None:
+        """Gives the score's interval, which keeps within a built-in metric's range."""
+        score = self.by_seed.mean()
+        if not (noise := self._noise(self.influences, [self.by_seed])):
+            return None
+        error, quantile = noise
+        if (lowest := _LOWEST.get(self.metric)) is not None:
+            share = np.clip((score - lowest) / (1 - lowest), 0, 1)
+            ends = lowest + (1 - lowest) * _wilson(share, error / (1 - lowest), quantile)
+            return [max(lowest, min(ends[0], score)), min(1, max(ends[1], score))]
+        reach = np.array([-1, 1]) * quantile * error
+        return (score * np.exp(reach / score) if self.metric in _ERRORS else score + reach).tolist()
+
+    def difference(self, other: "Estimate") -> list[float] | None:
+        """Gives the interval of this score minus another method's on the same groups."""
+        ours, theirs = self.by_seed, other.by_seed
+        seeds = [ours - theirs] if len(ours) == len(theirs) else [ours, theirs]
+        if not (noise := self._noise(self.influences - other.influences, seeds)):
+            return None
+        most = 1 - _LOWEST.get(self.metric, -np.inf)
+        return (ours.mean() - theirs.mean() + np.array([-1, 1]) * np.prod(noise)).clip(-most, most).tolist()
