@@ -30,7 +30,7 @@ class WorkerMeter(Meter):
 
 def measure(folder, store, workers, overrides):
     meter, output = WorkerMeter(), f"{folder}/run-{workers}"
-    compute = {"launcher": "auto", "workers": workers, "zero_stage": 3}
+    compute = {"launcher": "ray", "workers": workers, "zero_stage": 3}
     sections = {"model": MODEL, "compute": compute}
     meter.brainscale(
         "Pretraining", "pretrain", job_file(output, store, pretrain=STEPS, **sections), *overrides

@@ -3,8 +3,10 @@
 import logging
 from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 
-from brainscale import imports, storage
+from brainscale import storage
+from brainscale.config.compute import Compute
 from brainscale.config.job import Job
 from brainscale.errors import BrainscaleError, UserError
 from brainscale.jobs import library_logs, metrics, results, tracking
@@ -22,63 +24,49 @@ from brainscale.shards.store import Store
 from brainscale.shards.tasks import task_of
 from brainscale.shards.writer import finished
 from brainscale.storage import lease
-from brainscale.training.local_launcher import LocalLauncher
+from brainscale.training.direct_launcher import DirectLauncher
+from brainscale.training.ranks import uses_gpus
 
 log = logging.getLogger(__name__)
 
 
-def run_job(
-    job: Job, only: str | None = None, max_steps: int | None = None, may_fork: bool = False
-) -> dict[str, results.Scores]:
+def run_job(job: Job, only: str | None = None, max_steps: int | None = None) -> dict[str, results.Scores]:
     """Runs both stages, or `only` pretrain or finetune. Returns the scores of the finished heads.
 
-    `may_fork` says that this process has started no thread, not even inside a library.
+    With `max_steps`, each stage checkpoints and stops at that step.
     """
     job = job.with_absolute_locations()
     if only and not getattr(job, only):
         raise UserError(f"The job has no {only} section. Add one, or use `brainscale run`.")
-    compute = job.compute
-    if compute.launcher == "direct":
-        return _run_directly(job, only, max_steps)
-    if compute.launcher == "auto" and compute.worker_range == (1, 1) and compute.parallel_runs == 1:
-        return _run_in_child(job, only, max_steps, may_fork)
-    return _run_on_ray(job, only, max_steps)
-
-
-def _run_directly(job: Job, only: str | None, max_steps: int | None) -> dict[str, results.Scores]:
-    with imports.lasting():
-        from brainscale.training.direct_launcher import DirectLauncher
-
-    with closing(DirectLauncher(job.compute)) as launcher:
-        if launcher.ranks.rank == 0:
-            return _lead(job, only, None, lambda work: launcher.launch(work, max_steps))
-        launcher.launch([], max_steps)
-        return {}
-
-
-def _run_in_child(job: Job, only: str | None, max_steps: int | None, fork: bool) -> dict[str, results.Scores]:
-    """Ray starts only if there is something to shard."""
-    with closing(LocalLauncher(job.compute, fork)) as launcher, RayRuntime() as runtime:
-
-        def launch(work: Work) -> None:
-            runtime.close()
-            launcher.launch(work, max_steps, job.output)
-
-        return _lead(job, only, runtime, launch)
-
-
-def _run_on_ray(job: Job, only: str | None, max_steps: int | None) -> dict[str, results.Scores]:
     with RayRuntime() as runtime:
+        if _needs_ray_train(job.compute):
+            return _lead(job, only, runtime, partial(_launch_on_ray, job, runtime, max_steps))
+        with closing(DirectLauncher(job.compute)) as launcher:
 
-        def launch(work: Work) -> None:
-            if work:
-                folder = runtime.start()
-                from brainscale.training import ray_launcher
+            def launch(work: Work) -> None:
+                runtime.close()  # which has started only if there was something to shard
+                launcher.launch(work, max_steps)
 
-                with library_logs.collected(job.output, "ray"):
-                    ray_launcher.launch(job.compute, work, max_steps, folder, job.output)
+            if launcher.ranks.rank == 0:
+                return _lead(job, only, None if job.compute.launcher == "direct" else runtime, launch)
+            launch([])
+            return {}
 
-        return _lead(job, only, runtime, launch)
+
+def _needs_ray_train(compute: Compute) -> bool:
+    """Ray takes seconds to start. One worker repays that only on a GPU, where a restart often helps."""
+    if compute.launcher != "auto":
+        return compute.launcher == "ray"
+    return compute.worker_range != (1, 1) or compute.parallel_runs > 1 or uses_gpus(compute)
+
+
+def _launch_on_ray(job: Job, runtime: RayRuntime, max_steps: int | None, work: Work) -> None:
+    if work:
+        folder = runtime.start()
+        from brainscale.training import ray_launcher  # Ray reads its settings when it is imported
+
+        with library_logs.collected(job.output, "ray"):
+            ray_launcher.launch(job.compute, work, max_steps, folder, job.output)
 
 
 def check_job(job: Job, only: str | None = None) -> None:

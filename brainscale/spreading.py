@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from brainscale import imports
 from brainscale.config.compute import Compute
 from brainscale.errors import BrainscaleError, UserError
 from brainscale.inference.application import Application, Pass, T
@@ -61,7 +60,6 @@ class _LoadedModel:
     """A worker's function, from a pickled maker of a pass and some samples to their batches' results."""
 
     def __init__(self, setup: _Setup) -> None:
-        imports.claim_process()
         if os.path.isdir(setup.directory):  # a model may name its classes from there
             os.chdir(setup.directory)
         torch.set_num_threads(setup.threads)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from brainscale import imports, signals
+from brainscale import signals
 from brainscale.cli import apply, clusters, compare, doctor, fetch, init, prune
 from brainscale.cli.arguments import DryRun, JobFile, MaxSteps, Overrides
 from brainscale.errors import BrainscaleError, UserError
@@ -21,16 +21,14 @@ app = typer.Typer(
 def _run(
     job: str, overrides: list[str] | None, only: str | None = None, max_steps: int | None = None
 ) -> None:
-    with imports.lasting():
-        from brainscale.cli.output import conclude, explained
-        from brainscale.config.job import load_job
+    from brainscale.cli.output import conclude, explained
+    from brainscale.config.job import load_job
 
-        loaded = load_job(job, overrides or ())
-        may_fork = imports.has_no_threads()
-        from brainscale.pipeline import run_job
+    loaded = load_job(job, overrides or ())
+    from brainscale.pipeline import run_job
 
     with explained(job):
-        conclude(loaded.output, run_job(loaded, only, max_steps, may_fork), only is None)
+        conclude(loaded.output, run_job(loaded, only, max_steps), only is None)
 
 
 @app.command()
@@ -145,7 +143,6 @@ def _start() -> None:
 
 
 def main() -> None:
-    imports.claim_process()
     try:
         with signals.interrupt_at_once():
             app(prog_name="brainscale")

@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from brainscale import imports
 from brainscale.cli.clusters import split_overrides
 from brainscale.errors import UserError
 
@@ -60,9 +59,8 @@ def _apply(
     **rest: Any,
 ) -> None:
     """`rest` has the other fields of an `Order`."""
-    with imports.lasting():
-        from brainscale.cli import orders
-        from brainscale.commands import place_of
+    from brainscale.cli import orders
+    from brainscale.commands import place_of
 
     data, for_profile = split_overrides(data) if cluster else (data, [])
     locations, overrides = _split(data)

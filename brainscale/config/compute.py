@@ -23,8 +23,8 @@ class Compute(Section):
     """Where and how a job trains. Nothing here changes its result beyond rounding, except `precision`."""
 
     launcher: Literal["auto", "ray", "direct"] = "auto"
-    """`auto` runs one worker as a child process, and several under Ray. `ray` always starts a private Ray on
-    this machine's loopback. `direct` uses this process, or torchrun's, and restarts nothing."""
+    """`ray` trains under Ray Train, which restarts workers that fail. `direct` uses this process, or
+    torchrun's, and starts no Ray. `auto` trains one CPU worker in this process, and all else under Ray."""
     workers: Workers = 1
     """A count, or a range such as `[2, 8]`, within which training goes on as nodes come and go. On GPUs, each
     worker has one."""
@@ -57,7 +57,7 @@ class Compute(Section):
     collective_seconds: float = Field(default=900, ge=1)
     """A worker that has waited so long for another ends the attempt, and names the missing rank."""
     restarts: NonNegativeInt = 3
-    """The run fails after this many restarts of its workers with no new step."""
+    """Under Ray, the run fails after this many restarts of its workers with no new step."""
     lease_seconds: float = Field(default=60, ge=2)
     """Another job may take over the output once this job has shown no sign of life for so long."""
 

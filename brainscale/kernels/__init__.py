@@ -53,12 +53,6 @@ def fault(name: str, device: torch.device) -> str | None:
         return f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}"
 
 
-def warm_up(device: torch.device) -> None:
-    """Loads and checks the back end that is likely to be chosen, for a process with nothing else to do."""
-    if "BRAINSCALE_SCAN" not in os.environ:
-        fault(candidates(device)[0], device)
-
-
 def _problem(name: str, device: torch.device, states: int) -> str | None:
     limit = BACKENDS[name].max_states or states
     return f"it takes at most {limit} states, not {states}" if states > limit else fault(name, device)

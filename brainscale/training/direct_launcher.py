@@ -5,10 +5,11 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import joblib
 import torch
 import torch.distributed as dist
 
-from brainscale import imports, signals
+from brainscale import signals
 from brainscale.config.compute import Compute
 from brainscale.errors import UserError
 from brainscale.jobs.metrics import Line
@@ -24,6 +25,8 @@ class _Monitor:
 
 
 class DirectLauncher:
+    """Makes this process a rank, alone or among torchrun's. It restarts nothing."""
+
     def __init__(self, compute: Compute) -> None:
         size, here = (int(os.environ.get(name, 1)) for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
         fewest, most = compute.worker_range
@@ -36,7 +39,9 @@ class DirectLauncher:
             stay_on_loopback()
         gpu = int(os.environ.get("LOCAL_RANK", 0)) if uses_gpus(compute) else None
         rendezvous = {} if size > 1 else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-        self.ranks = join_ranks(gpu, compute.threads or torch.get_num_threads(), **rendezvous)
+        # torch counts the machine's cores, whatever share of them a container may use.
+        threads = compute.threads or min(torch.get_num_threads(), joblib.cpu_count())
+        self.ranks = join_ranks(gpu, threads, **rendezvous)
         self._announced = False
         if self.ranks.rank:
             logging.getLogger("brainscale").setLevel(logging.ERROR)
@@ -51,8 +56,7 @@ class DirectLauncher:
     def launch(self, work: Work, max_steps: int | None) -> None:
         """Every rank calls this, and does the work that rank 0 passes."""
         if work := self._announce(work):
-            with imports.for_training():
-                from brainscale.training.worker import run_stages
+            from brainscale.training.worker import run_stages  # DeepSpeed picks its device on import
 
             with signals.interrupt_later() as stop_requested, Display() as display:
                 report = display.show if self.ranks.rank == 0 else lambda *_: None

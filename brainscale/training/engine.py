@@ -11,7 +11,6 @@ from typing import Any
 
 import deepspeed
 import torch
-from deepspeed.runtime import compiler
 from deepspeed.utils import set_z3_leaf_module
 from torch import Tensor, nn
 
@@ -38,8 +37,6 @@ def _set_up_deepspeed() -> None:
     # We use none of DeepSpeed's compiled operators. It would run the compiler to find which it could build,
     # and then spend a minute building one that does gloo's job.
     deepspeed.ops.__compatible_ops__ = {}
-    # It would also load torch's compiler, which takes seconds, for its Muon optimizer.
-    compiler.compile = lambda: compiler.dummy_decorator
 
 
 class _Autocast(nn.Module):

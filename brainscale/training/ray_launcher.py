@@ -8,25 +8,23 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ray
 
-from brainscale import imports, ray_runtime, signals, storage
+from brainscale import ray_runtime, signals, storage
 from brainscale.config.compute import Compute
-from brainscale.errors import UserError
+from brainscale.errors import BrainscaleError, UserError
+from brainscale.jobs.metrics import Line
 from brainscale.jobs.run import Work
 from brainscale.progress import console
 from brainscale.ray_runtime import capacity
 from brainscale.training.display import Display
-from brainscale.training.supervisor import Supervisor
+from brainscale.training.ranks import Ranks, uses_gpus
 from brainscale.training.worker_group import RemoteMonitor, WorkerGroup
-
-if TYPE_CHECKING:
-    from brainscale.training.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
@@ -38,11 +36,10 @@ _SECONDS_BETWEEN_DRAIN_CHECKS = 1
 _placing = threading.Lock()
 
 
-def _train(work: Work, max_steps: int | None, directory: str, ranks: "Ranks", monitor: RemoteMonitor) -> None:
+def _train(work: Work, max_steps: int | None, directory: str, ranks: Ranks, monitor: RemoteMonitor) -> None:
     if os.path.isdir(directory):  # a job names its own classes from there, and Ray Train starts elsewhere
         os.chdir(directory)
-    with imports.for_training():
-        from brainscale.training.worker import run_stages
+    from brainscale.training.worker import run_stages  # DeepSpeed picks its device on import
 
     run_stages(work, max_steps, ranks, monitor)
 
@@ -56,8 +53,6 @@ def worker_needs(compute: Compute, groups: int = 1) -> capacity.Resources:
     if ray_runtime.cluster():  # whose head need have no GPU, and whose nodes may be yet to come
         return {"CPU": 1, "GPU": 1} if gpus else {"CPU": 1}
     if gpus:
-        from brainscale.training.ranks import uses_gpus
-
         gpus = uses_gpus(compute)
         if gpus and found < fewest:
             raise UserError(
@@ -102,29 +97,50 @@ class _NodeChanges:
         return ""
 
 
-class _Supervisor(Supervisor):
-    def __init__(
-        self,
-        compute: Compute,
-        needs: capacity.Resources,
-        make_group: Callable[[int], WorkerGroup],
-        stop_requested: Callable[[], bool],
-        display: Display | None,
-    ) -> None:
-        super().__init__(compute, stop_requested, display)
-        self._needs = needs
-        self._make_group = make_group
+@dataclass
+class _Supervisor:
+    """Keeps one group of workers at its work. The run folder alone says where each start goes on from."""
+
+    compute: Compute
+    needs: capacity.Resources  # of each worker
+    make_group: Callable[[int], WorkerGroup]  # of this size
+    stop_requested: Callable[[], bool]
+    display: Display | None
+    _reached: dict[str, int] = field(default_factory=dict)  # each stage's furthest step
+
+    def run(self) -> None:
+        failures = 0
+        while not self.stop_requested():
+            before = dict(self._reached)
+            failure, nodes_changed = self._attempt()
+            if self.stop_requested():
+                if failure:
+                    log.warning("The workers ended before they could checkpoint. The last checkpoint stands.")
+            elif failure:
+                # Only failures without progress count, so a long run can outlive any number of lost nodes.
+                failures = failures + 1 if self._reached == before else 1
+                if failures > self.compute.restarts:
+                    raise BrainscaleError(f"Training failed {failures} time(s) in a row. {failure}")
+                log.warning(f"A worker failed, and training restarts from its last checkpoint. {failure}")
+            elif not nodes_changed:
+                return
+
+    def _note_step(self, stage: str, steps: int, line: Line) -> None:
+        self._reached[stage] = max(self._reached.get(stage, 0), line["step"])
+        if self.display is not None:
+            self.display.show(stage, steps, line)
 
     def _attempt(self) -> tuple[str | None, bool]:
-        fewest, most = self._compute.worker_range
+        """Starts the workers once. Returns why they failed, if they did, and whether the nodes changed."""
+        fewest, most = self.compute.worker_range
         with ExitStack() as turn:
             turn.enter_context(_placing)
-            size = capacity.wait_for_room(self._needs, fewest, most, self._stop_requested)
+            size = capacity.wait_for_room(self.needs, fewest, most, self.stop_requested)
             if not size:
                 return None, False
-            kind = "GPU" if "GPU" in self._needs else "CPU"
-            log.info(f"Starting {size} {kind} worker(s) at ZeRO stage {self._compute.zero_stage}")
-            changes = _NodeChanges(self._needs, size < most)
+            kind = "GPU" if "GPU" in self.needs else "CPU"
+            log.info(f"Starting {size} {kind} worker(s) at ZeRO stage {self.compute.zero_stage}")
+            changes = _NodeChanges(self.needs, size < most)
 
             def receive(kind: str, content: Any) -> None:
                 if kind == "started":
@@ -135,7 +151,7 @@ class _Supervisor(Supervisor):
                 elif kind == "log":
                     log.log(*content)
 
-            failure = self._make_group(size).run(receive, lambda: self._stop_requested() or changes.seen())
+            failure = self.make_group(size).run(receive, lambda: self.stop_requested() or changes.seen())
             return failure, bool(changes.reason)
 
 

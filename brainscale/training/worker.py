@@ -4,7 +4,7 @@ import logging
 import os
 import socket
 
-from brainscale import imports, kernels
+from brainscale import kernels
 from brainscale.errors import UserError
 from brainscale.evaluation.splits import partition
 from brainscale.jobs import library_logs
@@ -49,8 +49,7 @@ def agreed_backend(ranks: Ranks, states: int) -> str:
 def run_stages(work: Work, max_steps: int | None, ranks: Ranks, monitor: Monitor) -> None:
     job = work[0][0].job
     with watched(job.compute.collective_seconds):
-        with imports.lasting():
-            backend = agreed_backend(ranks, job.model.state)
+        backend = agreed_backend(ranks, job.model.state)
         log.info(f"The scan's back end is {backend}, on {ranks.device.type}")
         _run_stages(work, max_steps, ranks, monitor, backend)
 

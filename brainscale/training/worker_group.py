@@ -1,5 +1,6 @@
 """One start of a group of ranks under Ray Train. Import this only after `RayRuntime.start`."""
 
+import asyncio
 import logging
 import os
 import pickle
@@ -20,10 +21,9 @@ from ray.train.backend import Backend, BackendConfig
 from ray.train.v2.api.config import FailureConfig, RunConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-from brainscale import imports, ray_runtime
+from brainscale import ray_runtime
 from brainscale.errors import BrainscaleError, StorageError, UserError
 from brainscale.ray_runtime import capacity
-from brainscale.training.mailbox import Mailbox
 from brainscale.training.rank_logs import RankLog, last_lines, read_all
 
 if TYPE_CHECKING:
@@ -55,7 +55,50 @@ class _Trainer(DataParallelTrainer):
         return [each for each in callbacks if type(each).__name__ != "DatasetsCallback"]
 
 
+class _Mailbox:
+    """The actor between the ranks and the command. Ray Train's own reports would hold up every step."""
+
+    def __init__(self) -> None:
+        self._messages: list[bytes] = []
+        self._stop = asyncio.Event()
+        self._announced = asyncio.Event()
+        self._arrived: set[int] = set()
+        self._complete = asyncio.Event()
+
+    async def post(self, message: bytes) -> None:
+        self._messages.append(message)
+
+    async def collect(self, stop: bool) -> list[bytes]:
+        if stop:
+            self._stop.set()
+        messages, self._messages = self._messages, []
+        return messages
+
+    async def stop_requested(self) -> None:
+        """Returns once the command asks the workers to stop."""
+        await self._stop.wait()
+
+    async def arrive(self, rank: int, size: int, seconds: float) -> list[int]:
+        """Waits for the other ranks, and returns those that have not arrived in time."""
+        self._arrived.add(rank)
+        if len(self._arrived) == size:
+            self._complete.set()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._complete.wait(), seconds)
+        return sorted(set(range(size)) - self._arrived)
+
+    async def announce(self, address: tuple[str, int]) -> None:
+        self._address = address
+        self._announced.set()
+
+    async def meeting_place(self) -> tuple[str, int]:
+        """Returns once rank 0 has announced it."""
+        await self._announced.wait()
+        return self._address
+
+
 def _post(mailbox: Any, kind: str, content: Any) -> Any:
+    """The message is pickled, or the mailbox would have to import what the ranks do."""
     return mailbox.post.remote(pickle.dumps((kind, content)))
 
 
@@ -113,7 +156,7 @@ class WorkerGroup:
         A rank's BrainscaleError is raised instead, because another start would only repeat it.
         """
         here = capacity.on_node(ray.get_runtime_context().get_node_id())
-        mailbox: Any = ray.remote(num_cpus=0, label_selector=here)(Mailbox).remote()
+        mailbox: Any = ray.remote(num_cpus=0, label_selector=here)(_Mailbox).remote()
         failures: list[Exception] = []
 
         def attempt() -> None:
@@ -174,9 +217,7 @@ def _fit(group: WorkerGroup, mailbox: Any) -> None:
 
 
 def _be_rank(config: dict[str, Any]) -> None:
-    imports.claim_process()
-    with imports.lasting():
-        group: WorkerGroup = pickle.loads(config["group"])
+    group: WorkerGroup = pickle.loads(config["group"])
     mailbox = config["mailbox"]
     rank = ray.train.get_context().get_world_rank()
     runtime = ray.get_runtime_context()
@@ -189,8 +230,7 @@ def _be_rank(config: dict[str, Any]) -> None:
         # Not `print`, which Ray Train would repeat in a log line.
         os.write(1, f"Rank {rank} of {group.size} is process {os.getpid()} on {member.address}\n".encode())
         try:
-            with imports.lasting():
-                from brainscale.training.ranks import join_ranks
+            from brainscale.training.ranks import join_ranks  # which loads torch
 
             monitor = RemoteMonitor(mailbox, rank, own_log)
             gpu = _own_gpu() if "GPU" in group.needs else None

@@ -2,6 +2,8 @@
 
 import re
 import signal
+import subprocess
+import sys
 from contextlib import suppress
 
 import psutil
@@ -11,7 +13,7 @@ from brainscale import signals, storage
 from brainscale.errors import UserError
 from brainscale.training.display import Display
 from tests.support.cohorts import merged, save_yaml, small_job
-from tests.support.commands import Background, assert_same_run, history, newest_checkpoint, run
+from tests.support.commands import Background, assert_same_run, command, history, newest_checkpoint, run
 from tests.support.hosts import frozen
 
 
@@ -31,6 +33,56 @@ def test_each_signal_checkpoints_at_the_next_step(small_store, reference, tmp_pa
         assert newest_checkpoint(tmp_path) == step + 1 and not (tmp_path / "finetune").exists()
     run(job, "pretrain")
     assert_same_run(tmp_path, reference, ["pretrain"])
+
+
+def test_one_cpu_worker_is_the_command_itself_and_resumes_after_a_kill(small_store, tmp_path):
+    job = small_job(
+        small_store.url, tmp_path / "run", pretrain={"steps": 100000}, compute={"launcher": "auto"}
+    )
+    with Background("pretrain", save_yaml(tmp_path / "job.yaml", job)) as running:
+        running.wait_for(lambda: newest_checkpoint(tmp_path / "run"))
+        assert not running.descendants()
+        running.process.kill()
+        running.finish()
+    last = newest_checkpoint(tmp_path / "run") + 2
+    for name in ("run", "unbroken"):
+        run(job | {"output": str(tmp_path / name)}, "pretrain", last)
+    assert history(tmp_path / "run", "pretrain") == history(tmp_path / "unbroken", "pretrain")
+
+
+def test_a_missing_gpu_is_refused_before_anything_starts(small_store, tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    with pytest.raises(UserError, match="torch sees no GPU"):
+        run(small_job(small_store.url, tmp_path / "run", compute={"launcher": "auto", "device": "cuda"}))
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_worker_that_keeps_dying_fails_the_run_with_its_last_lines(small_store, tmp_path):
+    (tmp_path / "dying.py").write_text(
+        "import os, brainscale\n"
+        "class Dying(brainscale.Objective):\n"
+        "    def prepare(self, spec, average):\n"
+        "        os.write(2, b'no driver')\n"
+        "        os._exit(7)\n"
+    )
+    compute, pretrain = {"launcher": "ray", "restarts": 1}, {"objective": f"{tmp_path}/dying.py:Dying"}
+    job = small_job(small_store.url, tmp_path / "run", compute=compute, pretrain=pretrain)
+    result = command("pretrain", save_yaml(tmp_path / "job.yaml", job))
+    assert result.returncode == 1 and result.stderr.count("A worker failed") == 1, result.stderr
+    assert re.search(r"(?s)failed 2 time\(s\) in a row. Rank 0 on \S+ died.*no driver", result.stderr)
+
+
+def test_ranks_that_start_learn_which_did_not():
+    # In a process of its own, since Ray may be imported here only once it is configured.
+    code = """
+import asyncio
+from brainscale.training.worker_group import _Mailbox
+async def start(ranks, seconds):
+    mailbox = _Mailbox()
+    return await asyncio.gather(*(mailbox.arrive(rank, 3, seconds) for rank in ranks))
+print(asyncio.run(start([2, 0, 1], 600)), asyncio.run(start([0, 2], 0.01)))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[[], [], []] [[1], [1]]\n"
 
 
 def test_a_run_on_ray_and_s3_outlives_its_own_death_a_rival_a_worker_and_a_signal_to_all(
