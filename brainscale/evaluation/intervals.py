@@ -141,7 +141,7 @@ class Estimate:
         defined = np.isfinite(scores)
         if not defined.any():
             return None
-        seeds, folds = np.flatnonzero(defined.any(1)), np.flatnonzero(defined.any(0))
+        seeds, folds = (np.flatnonzero(defined.any(axis)).tolist() for axis in (1, 0))
         influences = np.mean([_influences(scores[seed], resampled[seed]) for seed in seeds], 0)
         own = [designs[fold].by_row if metric in _OF_ROWS else designs[fold].by_class for fold in folds]
         variances, freedoms, rows, cells = np.array(own).T
@@ -154,14 +154,19 @@ class Estimate:
         shares = Shares(variances.sum() / count**2, freedom, _typical(rows) / count, _typical(cells) / count)
         return cls(metric, np.nanmean(scores[seeds], 1), influences, shares, len(designs))
 
+    @property
+    def lowest(self) -> int | None:
+        """The lowest value of a bounded metric. A user's task may give one of the same name in percent."""
+        return _LOWEST.get(self.metric) if self.by_seed.max() < 1 + 1e-9 else None
+
     def _noise(self, influences: np.ndarray, seeds: list[np.ndarray]) -> tuple[float, float] | None:
         """Gives the standard error and Student's quantile, or None where too few groups allow neither."""
         if self.shares.freedom < _LEAST_FREEDOM:
             return None
         variance = (influences**2).sum() * (_OVERLAP if self.folds > 1 else 1)
-        if self.metric in _LOWEST:
+        if self.lowest is not None:
             # A few rows that are all right, or on which two methods agree, do not show that all would.
-            width = 1 - _LOWEST[self.metric]
+            width = 1 - self.lowest
             variance = np.maximum(
                 variance + (width * self.shares.row) ** 2, (width * self.shares.cell / 2) ** 2
             )
@@ -181,10 +186,10 @@ class Estimate:
         if not (noise := self._noise(self.influences, [self.by_seed])):
             return None
         error, quantile = noise
-        if (lowest := _LOWEST.get(self.metric)) is not None:
+        if (lowest := self.lowest) is not None:
             share = np.clip((score - lowest) / (1 - lowest), 0, 1)
             ends = lowest + (1 - lowest) * _wilson(share, error / (1 - lowest), quantile)
-            return [max(lowest, min(ends[0], score)), min(1, max(ends[1], score))]
+            return ends.clip([lowest, score], [score, 1]).tolist()
         reach = np.array([-1, 1]) * quantile * error
         return (score * np.exp(reach / score) if self.metric in _ERRORS else score + reach).tolist()
 
@@ -194,5 +199,5 @@ class Estimate:
         seeds = [ours - theirs] if len(ours) == len(theirs) else [ours, theirs]
         if not (noise := self._noise(self.influences - other.influences, seeds)):
             return None
-        most = 1 - _LOWEST.get(self.metric, -np.inf)
+        most = np.inf if self.lowest is None else 1 - self.lowest
         return (ours.mean() - theirs.mean() + np.array([-1, 1]) * np.prod(noise)).clip(-most, most).tolist()

@@ -104,7 +104,7 @@ def test_a_perfect_score_has_an_interval_with_a_width():
 def test_a_users_metric_gets_an_interval_unless_no_group_changes_it():
     class Own(Task):
         def score(self, truth, outputs):
-            return {"right": (outputs[:, 1] == truth).mean(), "share": outputs[:, 1].mean()}
+            return {"right": (outputs[:, 1] == truth).mean(), "accuracy": 100 * outputs[:, 1].mean()}
 
     found = right_about([0, 1] * 10, Own("head", CLASSES.head, CLASSES.target))
-    assert found["right"] is None and found["share"] == pytest.approx([0.25, 0.75], abs=0.02)
+    assert found["right"] is None and found["accuracy"] == pytest.approx([25, 75], abs=2)
