@@ -16,7 +16,7 @@ from brainscale.models.architecture import NETWORK, Architecture
 from brainscale.models.classical import ClassicalFeatures
 from brainscale.models.encoder import Encoder
 from brainscale.models.heads import Contribution, Head, Integrate
-from brainscale.models.inputs import Average, Batch
+from brainscale.models.inputs import Average, Batch, require_repetition_times
 
 # A probe reads each unit's encoding where they have no more values than this, and else their mean.
 _MOST_UNIT_VALUES = 2**16
@@ -144,6 +144,7 @@ class Ensemble(nn.Module):
             raise UserError(
                 "No gradient changes the linear members. Train `model.network`, or call `model.eval()`."
             )
+        require_repetition_times(batch.repetition_time, self.spec.shape.repetition_time)
         return self.combine({name: self.members[name](batch) for name in self.answering})
 
     def embed(self, batch: Batch) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from brainscale.errors import UserError
 from brainscale.features.unit_sets import UnitSet
 from brainscale.models import random_numbers
 from brainscale.models.architecture import InputSpec
@@ -34,6 +35,15 @@ class Context(NamedTuple):
     rows: Tensor | None
 
 
+def require_repetition_times(seconds: np.ndarray | None, typical: float | None) -> None:
+    """Refuses samples of unknown rate, for a model whose training samples had a `typical` repetition time."""
+    if typical and (seconds is None or np.isnan(seconds).any()):
+        raise UserError(
+            "A sample has no repetition time, which this model needs. Give the batch its repetition_time in "
+            "seconds, or shard with source.repetition_time."
+        )
+
+
 @dataclass(frozen=True)
 class Batch:
     """Samples of one set of units, padded to the longest.
@@ -50,8 +60,8 @@ class Batch:
     seeds : tuple of int, optional
         One for each sample, which decides its random draws. Unset, they come from torch's generator.
     repetition_time : ndarray of shape (batch,), optional
-        Seconds per time point, NaN where unknown. It stays on the host, so a size may depend on it. The
-        default encoder needs it, unless it was trained without.
+        Seconds per time point, NaN where unknown. It stays on the host, so a size may depend on it. A
+        model needs it, unless it was trained without.
     units : UnitSet, optional
         The units' names, positions and systems. Unset, they are the model's own.
     context : optional

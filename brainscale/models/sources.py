@@ -16,12 +16,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from brainscale.errors import UserError
 from brainscale.features.unit_sets import UnitSet
 from brainscale.models.blocks import Affine, for_each_unit, summed_over_units, takes_blocks
 from brainscale.models.devices import sent
 from brainscale.models.edges import weighted_rows
 from brainscale.models.geometry import Geometry, anchors_of, geometry_of
+from brainscale.models.inputs import require_repetition_times
 
 # Rates that differ by less than this share count as equal.
 SAME_RATE = 0.01
@@ -57,11 +57,7 @@ def step_ratio(time_step: float | None, seconds: np.ndarray, typical: float | No
     """
     if time_step is None:
         return np.ones(len(seconds))
-    if typical and np.isnan(seconds).any():
-        raise UserError(
-            "A sample has no repetition time, which this model needs. Give the batch its repetition_time in "
-            "seconds, or shard with source.repetition_time."
-        )
+    require_repetition_times(seconds, typical)
     ratio = time_step / np.nan_to_num(seconds, nan=time_step)
     return np.where(np.abs(ratio - 1) < SAME_RATE, 1.0, ratio)
 
