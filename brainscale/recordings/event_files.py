@@ -45,7 +45,7 @@ def read_file(url: str, source: Source, recording: str) -> pd.DataFrame:
             return frame(read_annotations(url, recording))
         if url.lower().endswith(".mat"):
             return _spm_conditions(url)
-        return _tuh_terms(url) if re.search(r"\.tse(_\w+)?$", url) else _table(url, source)
+        return _tuh_terms(url) if re.search(r"(?i)\.tse(_\w+)?$", url) else _table(url, source)
 
 
 def _table(url: str, source: Source) -> pd.DataFrame:
@@ -53,7 +53,8 @@ def _table(url: str, source: Source) -> pd.DataFrame:
         events = with_columns_named(read_table(url, _ONSETS, CONDITIONS), ["duration", *LABELS, "value"])
     except NoSuchColumnError as error:
         raise UserError(
-            f"{error} Name a table of onsets in seconds, or a file of another tool, in source.events."
+            f"{error} Nor is each of its lines three numbers, as in FSL's files. Correct it, or name a table "
+            "of onsets in seconds in source.events."
         ) from error
     others = [column for name in OTHER_LABELS if (column := find_column(events, name))]
     if others and source.events and events.columns.intersection(LABELS).empty:
@@ -90,7 +91,9 @@ def read_conditions(urls: list[str], pattern: str) -> pd.DataFrame | None:
 
 def _tuh_terms(url: str) -> pd.DataFrame:
     """Reads a `.tse` file: after its version, lines of start, stop, label and confidence for all channels."""
-    lines = (line.partition("#")[0].split() for line in read_text(url).splitlines())
+    if not (text := read_text(url)).strip():
+        raise UserError(f"{url} is empty. Copy or download it again.")
+    lines = (line.partition("#")[0].split() for line in text.splitlines())
     rows = {
         number: cells for number, cells in enumerate(lines, 1) if cells and "version" not in cells[0].lower()
     }

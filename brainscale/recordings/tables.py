@@ -30,6 +30,8 @@ _TEXT = pa.large_string()
 # A row counts as so many cells more, so that a wrong separator, which leaves lines whole, reads few of them.
 _BLOCK_CELLS, _CELLS_OF_A_ROW = 2**21, 500
 _LONGEST_NAME = 1000
+# A spreadsheet's errors start as comments do.
+_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A)")
 _CODE, _NUMERAL = re.compile(r"0\d|\d{16}"), re.compile(r"\W*\d")
 
 
@@ -149,13 +151,12 @@ def bare_numbers(url: str) -> np.ndarray | None:
     rows = []
     try:
         for line in as_text(data, url).replace('"', "").splitlines():
-            if line := line.partition("#")[0].strip(" \t,;"):
+            if (line := line.strip(" \t,;")) and not _COMMENT.match(line):
                 cells = re.split(r",?[\s;]+", line)
                 # Where something else separates the cells, a comma marks decimals.
-                rows.append(
-                    [float(cell.replace(",", ".")) for cell in (cells if cells[1:] else line.split(","))]
-                )
-        return np.array(rows, ndmin=2)
+                cells = [cell.replace(",", ".") for cell in cells] if len(cells) > 1 else line.split(",")
+                rows.append(list(map(float, cells)))
+        return np.asarray_chkfinite(rows or np.zeros((0, 0)))
     except ValueError:
         return None
 

@@ -23,6 +23,7 @@ _OTHER_FILES = {
         r"(^|/)(\w*stats|[^/]*\.ds)/|_component_ica_|(^|/)(beta|con|ess|res|spm[tf])_\d{4}\.nii"
         r"|[-_](ave|cov|trans|fwd|inv|src|bem|sol|ica|proj)\.fif"
         r"|(?<![a-z0-9])(relmat|mixing|func_mean|f?alff|reho|vmhc|lfcd)(?![a-z])[^/]*$"
+        r"|(correlation|fisher_?z|order_?key|center_?of_?mass|resultsroi)(?![^/]*(series|signal))[^/]*$"
     ),
     "masks, references, events or tables that go with the recordings": (
         r"(^|/)(sourcedata|code|stimuli|anat|dwi|fmap|perf|beh|figures|phenotype|logs?|freesurfer|evs)/"

@@ -108,17 +108,20 @@ def _question(layout: Layout) -> str:
 
 
 def _by_atlas(layout: Layout, draft: Draft) -> list[str]:
-    """A pattern for each atlas, where a word that we do not know tells one person's tables apart by shape."""
+    """Returns a pattern for each value of an unknown word that tells one person's tables apart by shape.
+
+    Those that hold no time series, such as matrices of connectivity, get none.
+    """
     rows = [bids.placeholders(layout.pattern, path) or {} for path in layout.paths]
     table = pd.DataFrame(rows).assign(path=layout.paths, subject=layout.subjects)
     own = table[table.subject == table.subject.mode()[0]]
     draft = draft.set("source.recordings", layout.pattern).set("source.participants", [])
     for name in [name for name in own.columns if name.startswith("part") and layout.family == "series"]:
-        shapes = set()
-        for path in own.drop_duplicates(name).path:
+        shapes = {}
+        for value, path in own.groupby(name).path.first().items():
             with suppress(UserError):
                 plan = plan_of(draft | only([path]))
-                shapes.add((len(plan.units.table), plan.entries[0].recording.time_points))
-        if len(shapes) > 1:
-            return [layout.pattern.replace(f"{{{name}}}", value) for value in own[name].unique()]
+                shapes[str(value)] = len(plan.units.table), plan.entries[0].recording.time_points
+        if len(set(shapes.values())) > 1 or 0 < len(shapes) < own[name].nunique():
+            return [layout.pattern.replace(f"{{{name}}}", value) for value in shapes]
     return [layout.pattern]

@@ -162,3 +162,10 @@ def test_labels_under_other_names_reach_the_grid(tmp_path, blank):
     samples = plan(eeg(tmp_path)).samples
     assert samples.eyes.tolist() == ["open", "open", "shut", "shut", "background"]
     np.testing.assert_array_equal(samples.depth, [80.5, 80.5, 40, 40, np.nan])
+
+
+@pytest.mark.parametrize("cell", ["#DIV/0!", "inf", "about 10"])
+def test_a_row_of_a_condition_that_is_not_numbers_is_refused(tmp_path, cell):
+    write(tmp_path / "face.txt", f"# exported\n{cell}\t4\t1\n30\t4\t1\n")
+    with pytest.raises(UserError, match="Nor is each of its lines three numbers"):
+        plan(fmri(tmp_path, "face.txt"))

@@ -197,3 +197,14 @@ def test_abcds_table_is_found_and_joined_by_visit():
         rows.append(f"NDAR_{person},{name},{110 + n + 24 * later}")
     write("abcd/abcd_y_lt.csv", "\n".join(rows))
     assert plan_store(init("abcd")[1]).recordings.interview_age[:4].tolist() == [134, 110, 135, 111]
+
+
+@pytest.mark.parametrize(
+    "names", [("ROISignals_{}", "ROICorrelation_FisherZ_{}", "ROI_OrderKey_{}"), ("{}_ts", "{}_fc")]
+)
+def test_results_beside_each_persons_series_are_left_out(names):
+    for n in PEOPLE:
+        series = noise(30, 5)
+        for name, values in zip(names, (series, np.corrcoef(series.T), noise(5, 3)), strict=False):
+            np.savetxt(write(f"results/{name.format(f'Sub00{n}')}.txt", ""), values)
+    assert plan_store(init("results")[1]).recordings.time_points.tolist() == [30] * 6

@@ -100,6 +100,7 @@ def read_header(spec: Spec, files: Files, units: Units) -> Header:
     if files.url.lower().endswith(".npy"):
         return _npy_header(spec, files.url, units)
     table = _read(spec, files.url)
+    _check_not_symmetric(files.url, table.values)
     values, passed_over = _in_unit_order(spec, table, files.url, units)
     return Header(
         [(0, len(values))],
@@ -116,7 +117,17 @@ def _npy_header(spec: Spec, url: str, units: Units) -> Header:
     if not gaps.is_searched(spec, math.prod(shape)):
         return Header([(0, shape[0])])
     values = npy.load(start if len(start) < _FIRST_READ else storage.read_input(url))
+    _check_not_symmetric(url, values)
     return Header([(0, shape[0])], blank=gaps.blank_rows(values.T if spec.source.transpose else values))
+
+
+def _check_not_symmetric(url: str, values: np.ndarray) -> None:
+    is_square = len(values) == values.shape[1] > 2
+    if is_square and np.allclose(values, values.T, atol=0, equal_nan=True) and len(np.unique(values)) > 2:
+        raise UserError(
+            f"{url} holds a symmetric matrix, as connectivity is, and no time series. "
+            "Name the regions' signals in source.recordings."
+        )
 
 
 def read_series(spec: Spec, files: Files, units: Units, kept: np.ndarray) -> np.ndarray:
