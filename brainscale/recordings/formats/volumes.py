@@ -56,7 +56,7 @@ def define_units(spec: Spec, first: Files) -> Units:
     if not spec.units.voxel_size:
         within(spec.units.mask, len(voxels), MOST_UNITS, "voxels")
         positions = apply_affine(grid.affine, voxels)
-        lookup = {"positions": positions, "shape": np.array(grid.shape)} | _placement(grid)
+        lookup = {"positions": positions, **_placement(grid), "shape": np.array(grid.shape)}
         return Units(unit_table(_voxel_names(voxels), positions), lookup=lookup)
     # A coarser voxel is the mean of the mask's voxels in it, where picking one would alias.
     coarse = np.floor((voxels + 0.5) * voxel_sizes(grid.affine) / spec.units.voxel_size).astype(int)
