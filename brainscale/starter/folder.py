@@ -44,6 +44,21 @@ def dataset_name(root: str) -> str:
     return posixpath.basename(root)
 
 
+def _without_counter(first: str, last: str) -> str:
+    """Returns the name that stands for a run's volumes, from the first one's path and the last one's."""
+    parts = zip(re.split(r"(\d+)", first), re.split(r"(\d+)", last), strict=True)
+    return "".join(one if one == other else _COUNTER for one, other in parts)
+
+
+def _earlier_steps(images: set[str]) -> set[str]:
+    """Finds the images from which SPM has made others, by putting a letter before the name at each step."""
+    earlier = set()
+    for folder, name in map(posixpath.split, images):
+        steps = len(name) - len(name.lstrip("abdmrsuw"))
+        earlier |= {posixpath.join(folder, name[count + 1 :]) for count in range(steps)}
+    return earlier & images
+
+
 class Folder:
     def __init__(self, root: str) -> None:
         self.dataset = bids.Dataset(root)
@@ -58,33 +73,29 @@ class Folder:
         """The possible recordings, by the names that they line up under, and what the other files are."""
         kinds = {path: other_kind(path) for path in self.files if formats.family_by_ending(path)}
         images = [path for path in kinds if not kinds[path] and formats.family_by_ending(path) == "volumes"]
-        alike = defaultdict(list)
-        for path in images:
-            alike[re.sub(r"\d+", "0", path)].append(path)
-        single = [
-            path for each in alike.values() if all(map(self._is_no_series, each[:_TRIED])) for path in each
-        ]
+        single = self._single_images(images)
         kinds |= dict.fromkeys(single, "single images, and no series of volumes")
         names = {}
         for first, *later in (each.values() for each in numbered_images(single)):
-            parts = zip(re.split(r"(\d+)", first), re.split(r"(\d+)", later[-1]), strict=True)
-            names[first], kinds[first] = (
-                "".join(one if one == last else _COUNTER for one, last in parts),
-                None,
-            )
+            kinds[first] = None
+            names[first] = _without_counter(first, later[-1])
             for path in later:
                 del kinds[path]
-        # SPM puts a letter before the name at each step.
-        present = {path for path in images if kinds.get(path, "") is None}
-        for folder, name in map(posixpath.split, present):
-            steps = re.match("[abdmrsuw]*", name).end()  # type: ignore[union-attr]
-            earlier = {posixpath.join(folder, name[count + 1 :]) for count in range(steps)}
-            kinds |= dict.fromkeys(earlier & present, "earlier steps of the preprocessing")
+        series = {path for path in images if path in kinds and not kinds[path]}
+        kinds |= dict.fromkeys(_earlier_steps(series), "earlier steps of the preprocessing")
         left_out = defaultdict(list)
         for path, kind in kinds.items():
             left_out[kind].append(path)
         candidates = {names.get(path, path): path for path in left_out.pop(None, [])}
         return candidates, {str(kind): paths for kind, paths in left_out.items()}
+
+    def _single_images(self, images: list[str]) -> list[str]:
+        alike = defaultdict(list)
+        for path in images:
+            alike[re.sub(r"\d+", "0", path)].append(path)
+        return [
+            path for each in alike.values() if all(map(self._is_no_series, each[:_TRIED])) for path in each
+        ]
 
     def _is_no_series(self, path: str) -> bool:
         with suppress(UserError):

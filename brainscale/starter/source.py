@@ -76,7 +76,9 @@ def _with_recordings(folder: Folder, draft: Draft, given: Draft, people: People)
     ending = best.paths[0].removesuffix(".gz").rpartition(".")[2]
     for kind, paths in (folder.left_out | {"named unlike the people's recordings": unlike}).items():
         if alike := [path for path in paths if path.removesuffix(".gz").endswith(ending)]:
-            log.warning(f"Left out: {len(alike)} file(s) that are {kind}, such as {alike[0]}.")
+            log.warning(
+                f"Left out of the recordings: {len(alike)} file(s) that are {kind}, such as {alike[0]}."
+            )
     # A pattern can fit other files too, such as a table among the recordings.
     if strays := [path for path in matches if path not in ids]:
         why = "These fit the pattern, and do not look like the other recordings."

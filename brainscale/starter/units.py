@@ -172,9 +172,8 @@ def _of_volumes(folder: Folder, catalogue: pd.DataFrame) -> Iterator[Draft]:
 def _is_named_as_registered(folder: Folder, path: str) -> bool:
     """Tells whether an image is named as HCP, ABIDE, ADHD-200 or SPM name those in MNI space."""
     is_of_spm = any(re.search(r"(^|/)(rp_[^/]*\.txt|SPM\.mat)$", each) for each in folder.files)
-    return bool(
-        re.search(r"MNINonLinear|func_preproc|nwmrda|(?i:mni152)" + r"|(^|/)s?w[^/]*$" * is_of_spm, path)
-    )
+    is_warped = is_of_spm and re.search(r"(^|/)s?w[^/]*$", path)
+    return bool(is_warped or re.search(r"MNINonLinear|func_preproc|nwmrda|(?i:mni152)", path))
 
 
 def _of_surfaces(folder: Folder, first: str) -> Iterator[Draft]:

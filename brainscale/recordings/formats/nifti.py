@@ -114,9 +114,8 @@ def beside(grid: Grid, url: str, other: Grid, name: str, is_aligned: bool | None
         return grid
     if grid.equals(other) or (is_aligned and grid.shape == other.shape):
         return other
-    remedy = " If the two have their voxels in one order, set source.aligned=true." * (
-        grid.shape == other.shape
-    )
+    order = " If the two have their voxels in one order, set source.aligned=true."
+    remedy = order if grid.shape == other.shape else ""
     raise UserError(
         f"{name if grid.is_oriented else url} has no orientation, since its sform and qform codes are 0, so "
         f"it cannot be matched to {url if grid.is_oriented else name}. Save it with its affine.{remedy}"
