@@ -240,7 +240,9 @@ class ClassicalFeatures(nn.Module):
         """Takes the statistics that the blocks need from the training samples. It reads no label."""
         if self.tangent:
             self.tangent.fit(average, self.anatomy)
-        for part in filter(None, (self.evoked, self.band_power, self.spectrum)):
+        if self.evoked:
+            self.evoked.fit(average)
+        for part in filter(None, (self.band_power, self.spectrum)):
             part.fit(average)
 
     def forward(self, batch: Batch) -> Tensor:

@@ -27,6 +27,7 @@ def shard(name, tmp_path, *overrides):
         ("haxby", (96, 530), "trial_type", "accuracy", 0.698),
         ("abide", (740, 200), "diagnosis", "auroc", 0.775),
         ("eeg-arithmetic", (720, 19), "task", "auroc", 0.683),
+        ("ssvep", (639, 8), "trial_type", "accuracy", 0.635),
     ],
 )
 def test_baselines_reach_the_public_data_sets_known_scores(
