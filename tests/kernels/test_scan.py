@@ -88,7 +88,7 @@ def test_jobs_run_at_once_and_their_failures_are_raised(monkeypatch, threads, op
 
 def test_projections_too_wide_to_fuse_agree():
     x, weights = check.example(2, 5, 136, 272, 2)
-    assert weights.in_proj.numel() > cpu._MAX_FUSED_PROJECTION
+    assert weights.in_proj.numel() > cpu.MAX_FUSED_PROJECTION
     assert max(check.errors(cpu.block, x, weights, "cpu").values()) < 1e-4
 
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from tests.models.test_sources import model, timed
 from torch import nn
 
 from brainscale.config.compute import Compute
@@ -17,6 +16,7 @@ from brainscale.models.encoder import sized
 from brainscale.training.direct_launcher import DirectLauncher
 from brainscale.training.loader import Layout
 from tests.models.test_blocks import use_blocks
+from tests.models.test_brainmamba import model, timed
 from tests.support.cohorts import small_job
 from tests.support.commands import assert_same_run, run
 from tests.support.models import sample, unit_set
