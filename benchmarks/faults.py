@@ -7,6 +7,7 @@ FOLDER keeps the runs, and the faults that each has had in run-N.json. The same 
 
 import argparse
 import json
+import math
 import os
 import random
 import subprocess
@@ -126,7 +127,6 @@ class Campaign:
         heads = {"plain": schedule | {"epochs": steps // 6}, "fst": None}
         pretrain = schedule | {"steps": steps}
         job = small_job(self.store.url, output, pretrain=pretrain, finetune=heads, compute={"cache_mb": 0})
-        job["model"] = {"preset": "tiny", "width": 10, "sources": 5, "state": 4}
         return job, self.folder, self.proxy, self.store, self.rng
 
     def _inject(self, run, faults, compute, record):
@@ -221,6 +221,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", choices=["cluster", "machine"])
     parser.add_argument("--kinds", nargs="+", help="faults for the cluster, instead of the 200")
+    parser.add_argument("--share", type=float, default=1, help="of each kind on the cluster, rounded up")
     parser.add_argument("--steps", type=int, default=180, help="of pretraining, in a run on the cluster")
     options = parser.parse_args()
     if "IN_OWN_NAMESPACES" not in os.environ:  # for a small disk to fill, and a network of loopback alone
@@ -237,7 +238,8 @@ def main():
         os.environ.update(server.environment())
         campaign = Campaign(folder, options.seed, server, proxy)
         if options.only != "machine":
-            campaign.on_a_cluster(Counter(options.kinds or ON_CLUSTER), options.steps)
+            shares = {kind: math.ceil(options.share * count) for kind, count in ON_CLUSTER.items()}
+            campaign.on_a_cluster(Counter(options.kinds or shares), options.steps)
         if options.only != "cluster":
             campaign.on_one_machine()
         summarise(campaign.runs())
