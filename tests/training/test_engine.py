@@ -9,7 +9,7 @@ from torch import nn
 
 from brainscale.config.compute import Compute
 from brainscale.config.job import Stage
-from brainscale.config.model import BrainMambaConfig
+from brainscale.config.model import read_model
 from brainscale.models.architecture import Architecture, Shape
 from brainscale.models.building import build_model
 from brainscale.models.encoder import sized
@@ -85,7 +85,7 @@ def sizes_of_presets():
     shape, sizes = Shape(1, 9, 20, repetition_time=2.0), []
     for preset in ("tiny", "small", "medium", "base", "large", "huge", "paper"):
         objective = "contrastive" if preset == "paper" else "masked"
-        config = sized(BrainMambaConfig(preset=preset), shape)
+        config = sized(read_model({"preset": preset}), shape)
         with torch.device("meta"):
             net = build_model(Architecture("pretrained", shape, config, objective=objective), [unit_set()])
         sizes.append(sum(parameter.numel() for parameter in net.parameters()))
