@@ -20,7 +20,7 @@ from brainscale.models.inputs import average_over
 from brainscale.seeds import derived_seed
 from brainscale.shards.cohorts import Cohorts
 from brainscale.training.loader import batch_of
-from brainscale.training.optimizer import parameter_groups, update
+from brainscale.training.optimizer import learning_rate, parameter_groups
 from brainscale.training.sampler import evaluation_batches, training_batches
 
 STAGE = Pretrain(steps=500, lr=0.004, batch_size=16)
@@ -46,7 +46,11 @@ def pretrained(data, samples, preset, train, held_out):
         training_batches([train], STAGE.batch_size, 0, range(1, STAGE.steps + 1)), 1
     ):
         model.losses(batch(drawn.indices, drawn.seed))["loss"].mean().backward()
-        update(optimizer, STAGE, step, STAGE.steps)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), STAGE.clip)
+        for group in optimizer.param_groups:
+            group["lr"] = learning_rate(STAGE, step, STAGE.steps) * group["lr_factor"]
+        optimizer.step()
+        optimizer.zero_grad()
     with torch.no_grad():
         terms = [model.eval().losses(batch(each.indices, 0)) for each in evaluation_batches([held_out], 16)]
     means = {name: float(torch.cat([each[name] for each in terms]).mean()) for name in terms[0]}

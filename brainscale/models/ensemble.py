@@ -5,6 +5,7 @@ probe    A linear model of the features of the encoder as it was before fine-tun
 linear   A linear model of the classical features
 """
 
+import logging
 from dataclasses import replace
 from typing import Any, Self
 
@@ -17,6 +18,8 @@ from brainscale.models.classical import ClassicalFeatures
 from brainscale.models.encoder import Encoder
 from brainscale.models.heads import Contribution, Head, Integrate
 from brainscale.models.inputs import Average, Batch, require_repetition_times
+
+log = logging.getLogger(__name__)
 
 # A probe reads each unit's encoding where they have no more values than this, and else their mean.
 _MOST_UNIT_VALUES = 2**16
@@ -81,6 +84,8 @@ class LinearModel(nn.Module):
         if isinstance(self.features, ClassicalFeatures):
             (found,) = integrate(self.read, (self.features(batch),))
             units, pairs = self.features.by_place(found[0])
+            present = batch.present[0]  # they alone share what belongs to all units
+            units = (units + units[~present].sum() / present.sum()) * present
             return [Contribution(units), Contribution(pairs, self.features.anatomy.region)]
         (found,) = integrate(lambda signal: self(replace(batch, signal=signal)), (batch.masked_signal(),))
         return [Contribution(found[0].sum((0, 2)))]
@@ -88,6 +93,8 @@ class LinearModel(nn.Module):
 
 class Ensemble(nn.Module):
     """A fine-tuned model. Calling it on a `Batch` gives batch × classes logits, or batch × 1 values.
+
+    Training it leaves the network alone, as `unstack` does.
 
     Attributes
     ----------
@@ -140,11 +147,13 @@ class Ensemble(nn.Module):
         )
 
     def forward(self, batch: Batch) -> Tensor:
-        if self.training and self.answering != [NETWORK]:
-            raise UserError(
-                "No gradient changes the linear members. Train `model.network`, or call `model.eval()`."
-            )
         require_repetition_times(batch.repetition_time, self.spec.shape.repetition_time)
+        if self.training and torch.is_grad_enabled() and self.answering != [NETWORK]:
+            # No gradient reaches the other members, and their weights would not suit the changed network.
+            log.warning(
+                "A model that trains is its network alone from now on: the linear members get no weight."
+            )
+            self.unstack()
         return self.combine({name: self.members[name](batch) for name in self.answering})
 
     def embed(self, batch: Batch) -> tuple[Tensor, Tensor]:

@@ -135,6 +135,7 @@ class Trial:
     device: torch.device
     bf16: bool
     rank: int = 0
+    size: int = 1
 
     @property
     def ranks(self) -> "Trial":

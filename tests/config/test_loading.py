@@ -18,7 +18,7 @@ def test_overrides_reach_the_job_and_its_spec(tmp_path, monkeypatch):
     overrides += ["output=${oc.env:WHERE}/run", "model.preset=paper", "model.width=12", "finetune.head=null"]
     job = load_job(write(tmp_path / "job.yaml", JOB), overrides)
     assert (job.data.windows.length, job.pretrain.lr, job.pretrain.steps) == ("5.0s", 1e-4, 5)
-    assert (job.output, job.model.width, job.model.profiles, job.finetune) == (
+    assert (job.output, job.model.width, job.model.linear_path, job.finetune) == (
         "/elsewhere/run",
         12,
         False,

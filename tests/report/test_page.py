@@ -89,8 +89,8 @@ def test_a_resumed_run_shows_everything_and_users_text_stays_text(tmp_path, brow
         "torch",
     ):
         assert text in page["text"]
-    # The units, four stages' curves, and three heads' predictions and maps.
-    assert [width > 300 and source == "data:" for _, width, source in page["images"]] == [True] * 11
+    # The units, the hidden signal, four stages' curves, and three heads' predictions and maps.
+    assert [width > 300 and source == "data:" for _, width, source in page["images"]] == [True] * 12
     assert f"\t'{FORMULA}" in (tmp_path / "run/finetune/plain/predictions.tsv").read_text()
 
 

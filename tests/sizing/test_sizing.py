@@ -65,9 +65,9 @@ def test_time_is_given_only_once_doctor_has_measured_that_step_on_this_device(jo
     assert "training time: unknown" in before and "B/s" not in before
     assert "controls/no_scans: " in before
     measured = printed("doctor", job, *COHORT)
-    assert len(re.findall(r"[\d.]+ s for 2 sample", measured)) == 3, measured
+    assert len(re.findall(r"[\d.]+ s for 2 sample", measured)) == 4, measured
     after = printed("inspect", job, *COHORT, "cohort.people=5000")
-    assert "training time: about" in after and after.count("B/s") == 3
+    assert "training time: about" in after and after.count("B/s") == 4
     for change in ("cohort.units=13", "model.width=12", "compute.workers=2", "compute.threads=2"):
         assert "training time: unknown" in printed("inspect", job, *COHORT, change), change
     assert set(storage.names(str(tmp_path))) == {"cache", "job.yaml"}

@@ -129,9 +129,7 @@ def test_a_loaded_network_trains_in_a_plain_loop_and_is_saved_alone(film, tmp_pa
     root, store, _ = film
     model = brainscale.load_model(root / "run/finetune/head/model")
     batch, labels = next(iter(torch.utils.data.DataLoader(brainscale.Dataset(store, "trial_type"), 32)))
-    with pytest.raises(brainscale.UserError, match=r"Train `model\.network`"):
-        model.train()(batch)
-    network, losses = model.network, []
+    network, losses = model.network.train(), []
     optimizer = torch.optim.AdamW(network.parameters(), lr=0.01)
     for _ in range(25):
         losses.append(torch.nn.functional.cross_entropy(network(batch), labels))
@@ -143,7 +141,8 @@ def test_a_loaded_network_trains_in_a_plain_loop_and_is_saved_alone(film, tmp_pa
     again = brainscale.load_model(tmp_path / "network")
     assert again.weights == {"network": 1}
     torch.testing.assert_close(again(batch), network.eval()(batch))
-    torch.testing.assert_close(model.unstack().eval()(batch), again(batch))
+    assert model.train()(batch).requires_grad and model.weights == {"network": 1, "probe": 0, "linear": 0}
+    torch.testing.assert_close(model.eval()(batch), again(batch))
     with pytest.raises(brainscale.UserError, match="no member probe"):
         brainscale.predict(tmp_path / "network", store, member="probe")
 
