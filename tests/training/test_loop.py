@@ -90,19 +90,24 @@ def test_heads_start_from_the_pretrained_encoder_unless_told_otherwise(small_sto
     assert carried == [True, True, False]
 
 
-def test_the_epoch_is_chosen_on_validation_data_also_across_a_resume(small_store, tmp_path):
-    # Subject numbers cannot be learnt, so the head overfits.
-    head = {"target": "subject", "task": "regression", "epochs": 3, "lr": 0.05, "patience": 3}
-    job = merged(small_job(small_store.url, tmp_path), pretrain=None) | {"finetune": {"head": head}}
-    job["model"]["linear_path"] = False
+def test_the_epoch_is_chosen_on_validation_data_also_across_a_resume(tmp_path):
+    # The validation fold's labels are the other way round, so all that the head learns does harm there.
+    spec = series_cohort(tmp_path)
+    people = pd.read_csv(tmp_path / "raw/participants.tsv", sep="\t").assign(fold=np.arange(24) // 6)
+    people["score"] = 1.0 * ((people.group == "b") != (people.fold == 1))
+    write(tmp_path / "raw/participants.tsv", people.to_csv(index=False))
+    store, split = build(spec), {"folds": "fold", "validation": 1}
+    head = {"target": "score", "task": "regression", "epochs": 3, "lr": 0.02, "patience": 3}
+    job = small_job(store.url, tmp_path, pretrain=None, split=split, model={"linear_path": False})
+    job["finetune"] = {"head": head}
     run(job, "finetune", 2)
     run(job)
     losses = [line["validation_loss"] for line in history(tmp_path, "finetune/head")]
     assert np.argmin(losses) < 2 and min(losses) < 0.99 * losses[-1]
     split = pd.read_csv(tmp_path / "split.tsv", sep="\t", dtype=str).set_index("subject").split
-    role = small_store.samples.subject.map(split)
-    batch = brainscale.Batch.of([small_store[i] for i in np.flatnonzero(role == "validation")])
-    truth = small_store.samples.subject.astype(float)
+    role = store.samples.subject.map(split)
+    batch = brainscale.Batch.of([store[i] for i in np.flatnonzero(role == "validation")])
+    truth = store.samples.score.astype(float)
     errors = (
         brainscale.load_model(tmp_path / "finetune/head/model")(batch)[:, 0].detach().numpy()
         - truth[role == "validation"]
