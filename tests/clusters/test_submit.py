@@ -120,7 +120,7 @@ def test_a_job_that_cannot_run_there_is_refused(job, name, overrides, message):
 
 def test_a_users_class_is_found_from_any_working_directory(job, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    request, _ = prepare(job("model.encoder=mine.py:Mine"), profile("ray", f"shared={tmp_path}"), None, [])
+    request, _ = prepare(job("model={encoder: mine.py:Mine}"), profile("ray", f"shared={tmp_path}"), None, [])
     assert request.job["model"]["encoder"] == f"{tmp_path}/mine.py:Mine"
 
 
