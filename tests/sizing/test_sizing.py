@@ -29,7 +29,7 @@ def job(tmp_path, monkeypatch):
         "output": str(tmp_path / "run"),
         "split": {"group": "family", "folds": "site", "test": "B"},
         "model": {"preset": "tiny", "width": 10, "sources": 5, "state": 4},
-        "compute": {"device": "cpu", "threads": 1, "workers": 4},
+        "compute": {"device": "cpu", "threads": 1, "workers": 4, "micro_batch_size": 2},
         "pretrain": {"batch_size": 8},
         "finetune": {"ill": head | {"batch_size": 8}},
     }

@@ -13,7 +13,6 @@ STAGES = ("pretrain", "finetune/head")
 
 
 def job(store, output, **compute):
-    # Subject numbers cannot be learnt, so the head's best epoch is an early one.
     head = {
         "target": "subject",
         "task": "regression",
@@ -46,7 +45,8 @@ def test_each_rank_resumes_with_its_own_buffers(runs):
 def test_the_best_epoch_keeps_its_buffers(runs):
     validated = [line for line in history(runs / "whole", STAGES[1]) if "validation_loss" in line]
     best = min(validated, key=lambda line: line["validation_loss"])["step"]
-    assert best < 11 and weights(runs / "whole", STAGES[1])["encoder.norm.num_batches_tracked"] == 6 + best
+    steps = weights(runs / "whole", STAGES[1])["network.encoder.norm.num_batches_tracked"]
+    assert best < 11 and steps == 6 + best
 
 
 def test_every_rank_tests_the_model_that_is_exported(runs, small_store):
