@@ -254,9 +254,10 @@ class Job(Section):
         """Drops the removed ones, and gives FST-Mamba the size that goes with the model's preset."""
         if not isinstance(heads, dict):
             return {} if heads is None else heads
-        small = info.data.get("model", BrainMambaConfig()).preset in ("tiny", "small", "medium")
+        size = info.data.get("model", BrainMambaConfig()).preset
+        preset = "paper" if size == "paper" else "small" if size in ("tiny", "small", "medium") else "base"
         return {
-            name: head | {"fst": {"preset": "small" if small else "paper"} | head.get("fst", {})}
+            name: head | {"fst": {"preset": preset} | head.get("fst", {})}
             if isinstance(head, dict) and isinstance(head.get("fst", {}), dict)
             else head
             for name, head in heads.items()

@@ -7,6 +7,7 @@ from pydantic import (
     BeforeValidator,
     Field,
     ModelWrapValidatorHandler,
+    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -103,21 +104,34 @@ class BrainMambaConfig(ModelConfig):
     }
     reads_graphs: ClassVar[bool] = False
     keeps_last_epoch: ClassVar[bool] = True
+    head_keys: ClassVar[set[str]] = ModelConfig.head_keys | {"feature_noise", "unit_lr"}
 
     preset: Literal["tiny", "small", "medium", "base", "large", "huge"] = "small"
     """The size. The graph encoder has a quarter as many layers as the series encoder."""
     sources: PositiveInt = 48
-    """How many sources explain the units. They are the series encoder's channels and the graph's nodes."""
+    """How many sources explain the units. They are the series encoder's channels and the graph's nodes. Where
+    `spectra` is unset, EEG and MEG have at most twice as many as channels."""
     graph_width: PositiveInt = 16
     """The size of a node's encoding in the graph of the sources."""
     time_step: PositiveFloat | None = None
     """The seconds between the time points that are scanned. Other rates are resampled to it. Unset, the first
     store's median, and at least 4 ms."""
     patch: PositiveInt | None = None
-    """Time steps in a patch. Unset, about 4.5 s of fMRI, or 0.1 s of EEG or MEG."""
+    """Time steps in a patch. Unset, about 4.5 s of fMRI, or 0.5 s of EEG or MEG (0.1 s without `spectra`)."""
+    spectra: bool | None = None
+    """Gives tokens a patch's log spectra and slow waves in place of its raw values, the graph an edge for
+    each frequency band, and a head a trial's spectral peaks. Unset, true for EEG and MEG."""
+    feature_noise: NonNegativeFloat = 1.0
+    """The strength of the noise on what a head's layers read in training. 0 adds none."""
+    unit_lr: PositiveFloat = 0.1
+    """The share of a head's rate at which the units' weights step, where windows have at least 16 time
+    points. Shorter windows have their class in a pattern, and take the whole rate to learn it."""
     states: NonNegativeInt | None = None
     """The most prototypes that pretraining looks for in windows at events. It takes one for every 40 samples.
     Unset, 256."""
+    most_offsets: PositiveInt | None = None
+    """A set of more units than this has learnt weights only at 4,096 places, which saves memory but hides
+    any finer pattern. Unset, every unit has its own."""
     views: Literal["both", "network", "series"] = "both"
     """The encoders: `network` reads the graph, and `series` the time series."""
 
@@ -212,11 +226,18 @@ def validate_model(values: dict[str, Any], origin: str) -> ModelConfig:
 class FSTMambaConfig(_WithPresets):
     """FST-Mamba. The defaults are the paper's."""
 
-    presets: ClassVar = {"small": {"depths": (2, 2), "widths": (8, 16), "steps": (4, 2), "state": 8}}
+    presets: ClassVar = {
+        "small": {"depths": (2, 2), "widths": (8, 16), "steps": (4, 2), "state": 8, "connections": True},
+        "base": {"connections": True},
+    }
 
-    preset: Literal["small", "paper"] = "paper"
-    """Sets other keys, any of which can be overridden beside it. Unset, `small` where `model.preset` is
-    `tiny`, `small` or `medium`."""
+    preset: Literal["small", "base", "paper"] = "paper"
+    """Sets other keys, any of which can be overridden beside it. `base` has the paper's sizes, and
+    `connections`. Unset, `small` up to a `model.preset` of `medium`, `base` above, and `paper` for
+    `paper`."""
+    connections: bool = False
+    """Standardises each connection over the training samples, adds noise to it in training, and reads the
+    last stage with weights for each cell. False takes the cells' mean, as the paper does."""
     depths: tuple[PositiveInt, ...] = Field(default=(2, 2, 6, 2), min_length=1)
     """Blocks in each stage."""
     widths: tuple[PositiveInt, ...] = (24, 48, 96, 192)

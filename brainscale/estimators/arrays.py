@@ -191,7 +191,8 @@ class Arrays:
         rate = 1 / seconds if seconds and self.units.modality != "fmri" else None
         shortest, longest = int(lengths.min()), int(lengths.max())
         # Samples of one length may be trials. If they are not, their time course gets no weight.
-        shape = Shape(windows, shortest, longest, rate, seconds, neighbours, at_events=shortest == longest)
+        at_events, channels = shortest == longest, len(self.units) if rate else None
+        shape = Shape(windows, shortest, longest, rate, seconds, neighbours, at_events, channels)
         return InputSpec(self.units, shape)
 
     def batch(self, indices: Sequence[int] | np.ndarray, seeds: tuple[int, ...] | None = None) -> Batch:

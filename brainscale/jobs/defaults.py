@@ -121,6 +121,11 @@ def with_recorded_values(job: Job, record: Record | None) -> Job:
         for name, head in stored["finetune"].items()
         if not is_redefined(name)
     }
+    kept = {
+        name: released.for_begun_head(head, stored["finetune"][name] if name in heads else {})
+        for name, head in job.finetune.items()
+    }
+    job = job.model_copy(update={"finetune": kept})
     return _with_sections(
         job, model, unset("pretrain", pretrain, released.PRETRAIN_DEFAULTS) if pretrain else {}, heads
     )

@@ -76,6 +76,7 @@ def shape_of(data: Cohorts, indices: np.ndarray) -> Shape:
         repetition_time=float(np.median(known)) if len(known) else None,
         neighbours=kind.spec["graph"]["neighbours"],
         at_events=kind.spec["windows"]["at"] == "events",
+        channels=len(kind.units) if kind.rate else None,
     )
 
 
@@ -96,7 +97,7 @@ def plan_pretraining(job: Job, data: Cohorts, pretraining: Cohorts, parts: Parts
     architecture = Architecture(
         "pretrained",
         first,
-        sized(job.model, first),
+        sized(job.model, replace(first, channels=max(each.channels or 0 for each in (first, *others)))),
         objective=stage.objective,
         options=stage.options,
         other_shapes=tuple(others),

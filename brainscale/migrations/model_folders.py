@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from brainscale.migrations.settings import Values, upgraded_model
+from brainscale.migrations.settings import Values, upgraded_fst, upgraded_model
 
 # Each name that begins as on the left was stored with one of the beginnings on the right.
 _MOVED = {
@@ -46,6 +46,7 @@ def upgraded_config(config: Values) -> Values:
     has = {"probe": old.get("has_probe"), "linear": old.get("stacked") and old["config"]["linear_path"]}
     architecture = {key: value for key, value in old.items() if key not in ("stacked", "has_probe")} | {
         "config": upgraded_model(old["config"]),
+        "fst": old["fst"] and upgraded_fst(old["fst"]),
         # Their weights lie among the tensors, where `member_weights` finds them.
         "members": {"network": 1.0} | {name: 0.0 for name in has if has[name]},
         "joint_readouts": _joint_readouts(old),

@@ -1,15 +1,20 @@
 """Reads the settings that earlier releases stored with runs, checkpoints and models."""
 
-from typing import Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
 from brainscale import storage
 from brainscale.config.loading import Text
-from brainscale.config.model import BrainMambaConfig, Fraction, ModelConfig, PaperConfig
+from brainscale.config.model import BrainMambaConfig, Fraction, FSTMambaConfig, ModelConfig, PaperConfig
+
+if TYPE_CHECKING:
+    from brainscale.config.job import Finetune
 
 Values = dict[str, Any]
 _ADDITIONS = ("profiles", "whitening", "unit_embeddings", "unit_readout", "linear_path")
+# The parts of the default encoder that came with version 0.3.
+_SWITCHED_OFF = {"spectra": False, "feature_noise": 0.0, "unit_lr": 1.0, "most_offsets": 20_000}
 
 
 class PerUnitConfig(PaperConfig):
@@ -65,9 +70,9 @@ HEAD_DEFAULTS = _STAGE | {"epochs": 20, "balance": True, "corrupt": 0.05, "loss"
 
 
 def model_defaults(stored: Values) -> Values:
-    """Gives the defaults of version 0.1 for a stored `model`, if it has that version's encoder."""
+    """Gives the values that earlier releases meant by the unset keys of a stored `model`."""
     if stored["encoder"] != "per-unit":
-        return {}
+        return {key: value for key, value in _SWITCHED_OFF.items() if key in stored}
     return PerUnitConfig(preset=stored["preset"]).model_dump(mode="json", exclude={"preset"})
 
 
@@ -78,7 +83,23 @@ def upgraded_model(stored: Values) -> Values:
     encoder = stored.get("encoder", "per-unit")
     configs: dict[str, type[ModelConfig]] = {"per-unit": PerUnitConfig, "sources": BrainMambaConfig}
     keys = configs.get(encoder, ModelConfig).model_fields
-    return {key: value for key, value in stored.items() if key in keys} | {"encoder": encoder}
+    return {key: value for key, value in (stored | _SWITCHED_OFF).items() if key in keys} | {
+        "encoder": encoder
+    }
+
+
+def upgraded_fst(stored: Values) -> Values:
+    """Before version 0.3, no preset of FST-Mamba had weights for each connection."""
+    return stored | {"connections": False}
+
+
+def for_begun_head(head: "Finetune", stored: Values) -> "Finetune":
+    """A head that began without `fst.connections` goes on without them, whatever its preset has now."""
+    written = head.fst.model_dump(exclude_unset=True)
+    if not stored.get("fst") or stored["fst"]["connections"] or "connections" in written:
+        return head
+    preset = {"preset": "paper"} if head.fst.preset == "base" else {}
+    return head.model_copy(update={"fst": FSTMambaConfig(**upgraded_fst(written | preset))})
 
 
 def _upgraded_head(head: Values, job: Values) -> Values:
@@ -87,7 +108,8 @@ def _upgraded_head(head: Values, job: Values) -> Values:
     meant = {"mode": "full" if scratch else "frozen", "encoder_lr": 1.0 if scratch else 0.1}
     if head["task"] == "classification":
         meant["loss"] = "cross-entropy" if job["model"]["preset"] == "paper" else "squared"
-    return head | {key: value for key, value in meant.items() if head.get(key) is None}
+    head = head | {key: value for key, value in meant.items() if head.get(key) is None}
+    return head | {"fst": upgraded_fst(head["fst"])} if head.get("fst") else head
 
 
 def upgraded(stored: Values) -> Values:

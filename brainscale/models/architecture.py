@@ -22,11 +22,17 @@ class Shape:
     repetition_time: float | None = None  # the median, in seconds, where any is known
     neighbours: int = 0
     at_events: bool = False  # whether a window starts at an event, so that its moments mean something
+    channels: int | None = None  # for EEG and MEG
 
     @property
     def has_connectivity(self) -> bool:
         """A shorter window says too little about covariance to be worth the time."""
         return self.longest >= _FEWEST_POINTS
+
+    @property
+    def is_resting(self) -> bool:
+        """Long fMRI that starts at no event says much by its covariance, and little by its course."""
+        return self.has_connectivity and not (self.at_events or self.rate)
 
     @property
     def has_means(self) -> bool:

@@ -3,7 +3,8 @@
     units -> sources -> series encoder (scans time)        -> the brain's encoding -> head
                      -> graph encoder (scans the sources)  -> each unit's encoding -> decoder
 
-`sources.py` has the first step, and `masked.py` the decoder and the pretraining.
+`sources.py` has the first step, `spectra.py` what is particular to EEG and MEG, and `masked.py` the decoder
+and the pretraining.
 """
 
 import math
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 
 from brainscale.config.job import Finetune, Pretrain
 from brainscale.config.model import BrainMambaConfig
+from brainscale.errors import UserError
 from brainscale.features.unit_sets import UnitSet
 from brainscale.models.architecture import Architecture, InputSpec, Shape
 from brainscale.models.blocks import Affine, for_each_unit
@@ -26,7 +28,7 @@ from brainscale.models.heads import BrainHead, zeroed
 from brainscale.models.inputs import Average, Batch
 from brainscale.models.mamba import Mamba
 from brainscale.models.prototypes import Prototypes
-from brainscale.models.sequences import masked_mean, take
+from brainscale.models.sequences import NO_NOISE, Noise, masked_mean, take
 from brainscale.models.sources import (
     CoordinateEmbedding,
     Series,
@@ -37,6 +39,7 @@ from brainscale.models.sources import (
     row_products,
     step_ratio,
 )
+from brainscale.models.spectra import SensorTokens, SpectralPeaks, Spectrogram
 from brainscale.models.whitening import soft_log
 
 # Wider layers step their matrices more slowly in proportion, so that one rate suits every size.
@@ -51,7 +54,9 @@ _READ_CHANNELS = 16
 _SCALE_BASE = 8
 _SCALE_SAMPLES = 32
 # In seconds. fMRI without a repetition time is taken to have the typical one.
-_FMRI_PATCH, _SENSOR_PATCH, _SHORTEST_STEP, _TYPICAL_STEP = 4.5, 0.1, 0.004, 2.0
+_FMRI_PATCH, _SENSOR_PATCH, _SPECTRAL_PATCH, _SHORTEST_STEP, _TYPICAL_STEP = 4.5, 0.1, 0.5, 0.004, 2.0
+# The spread of a head's training noise: on a row of the graph's edges in all, and on resting sources.
+_EDGE_NOISE, _RESTING_NOISE = 1.5, 2.0
 _PROTOTYPES = 256
 # The time points that pretraining works on at once, for fMRI and for EEG and MEG.
 _FMRI_SPAN, _SENSOR_SPAN = 64, 512
@@ -62,6 +67,10 @@ _MIXING_GAIN = 1.4
 _MIXING_VALUES, _FEWEST_TO_MIX = 2**23, 8
 # Long fMRI that starts at no event trains on a stretch of this many time points, which is new at each step.
 _RESTING_CROP = 96
+# Beyond this many training samples for each source, a head's noise falls with the root of their number.
+_SAMPLES_OF_A_SOURCE = 20
+# Only trials up to this many seconds have peaks. In longer windows, those mostly told people apart.
+_LONGEST_TRIAL = 16
 
 
 def span_of(modality: str) -> int:
@@ -97,6 +106,27 @@ class TwoWayMamba(nn.Module):
         return (tokens + forwards).addcmul(take(backwards, reverse), self.backward_gain)
 
 
+class Patches(NamedTuple):
+    """The sources at the model's rate, filled up with zeros to whole patches."""
+
+    sources: Tensor  # rows × sources × time
+    seen: Tensor  # rows × patches × time steps: the share of the units that are visible
+    steps: Tensor  # rows: the time steps before the padding
+    real: Tensor  # rows × patches: False in the padding
+
+
+def in_patches(sources: Tensor, series: Series, patch: int) -> Patches:
+    """Brings rows × sources × time to the model's rate."""
+    steps = resampled_lengths(series.lengths, series.ratio)
+    count = math.ceil((int((sources.shape[-1] - 1) / series.ratio.min()) + 1) / patch)
+    inside = torch.arange(count * patch, device=steps.device) < steps[:, None]
+    sources, seen = (
+        resample(each.mT, series.lengths, series.ratio, count * patch).mT * inside[:, None]
+        for each in (sources, series.visible.mean(1, keepdim=True))
+    )
+    return Patches(sources, seen.view(-1, count, patch), steps, inside[:, ::patch])
+
+
 class SeriesView(NamedTuple):
     tokens: Tensor  # rows × patches × width
     counts: Tensor  # rows: the patches before the padding
@@ -104,36 +134,41 @@ class SeriesView(NamedTuple):
 
 
 class SeriesEncoder(nn.Module):
-    """Brings the sources to the model's rate, and scans patches of all of them in time."""
+    """Makes a token of each patch of all sources, and scans the tokens in time."""
 
-    def __init__(self, config: BrainMambaConfig) -> None:
+    def __init__(self, config: BrainMambaConfig, is_resting: bool) -> None:
         super().__init__()
         assert config.patch
-        self.patch, width = config.patch, config.width
+        self.patch, self.is_resting, width = config.patch, is_resting, config.width
         self.lr_factor = lr_factor(width)
-        self.embed = nn.Linear(self.patch * config.sources, width, bias=False)
+        self.embed = (
+            SensorTokens(config)
+            if config.spectra
+            else nn.Linear(self.patch * config.sources, width, bias=False)
+        )
         self.embed_hidden = nn.Linear(self.patch, width, bias=False)
         self.embed_time = nn.Linear(2 * _TIME_WAVES, 2 * width)
         self.layers = nn.ModuleList(TwoWayMamba(width, config.layers, config) for _ in range(config.layers))
         self.norm = nn.LayerNorm(width)
-        nn.init.orthogonal_(self.embed.weight)
+        if isinstance(self.embed, nn.Linear):
+            nn.init.orthogonal_(self.embed.weight)
         nn.init.zeros_(self.embed_hidden.weight)
         nn.init.zeros_(self.embed_time.bias)
         with torch.no_grad():
             self.embed_time.weight.mul_(_SMALL)
 
-    def forward(self, sources: Tensor, series: Series, windows: int) -> SeriesView:
-        steps = resampled_lengths(series.lengths, series.ratio)
-        counts = (steps + (self.patch - 1)) // self.patch
-        patches = math.ceil((int((sources.shape[-1] - 1) / series.ratio.min()) + 1) / self.patch)
-        channels = torch.cat([sources, series.visible.mean(1, keepdim=True)], 1).mT
-        channels = resample(channels, series.lengths, series.ratio, patches * self.patch)
-        inside = torch.arange(patches * self.patch, device=steps.device) < steps[:, None]
-        channels = (channels * inside[..., None]).unflatten(1, (patches, self.patch))
-        values, seen = channels.split([sources.shape[1], 1], -1)
+    def forward(self, patches: Patches, spectrogram: Tensor | None, windows: int, noise: Noise) -> SeriesView:
+        sources, seen, steps, real = patches
+        if self.is_resting:  # or a head would learn each training recording's course by heart
+            spread = (sources.detach().square().mean(1).sum(1) / steps).sqrt()[:, None, None]
+            sources = noise(sources.mT, "sources", _RESTING_NOISE * spread).mT
+        if spectrogram is None:
+            tokens = self.embed(sources.mT.reshape(*real.shape, -1))
+        else:
+            with torch.autocast(sources.device.type, enabled=False):
+                tokens = self.embed(sources, spectrogram, steps, noise)
 
-        index = torch.arange(patches, device=steps.device)
-        real = index < counts[:, None]
+        index, counts = torch.arange(real.shape[1], device=steps.device), real.sum(1)
         # A sample's later windows continue its clock.
         clock = index[None]
         if windows > 1:
@@ -143,7 +178,7 @@ class SeriesEncoder(nn.Module):
         angles = clock[..., None] * speeds
         shift, gain = self.embed_time(torch.cat([angles.sin(), angles.cos()], -1)).chunk(2, -1)
 
-        tokens = self.embed(values.flatten(2)) + self.embed_hidden(1 - seen.detach().squeeze(-1)) + shift
+        tokens = tokens + self.embed_hidden(1 - seen) + shift
         reverse = torch.where(real, counts[:, None] - 1 - index, index)
         for layer in self.layers:
             tokens = layer(tokens, reverse)
@@ -158,12 +193,12 @@ class GraphView(NamedTuple):
 
 
 class GraphEncoder(nn.Module):
-    """The sources are the nodes, and the window's own covariance weighs the edges.
+    """The sources are the nodes, and the window's own covariance weighs the edges, in each of `bands`.
 
     Each layer passes messages along the edges and then scans the nodes.
     """
 
-    def __init__(self, config: BrainMambaConfig) -> None:
+    def __init__(self, config: BrainMambaConfig, bands: int) -> None:
         super().__init__()
         width, layers = config.graph_width, math.ceil(config.layers / 4)
         self.lr_factor = lr_factor(width)
@@ -171,26 +206,30 @@ class GraphEncoder(nn.Module):
         self.summary_width = config.sources * self.read
         # As long as the series' summary, so that neither view learns faster.
         self.gain = math.sqrt(config.width / self.summary_width)
-        self.embed = nn.Linear(config.sources + 1, width, bias=False)
+        self.embed = nn.Linear(bands * config.sources + 1, width, bias=False)
         self.identity = nn.Parameter(torch.zeros(config.sources, width))
         self.messages = nn.ModuleList(nn.Linear(width, width, bias=False) for _ in range(layers))
         self.layers = nn.ModuleList(TwoWayMamba(width, layers, config) for _ in range(layers))
         nn.init.orthogonal_(self.embed.weight, 3.0)
 
-    def forward(self, sources: Tensor, series: Series) -> GraphView:
+    def forward(self, sources: Tensor, series: Series, by_band: Tensor | None, noise: Noise) -> GraphView:
+        """`by_band` is rows × bands × sources × sources. Without it, one covariance serves all bands."""
         # The graph is so small that the casts to bf16 would cost more than they save.
         with torch.autocast(sources.device.type, enabled=False):
-            return self._view(sources, series)
+            return self._view(sources, series, by_band, noise)
 
-    def _view(self, sources: Tensor, series: Series) -> GraphView:
-        seen = series.visible.amax(1, keepdim=True)
+    def _view(self, sources: Tensor, series: Series, covariance: Tensor | None, noise: Noise) -> GraphView:
+        seen, count = series.visible.amax(1, keepdim=True), sources.shape[1]
         means = masked_mean(sources, seen, 2)[..., None]
-        centred = (sources - means) * seen
-        covariance = centred @ centred.mT / (seen.sum(2, keepdim=True) + _PRIOR_POINTS)
-        power = covariance.diagonal(0, 1, 2).mean(1)[:, None, None]
-        identity = torch.eye(sources.shape[1], device=sources.device)
-        edges = soft_log((covariance / (power + _RIDGE) * (1 + _RIDGE)).add(identity, alpha=_RIDGE))
-        nodes = self.embed(torch.cat([edges, means], 2)) + self.identity
+        if covariance is None:
+            centred = (sources - means) * seen
+            covariance = (centred @ centred.mT / (seen.sum(2, keepdim=True) + _PRIOR_POINTS))[:, None]
+        power = covariance.diagonal(0, 2, 3).mean((1, 2))[:, None, None, None]
+        identity = torch.eye(count, device=sources.device)
+        by_band = soft_log((covariance / (power + _RIDGE) * (1 + _RIDGE)).add(identity, alpha=_RIDGE))
+        by_band = noise(by_band, "edges", _EDGE_NOISE / math.sqrt(count))
+        rows = by_band.transpose(1, 2).flatten(2) / math.sqrt(by_band.shape[1])
+        nodes, edges = self.embed(torch.cat([rows, means], 2)) + self.identity, by_band.mean(1)
         reverse = torch.arange(nodes.shape[1] - 1, -1, -1, device=nodes.device).expand(len(nodes), -1)
         for message, layer in zip(self.messages, self.layers, strict=True):
             nodes = layer(nodes.add(message(edges @ nodes), alpha=_SMALL), reverse)
@@ -200,6 +239,7 @@ class GraphEncoder(nn.Module):
 class Analysis(NamedTuple):
     weights: UnitWeights
     sources: Tensor  # rows × sources × time
+    patches: Patches
     series: SeriesView | None
     graph: GraphView | None
 
@@ -293,10 +333,13 @@ class BrainMamba(Encoder):
 
     def __init__(self, config: BrainMambaConfig, specs: Sequence[InputSpec]) -> None:
         super().__init__(config, specs)
-        self.places = CoordinateEmbedding([spec.units for spec in specs], config.sources, config.graph_width)
-        self.series_view = SeriesEncoder(config) if config.views != "network" else None
+        self.places = CoordinateEmbedding([spec.units for spec in specs], config)
+        is_resting = all(spec.shape.is_resting for spec in specs)
+        self.series_view = SeriesEncoder(config, is_resting) if config.views != "network" else None
         wants_graph = config.views == "both" and any(spec.shape.has_connectivity for spec in specs)
-        self.graph_view = GraphEncoder(config) if wants_graph or config.views == "network" else None
+        self.spectrogram = Spectrogram(config) if config.spectra else None
+        bands = len(self.spectrogram.bands) if self.spectrogram else 1
+        self.graph_view = GraphEncoder(config, bands) if wants_graph or config.views == "network" else None
         self.unit_view = UnitEncoder(config, self.series_view is not None)
         self.register_buffer("scales", torch.ones(len(specs)))
         self.unit_width = config.graph_width * (2 if self.graph_view else 1)
@@ -315,9 +358,19 @@ class BrainMamba(Encoder):
     @classmethod
     def sized(cls, config: BrainMambaConfig, shape: Shape) -> BrainMambaConfig:
         step = config.time_step or (shape.repetition_time and max(shape.repetition_time, _SHORTEST_STEP))
-        patch = max(1, round((_SENSOR_PATCH if shape.rate else _FMRI_PATCH) / (step or _TYPICAL_STEP)))
-        states = _PROTOTYPES if config.states is None else config.states
-        return config.model_copy(update={"time_step": step, "patch": config.patch or patch, "states": states})
+        spectra = bool(shape.rate) if config.spectra is None else config.spectra
+        if spectra and not shape.rate:
+            raise UserError("model.spectra is for EEG and MEG. Remove it.")
+        seconds = _SPECTRAL_PATCH if spectra else _SENSOR_PATCH if shape.rate else _FMRI_PATCH
+        sizes = {
+            "time_step": step,
+            "spectra": spectra,
+            "patch": config.patch or max(1, round(seconds / (step or _TYPICAL_STEP))),
+            "states": _PROTOTYPES if config.states is None else config.states,
+        }
+        if config.spectra is None and shape.channels:
+            sizes["sources"] = min(config.sources, 2 * shape.channels)
+        return config.model_copy(update=sizes)
 
     @classmethod
     def pretrain_defaults(cls, config: BrainMambaConfig, stage: Pretrain, amount: Amount) -> dict[str, Any]:
@@ -327,7 +380,9 @@ class BrainMamba(Encoder):
         # A long recording holds several crops. More of them, or a larger model, repay more steps.
         crops = max(amount.samples, amount.time_points / span_of(amount.modality))
         size = config.width * config.layers / _BASE_WIDTH
-        steps = max(_STEPS_OF_ONE_CROP * crops**0.45 * math.sqrt(size), _FEWEST_EPOCHS * crops / batch_size)
+        steps = max(
+            _STEPS_OF_ONE_CROP * crops**0.45 * math.sqrt(size), _FEWEST_EPOCHS * amount.samples / batch_size
+        )
         return {
             "steps": max(10 * math.ceil(steps / 10), _FEWEST_STEPS),
             "lr": 0.004,
@@ -408,29 +463,36 @@ class BrainMamba(Encoder):
             scale,
         )
 
-    def analyse(self, series: Series, windows: int, refine: bool) -> Analysis:
+    def analyse(self, series: Series, windows: int, refine: bool, noise: Noise = NO_NOISE) -> Analysis:
+        """Finds the sources, and passes them through the series encoder and the graph encoder."""
+        assert self.config.patch
         weights = self.places(series.units)
         sources = estimate_sources(series.values, series.visible, weights, refine)
+        patches = in_patches(sources, series, self.config.patch)
+        spectrogram = by_band = None
+        if self.spectrogram:
+            with torch.autocast(sources.device.type, enabled=False):
+                spectrogram = self.spectrogram(patches.sources)
+                by_band = self.spectrogram.covariances(spectrogram, patches.real) if self.graph_view else None
         return Analysis(
             weights,
             sources,
-            self.series_view(sources, series, windows) if self.series_view else None,
-            self.graph_view(sources, series) if self.graph_view else None,
+            patches,
+            self.series_view(patches, spectrogram, windows, noise) if self.series_view else None,
+            self.graph_view(sources, series, by_band, noise) if self.graph_view else None,
         )
 
-    def _summarised(self, batch: Batch) -> tuple[Series, Analysis, Tensor]:
+    def summarise(self, batch: Batch, noise: Noise = NO_NOISE) -> tuple[Series, Analysis, Tensor]:
+        """Gives the two encoders' summaries side by side, after what they were made from."""
         size, windows = batch.signal.shape[:2]
         series = self.series(batch)
         # In training, a missing unit is just one more that has been dropped out.
-        analysis = self.analyse(series, windows, refine=not self.training)
+        analysis = self.analyse(series, windows, not self.training, noise)
         views = torch.cat([view.summary for view in (analysis.series, analysis.graph) if view], 1)
         return series, analysis, views.unflatten(0, (size, windows)).mean(1)
 
-    def forward(self, batch: Batch, views_only: bool = False) -> Encoding:
-        """With `views_only`, it gives the two views' summaries, and neither the state nor the units."""
-        series, analysis, views = self._summarised(batch)
-        if views_only:
-            return Encoding(views.new_zeros(len(views), 0, 0), views)
+    def forward(self, batch: Batch) -> Encoding:
+        series, analysis, views = self.summarise(batch)
         by_window = batch.signal.shape[:2]
         state = self._expected_prototype(analysis.sources.unflatten(0, by_window), batch)
         units = self.unit_view(series, analysis).encodings.unflatten(0, by_window).mean(1)
@@ -461,7 +523,9 @@ class BrainMambaHead(BrainHead):
 
     A window that is too short for connectivity has its class in a pattern, and gets another sample mixed in
     as noise. The network then learns to look past what people share, as a discriminant does by whitening. Any
-    other window loses some units.
+    other window loses some units, and what the encoders read of it gets noise.
+
+    With `model.spectra`, the map also reads a trial's spectral peaks, unless the encoder is frozen.
     """
 
     encoder: BrainMamba
@@ -470,12 +534,23 @@ class BrainMambaHead(BrainHead):
     def __init__(self, architecture: Architecture, spec: InputSpec) -> None:
         super().__init__(architecture, spec)
         self.encoder.unit_view.requires_grad_(False)  # the answer does not depend on it
+        if spec.shape.has_connectivity:
+            self.encoder.places.lr_factor = self.encoder.config.unit_lr  # type: ignore[assignment]
         self.register_buffer("to_mix", torch.empty(0), persistent=False)
         # Trained on the prototypes as well, the layers learn less beside them. The probe reads them.
-        self.output = zeroed(nn.Linear(self.brain_width - self.encoder.state_width, architecture.outputs))
+        width = self.brain_width - self.encoder.state_width
+        self.peaks, self.noise_level = None, self.encoder.config.feature_noise
+        seconds = spec.shape.longest / spec.shape.rate if spec.shape.rate else math.inf
+        is_trial = spec.shape.at_events and seconds <= _LONGEST_TRIAL
+        if self.encoder.spectrogram and is_trial and not self.is_frozen:
+            self.peaks = SpectralPeaks(self.encoder.config, seconds)
+            width += self.peaks.width
+        self.output = zeroed(nn.Linear(width, architecture.outputs))
 
     def prepare(self, average: Average, rows: SampleRows) -> None:
-        shape = self.spec.shape
+        shape, config = self.spec.shape, self.encoder.config
+        share = min(1.0, _SAMPLES_OF_A_SOURCE * config.sources / average.count)
+        self.noise_level = config.feature_noise * math.sqrt(share)
         if self.is_frozen or shape.has_connectivity:
             return
         most = max(_FEWEST_TO_MIX, _MIXING_VALUES // (shape.windows * len(self.spec.units) * shape.longest))
@@ -488,6 +563,8 @@ class BrainMambaHead(BrainHead):
         self.to_mix = self.to_mix.new_empty(0)
 
     def _augmented(self, batch: Batch) -> Tensor:
+        if not len(self.to_mix) and batch.signal.shape[2] == 1:  # nothing would be left
+            return batch.signal
         if not len(self.to_mix):
             kept = batch.uniform("units", 1, batch.signal.shape[2], 1) >= self.config.dropout
             return batch.signal * kept / (1 - self.config.dropout)
@@ -500,10 +577,16 @@ class BrainMambaHead(BrainHead):
     def encode(self, batch: Batch, *others: Tensor) -> Encoding:
         if self.encoder.training:
             shape = self.spec.shape
-            if not (shape.at_events or shape.rate) and shape.longest > _RESTING_CROP:
+            if shape.is_resting and shape.longest > _RESTING_CROP:
                 batch = batch.cropped(_RESTING_CROP)
             batch = replace(batch, signal=self._augmented(batch))
-        return self.encoder(batch, views_only=True)
+        noise = Noise(batch, self.noise_level * self.encoder.training)
+        _, analysis, brain = self.encoder.summarise(batch, noise)
+        if self.peaks:
+            with torch.autocast(brain.device.type, enabled=False):
+                peaks = self.peaks(analysis.patches.sources, analysis.patches.steps, noise)
+            brain = torch.cat([brain, peaks.unflatten(0, batch.signal.shape[:2]).mean(1)], 1)
+        return Encoding(brain.new_zeros(len(brain), 0, 0), brain)
 
     def embed(self, batch: Batch) -> tuple[Tensor, Tensor]:
         units, brain, _ = self.encoder(batch)

@@ -3,9 +3,13 @@
 A block reads only the time mean and the space mean of its input (Eq. 5), and puts out a product of a map and
 a gate (Eq. 6). Embedding and merging are linear. So the two means are carried from block to block, and the
 components × components × frames × channels tensor is never formed.
+
+The paper shares every weight among the cells and ends with their mean, which cannot tell one connection from
+another. `connections` adds what it takes to learn which of them matter.
 """
 
 import math
+from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -14,9 +18,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from brainscale.config.model import FSTMambaConfig
+from brainscale.models.inputs import Average, Batch
 from brainscale.models.mamba import SelectiveSSM
 from brainscale.models.rope import rope, sinusoids, sym_rope
-from brainscale.models.sequences import masked_mean, scan_in_order, valid_first
+from brainscale.models.sequences import NO_NOISE, Noise, masked_mean, scan_in_order, valid_first
+
+# A correlation that varies less than this between samples is not magnified further.
+_LEAST_SPREAD = 0.02
+# The training noise on a standardised cell, and the length of all the cells' tokens together.
+_CELL_NOISE, _READOUT_GAIN = 1.0, 1.5
 
 
 class Masks(NamedTuple):
@@ -149,9 +159,21 @@ class ComponentMerging(nn.Linear):
 
 
 class FSTMamba(nn.Module):
-    """From dFNC to one vector per sample. `extra_channels` per component stand beside the correlations."""
+    """Maps dFNC to one vector of `width` for each sample.
 
-    def __init__(self, config: FSTMambaConfig, extra_channels: int = 0) -> None:
+    Parameters
+    ----------
+    config : FSTMambaConfig
+    extra_channels : int
+        How many values of each component stand beside the correlations.
+    components : int
+        The size of the matrix. Only `config.connections` ties the model to one.
+    """
+
+    centre: Tensor
+    spread: Tensor
+
+    def __init__(self, config: FSTMambaConfig, extra_channels: int = 0, components: int = 0) -> None:
         super().__init__()
         widths = config.widths
         self.multiple = math.lcm(*(step << stage for stage, step in enumerate(config.steps)))
@@ -161,15 +183,43 @@ class FSTMamba(nn.Module):
         )
         self.merges = nn.ModuleList(ComponentMerging(*pair, config) for pair in pairwise(widths))
         self.norm = nn.LayerNorm(widths[-1])
+        self.connections, self.width = config.connections, widths[-1]
+        if config.connections:
+            self.register_buffer("centre", torch.zeros(components, components))
+            self.register_buffer("spread", torch.ones(components, components))
+            self.width *= ((components + -components % self.multiple) >> len(self.merges)) ** 2
         if extra_channels:
             # At zero, training starts from the paper's model.
             self.embed_extra = nn.Linear(extra_channels, widths[0], bias=False)
             nn.init.zeros_(self.embed_extra.weight)
 
-    def forward(self, dfnc: Tensor, in_time: Tensor, present: Tensor, extra: Tensor | None = None) -> Tensor:
+    def standardise(self, average: Average, connectivity: Callable[[Batch], tuple[Tensor, ...]]) -> None:
+        """Fits each cell's centre and spread. `connectivity` gives the first arguments of `forward`."""
+
+        def moments(batch: Batch) -> Tensor:
+            dfnc, in_time, present = (each[0] for each in connectivity(batch))
+            cells = masked_mean(dfnc, in_time[:, None, None], 0)
+            return torch.stack([torch.ones_like(cells), cells, cells.square()]) * present.outer(present)
+
+        found = average(moments)
+        mean, square = found[1:] / found[0].clamp(min=1e-9)
+        self.centre.copy_(mean)
+        self.spread.copy_((square - mean.square()).clamp(min=_LEAST_SPREAD**2).sqrt())
+
+    def forward(
+        self,
+        dfnc: Tensor,
+        in_time: Tensor,
+        present: Tensor,
+        extra: Tensor | None = None,
+        noise: Noise = NO_NOISE,
+    ) -> Tensor:
         """After the batch axis, dfnc is frames × N × N, in_time frames, present N, and extra N × channels."""
         pairs = present[:, :, None] & present[:, None]
-        cells = self.embed(masked_mean(dfnc, in_time[..., None, None], 1)[..., None])
+        cells = masked_mean(dfnc, in_time[..., None, None], 1)
+        if self.connections:
+            cells = noise((cells - self.centre) / self.spread, "cells", _CELL_NOISE)
+        cells = self.embed(cells[..., None])
         frames = self.embed(masked_mean(dfnc, pairs[:, None], (2, 3))[..., None])
         if extra is not None:
             ends = self.embed_extra(extra)
@@ -181,4 +231,7 @@ class FSTMamba(nn.Module):
         for merge, stage in zip(self.merges, self.stages[1:], strict=True):
             cells, frames, masks = merge(cells, gate, masks)
             cells, gate = stage(cells, frames, masks)
+        if self.connections:  # every token goes to the output layer, which has weights for each
+            tokens = self.norm(cells * masks.over_frames(gate)) * masks.cells[..., None]
+            return tokens.flatten(1) * (_READOUT_GAIN / math.sqrt(self.width))
         return self.norm((masks.over_cells(cells) * masks.over_frames(gate)[:, 0])[:, 0])

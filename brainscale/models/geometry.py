@@ -15,8 +15,7 @@ from brainscale.features.unit_sets import UnitSet
 from brainscale.models.devices import sent
 from brainscale.models.edges import Edges
 
-# A set of more units than this has offsets only at the centres of that many clusters.
-_MOST_UNITS, _CLUSTERS = 20_000, 4096
+_CLUSTERS = 4096
 _NEIGHBOURS, _INTERPOLATED = 8, 4
 # An offset reaches about this share of the distance between known units.
 _REACH = 0.6
@@ -40,9 +39,12 @@ def placed(units: UnitSet) -> np.ndarray:
     return positions
 
 
-def anchors_of(units: UnitSet) -> UnitSet:
-    """The places that have an offset of their own, in a model that trains on these units."""
-    if len(units) <= _MOST_UNITS:
+def anchors_of(units: UnitSet, most: int | None) -> UnitSet:
+    """The places that have an offset of their own, in a model that trains on these units.
+
+    They are the units themselves or, for more than `most` of them, the centres of their clusters.
+    """
+    if most is None or len(units) <= most:
         return units
     positions = pd.DataFrame(placed(units), columns=["x", "y", "z"])
     centres = positions.groupby(spatial_clusters(positions.to_numpy(), _CLUSTERS)).mean()

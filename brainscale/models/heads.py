@@ -15,7 +15,7 @@ from brainscale.models.context import ContextScan
 from brainscale.models.encoder import Encoding, SampleRows, encoder_class
 from brainscale.models.fst_mamba import FSTMamba
 from brainscale.models.inputs import Average, Batch, Features
-from brainscale.models.sequences import dropout
+from brainscale.models.sequences import Noise, dropout
 
 # Weights per output in a linear readout of the units' encodings. Past this, they are first projected to
 # fewer.
@@ -181,18 +181,22 @@ class FSTMambaHead(Head):
         assert fst is not None
         self.window = max(2, min(fst.window, architecture.shape.shortest // 2))
         self.anatomy = Anatomy.of(spec.units, components=self.config.components)
-        self.fst = FSTMamba(fst, self.unit_width)
-        self.output = nn.Linear(fst.widths[-1], architecture.outputs)
-        if fst.preset != "paper":
+        self.fst = FSTMamba(fst, self.unit_width, self.anatomy.components.count)
+        self.output = nn.Linear(self.fst.width, architecture.outputs)
+        if fst.preset != "paper" or fst.connections:
             zeroed(self.output)
 
     def connectivity(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         batch.require_shape(self.spec)
         return dynamic_connectivity(batch, self.anatomy, self.window)
 
+    def prepare(self, average: Average, rows: SampleRows) -> None:
+        if self.fst.connections:
+            self.fst.standardise(average, self.connectivity)
+
     def _brain(self, units: Tensor, batch: Batch, connectivity: tuple[Tensor, ...]) -> Tensor:
         extra = self.anatomy.components(units[:, None], batch.present)[0][:, 0] if self.encoder else None
-        return self.fst(*connectivity, extra)
+        return self.fst(*connectivity, extra, Noise(batch, float(self.training)))
 
     def read(self, features: Features, batch: Batch) -> Tensor:
         return self.output(self._brain(features.units, batch, self.connectivity(batch)))

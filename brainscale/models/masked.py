@@ -18,16 +18,17 @@ from brainscale.errors import UserError
 from brainscale.features.components import spatial_clusters
 from brainscale.models.architecture import Architecture, InputSpec
 from brainscale.models.blocks import Affine, for_each_unit, summed_over_units
-from brainscale.models.brainmamba import Analysis, BrainMamba, UnitView, lr_factor, span_of
+from brainscale.models.brainmamba import Analysis, BrainMamba, UnitView, in_patches, lr_factor, span_of
 from brainscale.models.devices import sent
 from brainscale.models.encoder import Encoder, SampleRows
 from brainscale.models.gaussian import GaussianPredictor
 from brainscale.models.geometry import placed
-from brainscale.models.heads import Head
+from brainscale.models.heads import Head, zeroed
 from brainscale.models.inputs import Average, Batch, Features
 from brainscale.models.objective import Objective
 from brainscale.models.sequences import masked_mean
 from brainscale.models.sources import KEY_WIDTH, Series, UnitWeights, resample
+from brainscale.models.spectra import log_power
 from brainscale.models.steps import Terms
 
 # How many time points a unit's error is carried each way, in each of two hops.
@@ -199,10 +200,10 @@ class Decoder(nn.Module):
         )
 
 
-def _predicted(encoder: BrainMamba, decoder: Decoder, series: Series) -> Tensor:
+def _predicted(encoder: BrainMamba, decoder: Decoder, series: Series) -> tuple[Tensor, Analysis]:
     # Each window stands alone, because windows may overlap.
     analysis = encoder.analyse(series, windows=1, refine=True)
-    return decoder(series, analysis, encoder.unit_view(series, analysis))
+    return decoder(series, analysis, encoder.unit_view(series, analysis)), analysis
 
 
 def _spans(series: Series, starts: Tensor, span: int) -> Series:
@@ -228,14 +229,14 @@ def predict(
     rows, units, time = series.values.shape
     span = span_of(series.units.modality)
     if time <= span:
-        return _predicted(encoder, decoder, series).reshape(batch.signal.shape)
+        return _predicted(encoder, decoder, series)[0].reshape(batch.signal.shape)
     margin, device = span // 8, series.values.device
     hop = span - 2 * margin
     count = math.ceil((time - span) / hop) + 1
     starts = (hop * torch.arange(count, device=device)).minimum((series.lengths[:, None] - span).clamp(min=0))
     at_once = count if most_values is None else max(1, most_values // (rows * units * span))
     pieces = [
-        _predicted(encoder, decoder, _spans(series, each, span)).unflatten(0, (rows, -1))
+        _predicted(encoder, decoder, _spans(series, each, span))[0].unflatten(0, (rows, -1))
         for each in starts.split(at_once, 1)
     ]
     moments = torch.arange(time, device=device)
@@ -255,6 +256,10 @@ def _squares_and_count(signal: Tensor, scored: Tensor) -> tuple[Tensor, Tensor]:
 
 class Masked(Objective):
     """The loss is the share of the hidden values' variance that the prediction leaves unexplained.
+
+    With `model.spectra`, it adds `spectrum_loss`: the squared error of each token's guess at the log spectrum
+    of its patch, as far as that was hidden. The phase of a hidden rhythm is mostly lost, but its power is
+    not, and only the scans can bring it from other patches.
 
     Validation hides blocks alone, and logs the share that is explained, or skill, against two linear
     predictors: `gaussian_skill` across units, and `linear_skill`, the better of that and one across time too.
@@ -277,7 +282,12 @@ class Masked(Objective):
     def __init__(self, encoder: Encoder, options: Any = None) -> None:
         super().__init__(encoder, options or self.Options())
         self.decoder = Decoder(self.encoder)
-        specs = self.encoder.specs
+        specs, config = self.encoder.specs, self.encoder.config
+        self.spectrum = None
+        if config.spectra and self.encoder.series_view:
+            assert config.patch
+            self.spectrum = zeroed(nn.Linear(config.width, config.patch))
+            self.spectrum.lr_factor = lr_factor(config.width)  # type: ignore[assignment]
         self.crops = [min(spec.shape.longest, span_of(spec.units.modality)) for spec in specs]
         self.linear = nn.ModuleList(
             GaussianPredictor(len(spec.units), crop) for spec, crop in zip(specs, self.crops, strict=True)
@@ -332,6 +342,17 @@ class Masked(Objective):
         gaps = (stretches < 0.4)[..., moments * _STRETCHES // time]
         return torch.where(kind < _WITH_GAPS, gaps, (draws < share)[..., block]).index_select(1, cluster)
 
+    def _spectrum_loss(self, batch: Batch, scored: Tensor, analysis: Analysis) -> Tensor:
+        """The target is the mean power of the units. `scored` marks their hidden values."""
+        assert self.spectrum and self.encoder.spectrogram and analysis.series
+        whole, spectrogram = self.encoder.series(batch), self.encoder.spectrogram
+        with torch.autocast(scored.device.type, enabled=False):
+            hidden = replace(whole, visible=scored.to(whole.values.dtype))
+            units, shares, _, _ = in_patches(whole.values, hidden, spectrogram.patch)
+            power = masked_mean(spectrogram(units).square().sum(-1), batch.present[..., None, None], 1)
+        errors = (self.spectrum(analysis.series.tokens) - log_power(power)).square().mean(2)
+        return masked_mean(errors, shares.mean(2), 1)
+
     def losses(self, batch: Batch) -> Terms:
         number = self.encoder.number_of(batch.units)
         batch = self._crop(batch, self.crops[number])
@@ -344,10 +365,16 @@ class Masked(Objective):
         def squared_error(predicted: Tensor) -> Tensor:
             return summed_over_units(_squared_error, (predicted, *given)) / variance
 
-        error = squared_error(self.predict(batch, hidden[:, None]).squeeze(1))
+        predicted, analysis = _predicted(
+            self.encoder, self.decoder, self.encoder.series(batch, hidden[:, None])
+        )
+        error = squared_error(predicted)
         squares, count = summed_over_units(_squares_and_count, given)
         total, count = squares / variance, count.clamp(min=1)
         terms = {"loss": error / total.add(count, alpha=_QUIET)}
+        if self.spectrum:
+            terms["spectrum_loss"] = self._spectrum_loss(batch, given[1], analysis)
+            terms["loss"] = terms["loss"] + terms["spectrum_loss"]
         if self.training:
             return terms
         terms |= {"error": error / count, "total": total / count}

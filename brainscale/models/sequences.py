@@ -1,6 +1,8 @@
 """Masks and scan orders. A causal scan ignores what comes last, so that is where masked tokens go."""
 
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -40,6 +42,29 @@ def dropout(values: Tensor, rate: float, batch: Batch, purpose: str, training: b
     if not (training and rate):
         return values
     return values * (batch.uniform(purpose, *values.shape[1:]) >= rate) / (1 - rate)
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Adds uniform noise to features in training, which penalises a weight as ridge regression does.
+
+    With no batch, or a `level` of 0, it adds none.
+    """
+
+    batch: Batch | None = None
+    level: float = 0.0
+
+    def __call__(self, values: Tensor, purpose: str, spread: Tensor | float) -> Tensor:
+        """`values` has a row for each window of each sample. `spread` is the noise's at a level of 1."""
+        if self.batch is None or not self.level:
+            return values
+        # The second axis varies slowest, so that padding along it changes no other draw.
+        windows = len(values) // len(self.batch.lengths)
+        draws = self.batch.uniform(purpose, values.shape[1], windows, *values.shape[2:]).transpose(1, 2)
+        return values + (draws.flatten(0, 1) - 0.5) * (math.sqrt(12) * self.level * spread)
+
+
+NO_NOISE = Noise()
 
 
 def recomputed(function: Callable[..., Tensor], *tensors: Tensor | None) -> Tensor:

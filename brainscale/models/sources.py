@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from brainscale.config.model import BrainMambaConfig
 from brainscale.features.unit_sets import UnitSet
 from brainscale.models.blocks import Affine, for_each_unit, summed_over_units, takes_blocks
 from brainscale.models.devices import sent
@@ -109,10 +110,10 @@ class CoordinateEmbedding(nn.Module):
     frequencies: Tensor
     amplitudes: Tensor
 
-    def __init__(self, unit_sets: Sequence[UnitSet], sources: int, code_width: int) -> None:
+    def __init__(self, unit_sets: Sequence[UnitSet], config: BrainMambaConfig) -> None:
         super().__init__()
-        self.sizes = [sources, 1, code_width, 2 * KEY_WIDTH]
-        self.known = [anchors_of(units) for units in dict.fromkeys(unit_sets)]
+        self.sizes = [config.sources, 1, config.graph_width, 2 * KEY_WIDTH]
+        self.known = [anchors_of(units, config.most_offsets) for units in dict.fromkeys(unit_sets)]
         self._geometries: dict[tuple[UnitSet, torch.device], Geometry] = {}
         size = sum(self.sizes)
 
@@ -142,13 +143,13 @@ class CoordinateEmbedding(nn.Module):
         return weighted_rows(self.offsets, geometry.anchors, geometry.shares)
 
     def _weights_at(
-        self, positions: Tensor, anchors: Tensor, shares: Tensor, offsets: Tensor, *layers: Affine
+        self, positions: Tensor, offsets: Tensor, *layers: Affine
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         linear, hidden, bend = layers
         angles = positions.to(self.frequencies.dtype) @ self.frequencies
         waves = torch.cat([angles.sin(), angles.cos()], 1) * self.amplitudes
         smooth = linear(waves) + bend(nn.functional.gelu(hidden(waves)))
-        weights = smooth.add(weighted_rows(offsets, anchors, shares), alpha=_OFFSET_GAIN)
+        weights = smooth.add(offsets, alpha=_OFFSET_GAIN)
         loadings, noise, code, keys = weights.split(self.sizes, 1)
         # At first the sources explain about as much as they leave. The bound keeps the solution well posed.
         precision = (4 * torch.tanh(0.3 / 4 * noise)).exp()
@@ -156,10 +157,10 @@ class CoordinateEmbedding(nn.Module):
 
     def forward(self, units: UnitSet) -> UnitWeights:
         geometry = self.geometry(units)
-        places = geometry.positions, geometry.anchors, geometry.shares
         layers = map(Affine.of, (self.linear, self.hidden, self.bend))
         with torch.autocast(self.frequencies.device.type, enabled=False):
-            loadings, precision, code, keys = for_each_unit(self._weights_at, places, self.offsets, *layers)
+            places = geometry.positions, self.offsets_at(units)
+            loadings, precision, code, keys = for_each_unit(self._weights_at, places, *layers)
         return UnitWeights(
             loadings, precision * (3 * min(1, _INDEPENDENT_UNITS / len(units))), code, keys, geometry
         )

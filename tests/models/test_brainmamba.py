@@ -33,9 +33,10 @@ def timed(samples, seconds, seeds=None):
 
 
 @pytest.mark.parametrize("time", [12, 150])
-@pytest.mark.parametrize("windows", [1, 2])
-def test_changing_hidden_values_changes_no_prediction(windows, time):
-    net, given = model(windows=windows), timed([sample(i, time - i, windows, [i]) for i in (0, 1)], [2, 0.7])
+@pytest.mark.parametrize(("windows", "rate"), [(1, None), (2, None), (1, 16)])
+def test_changing_hidden_values_changes_no_prediction(windows, rate, time):
+    net, seconds = model(windows=windows, rate=rate), np.array([1, 0.35]) / (rate or 0.5)
+    given = timed([sample(i, time - i, windows, [i]) for i in (0, 1)], seconds)
     hidden = torch.rand(given.signal.shape, generator=torch.Generator().manual_seed(0)) < 0.4
     # The stored graph was made from the hidden values too.
     changed = replace(
@@ -123,10 +124,10 @@ def test_units_without_positions_are_known_by_name():
     torch.testing.assert_close(places(UnitSet(table.iloc[::-2])).loadings, loadings.flip(0)[::2])
 
 
-def test_many_units_share_a_bounded_number_of_offsets(monkeypatch):
-    monkeypatch.setattr(geometry, "_MOST_UNITS", 50)
+def test_many_units_have_offsets_of_their_own_unless_these_are_bounded(monkeypatch):
+    assert len(model(unit_sets=[unit_set(20_001)]).encoder.places.offsets) == 20_001
     monkeypatch.setattr(geometry, "_CLUSTERS", 8)
-    places = model(unit_sets=[unit_set(200)]).encoder.places
+    places = model(unit_sets=[unit_set(200)], most_offsets=50).encoder.places
     assert len(places.offsets) == 8 and places.offsets_at(unit_set(200)).abs().sum(1).min() > 0
 
 

@@ -22,6 +22,7 @@ from tests.support.models import (
     built,
     model,
     outputs_of,
+    randomised,
     sample,
     unit_set,
 )
@@ -113,6 +114,19 @@ def test_a_step_reads_no_value_and_gives_every_weight_a_finite_gradient(encoder,
     assert watch.waits == {"_local_scalar_dense", "index"}
     for name, weight in net.named_parameters():
         assert not weight.requires_grad or weight.grad.isfinite().all(), name
+
+
+def test_the_spectral_peaks_of_a_trial_keep_the_contract():
+    architecture = model("brainmamba", "sources", 2, 8).architecture
+    trials = replace(architecture, shape=replace(architecture.shape, at_events=True))
+    net, short = randomised(build_model(trials, [unit_set()])).network.train(), sample(0, 10, 2, missing=[6])
+    padded = batch([sample(1, 45, 2), short], (3, 7), 1 / 8)
+    padded.signal[0], padded.signal[1, ..., 10:] = 0, torch.nan
+    with _Watch() as watch:
+        outputs = net(padded)
+        outputs.square().sum().backward()
+    assert not watch.waits and all(each.grad.isfinite().all() for each in net.peaks.parameters())
+    assert_close(outputs[1], net(batch([short], (7,), 1 / 8))[0])
 
 
 @every_encoder
