@@ -12,10 +12,10 @@ import pandas as pd
 import brainscale
 from benchmarks.results import METRICS
 from brainscale.config.job import load_job
+from brainscale.data.cohorts import Cohorts
 from brainscale.evaluation.scores import score
 from brainscale.evaluation.targets import read_target
-from brainscale.jobs.comparisons import baselines_of
-from brainscale.shards.cohorts import Cohorts
+from brainscale.report.results import baselines_of
 
 
 def metric_of(name, target):

@@ -22,9 +22,9 @@ import yaml
 
 from benchmarks.commands import COMMAND
 from benchmarks.meter import Meter, peak_bytes
-from brainscale import storage
-from brainscale.jobs.metrics import read_metrics, read_resumes
 from brainscale.recordings.tables import to_tsv
+from brainscale.runtime import storage
+from brainscale.training.run_folder import read_metrics, read_resumes
 from tests.support.minio import Minio
 
 PARCELS, NETWORKS, TIME_POINTS = 200, 8, 64
@@ -34,7 +34,7 @@ EFFECT = 0.2
 PLAN = """
 import sys, time
 from brainscale.config.spec import load_spec
-from brainscale.shards.plan import plan_store
+from brainscale.data.planning import plan_store
 spec, start = load_spec(sys.argv[1]), time.process_time()
 plan_store(spec)
 print(time.process_time() - start)

@@ -7,8 +7,8 @@ import pandas as pd
 
 import brainscale
 from brainscale.config.job import load_job
+from brainscale.data.cohorts import Cohorts
 from brainscale.evaluation.targets import Target, read_target
-from brainscale.shards.cohorts import Cohorts
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ import yaml
 
 from brainscale.config.loading import validate
 from brainscale.config.spec import Spec
-from brainscale.shards.plan import plan_store
-from brainscale.shards.writer import write_store
+from brainscale.data.planning import plan_store
+from brainscale.data.writer import write_store
 
 COMMAND = [sys.executable, "-m", "brainscale"]
 PAPER = {"preset": "paper", "width": 32, "bottleneck": 16}

@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 from brainscale.config.job import Finetune
-from brainscale.evaluation.summary import Tested, Trials
+from brainscale.evaluation.intervals import Tested, Trials
 from brainscale.evaluation.targets import Target
-from brainscale.tasks.column import ColumnTask
+from brainscale.evaluation.tasks import ColumnTask
 
 FOLDS, FEATURES = 5, 40
 # The features that each of the two models reads.

@@ -11,17 +11,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from brainscale import storage
-from brainscale.config.cohort import Cohort
 from brainscale.config.job import Job
 from brainscale.config.loading import validate
-from brainscale.jobs.metrics import read_metrics
-from brainscale.pipeline import run_job
-from brainscale.shards.plan import plan_store
-from brainscale.shards.writer import write_store
-from brainscale.sizing.stages import SizedJob
-from brainscale.sizing.stores import store_needs
-from brainscale.sizing.trial import time_steps
+from brainscale.data.planning import plan_store
+from brainscale.data.writer import write_store
+from brainscale.launch.pipeline import run_job
+from brainscale.launch.sizing.described import Cohort
+from brainscale.launch.sizing.needs import SizedJob, store_needs
+from brainscale.launch.sizing.timing import time_steps
+from brainscale.runtime import storage
+from brainscale.training.run_folder import read_metrics
 
 # People, units, time points and the spec's windows.
 COHORTS = [

@@ -10,9 +10,8 @@ from collections import Counter
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from brainscale import storage
-from brainscale.jobs.checkpoint_folder import CheckpointFolder
-from brainscale.jobs.folders import is_finished
+from brainscale.runtime import storage
+from brainscale.training.run_folder import CheckpointFolder, is_finished
 from tests.support.cohorts import merged, save_yaml
 from tests.support.commands import ROOT, Background, newest_checkpoint
 from tests.support.hosts import frozen, until

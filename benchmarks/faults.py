@@ -28,9 +28,9 @@ from benchmarks.fault_trials import (
     NoTargetError,
     Trial,
 )
-from brainscale import storage
-from brainscale.jobs.folders import is_finished
-from brainscale.shards.store import open_store
+from brainscale.data.store import open_store
+from brainscale.runtime import storage
+from brainscale.training.run_folder import is_finished
 from tests.support.cohorts import build, series_cohort, small_job
 from tests.support.commands import assert_same_run, history
 from tests.support.minio import Minio

@@ -15,9 +15,9 @@ import torch
 import brainscale
 from benchmarks.cohorts import cohort
 from brainscale.config.job import Finetune
-from brainscale.evaluation.summary import Tested, Trials
-from brainscale.jobs.comparisons import baselines_of
-from brainscale.tasks.column import ColumnTask
+from brainscale.evaluation.intervals import Tested, Trials
+from brainscale.evaluation.tasks import ColumnTask
+from brainscale.report.results import baselines_of
 
 # The groups with labels, and the metric.
 RECIPES = {

@@ -19,16 +19,16 @@ import pandas as pd
 import torch
 import torch.distributed as dist
 
-from brainscale import Batch, storage
-from brainscale.config.compute import Compute
-from brainscale.config.job import Stage
+from brainscale import Batch
+from brainscale.config.job import Compute, Stage
 from brainscale.config.model import PaperConfig
-from brainscale.features.unit_sets import UnitSet
+from brainscale.data.units import UnitSet
 from brainscale.kernels import triton
 from brainscale.models.architecture import Architecture, Shape
 from brainscale.models.building import build_model
 from brainscale.models.encoder import sized
-from brainscale.models.steps import MicroBatch
+from brainscale.models.objective import MicroBatch
+from brainscale.runtime import storage
 from brainscale.training.loader import Layout
 from brainscale.training.ranks import join_ranks, stay_on_loopback
 
@@ -122,23 +122,25 @@ def step_seconds(voxels, ranks, backend):
 
 def resumes_bitwise(voxels, ranks, **compute):
     """Takes two more steps after a checkpoint, and again in a new engine that starts from other weights."""
-    from brainscale.training import rank_files
-    from brainscale.training.partitions import MOMENTS
+    from brainscale.training import checkpoints
+    from brainscale.training.engine import MOMENTS
 
     kinds = ["value", *MOMENTS]
 
     def finish(run):
         figures = [run.step(number) for number in (2, 3)]
         assert np.isfinite(figures).all(), figures
-        return figures, rank_files.pack(run.engine.partitions(), kinds)[0]
+        return figures, checkpoints.pack_rank_file(run.engine.partitions(), kinds)[0]
 
     with closing(Pretraining(voxels, ranks, **compute)) as run:
         run.step(1)
-        data, blocks = rank_files.pack(run.engine.partitions(), kinds)
+        data, blocks = checkpoints.pack_rank_file(run.engine.partitions(), kinds)
         uninterrupted = finish(run)
     with tempfile.TemporaryDirectory() as folder, closing(Pretraining(voxels, ranks, 1, **compute)) as run:
         storage.write(url := f"{folder}/rank.safetensors", data)
-        rank_files.read_into(run.engine.partitions(), {url: rank_files.describe(data, blocks, kinds)}, kinds)
+        checkpoints.read_into(
+            run.engine.partitions(), {url: checkpoints.describe_rank_file(data, blocks, kinds)}, kinds
+        )
         run.engine.adopt_partitions(1)
         return finish(run) == uninterrupted
 

@@ -8,8 +8,8 @@ from tests.fake_cuda.device import CUDA, OneRank, fake_gpu  # isort: skip
 import torch
 
 from benchmarks import workloads
-from brainscale.models.devices import sent
-from brainscale.models.steps import MicroBatch
+from brainscale.models.inputs import sent
+from brainscale.models.objective import MicroBatch
 
 SAMPLES, VOXELS, TIME = 2, 235_000, 64
 STEPS = {

@@ -26,9 +26,9 @@ import json, sys, time
 from pathlib import Path
 from brainscale.config.loading import validate
 from brainscale.config.spec import Spec
-from brainscale.shards.plan import plan_store
-from brainscale.shards.store import open_store
-from brainscale.shards.writer import write_store
+from brainscale.data.planning import plan_store
+from brainscale.data.store import open_store
+from brainscale.data.writer import write_store
 spec, times = validate(Spec, json.loads(sys.argv[1]), "spec"), [time.process_time()]
 for work in (lambda: write_store(plan_store(spec), None), lambda: open_store(spec.store)):
     work()

@@ -7,8 +7,8 @@ import subprocess
 import sys
 
 from benchmarks.commands import COMMAND
-from brainscale import storage
 from brainscale.config.job import load_job
+from brainscale.runtime import storage
 
 MEMBERS, CONTROLS = ["network", "probe", "linear"], ["random_encoder", "no_scans"]
 # Where the literature uses another metric than the summary does.

@@ -8,7 +8,7 @@ import tempfile
 import time
 
 from benchmarks.commands import PAPER, finish, job_file, simulated_store, start
-from brainscale.jobs.metrics import read_metrics
+from brainscale.training.run_folder import read_metrics
 
 SAMPLES_PER_CORE, STEPS = 4, 6
 

@@ -11,7 +11,7 @@ import time
 import numpy as np
 from numba import njit
 
-from brainscale.kernels.cpu import stages
+from brainscale.kernels.cpu import tiles
 from brainscale.kernels.cpu.buffers import allocate
 from brainscale.kernels.cpu.simd import LANES, LOG2E, exp2, item, load, store
 from brainscale.kernels.cpu.threads import Plan
@@ -55,7 +55,7 @@ def bare_loop(decays_first):
 def whole_scan(bounds, length, x, delta, A, BC, D, h, y, decays):
     for tile in range(len(bounds) - 1):
         i, stop = bounds[tile], bounds[tile + 1]
-        stages.scan(x[i:stop], delta[i:], A, BC[i:], D, i % length, length, h, y[i:], decays)
+        tiles.scan(x[i:stop], delta[i:], A, BC[i:], D, i % length, length, h, y[i:], decays)
 
 
 def rate(updates, function, *arguments):

@@ -83,7 +83,7 @@ def clean(folder):
 
 
 def our_graph(folder):
-    from brainscale.features.graphs import nearest_neighbours
+    from brainscale.data.graphs import nearest_neighbours
 
     signal = np.load(folder / "ours.npy")
     nearest_neighbours(signal[:50], NEIGHBOURS)  # compiles
@@ -157,7 +157,7 @@ def approximate(folder):
     """The exact search takes as long on any data, so it is timed once."""
     from nilearn.datasets import load_mni152_brain_mask
 
-    from brainscale.features.graphs import nearest_neighbours
+    from brainscale.data.graphs import nearest_neighbours
 
     def timed(signal, exact):
         nearest_neighbours(signal[:28_000, :16], NEIGHBOURS, exact=exact)  # compiles
@@ -180,8 +180,8 @@ def approximate(folder):
 
 
 def shard_cohort(folder, recordings):
-    from brainscale.ray_runtime import RayRuntime
-    from brainscale.shards.writer import write_store
+    from brainscale.data.writer import write_store
+    from brainscale.runtime.ray_runtime import RayRuntime
     from tests.support.cohorts import plan, series_cohort
 
     spec = series_cohort(folder, recordings, units=1000)
@@ -203,8 +203,8 @@ def cohort(folder):
 
 def publish_million(folder):
     """Real tables for a million samples. Opening reads no tar, so those are empty."""
-    from brainscale import storage
-    from brainscale.shards.publishing import publish
+    from brainscale.data.writer import publish
+    from brainscale.runtime import storage
     from tests.support.cohorts import plan, series_cohort
 
     spec = series_cohort(folder, 1000, units=6)

@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 
 from benchmarks.commands import COMMAND, finish, job_file, simulated_store, start
-from brainscale.jobs.checkpoint_folder import CheckpointFolder
+from brainscale.training.run_folder import CheckpointFolder
 
 PRETRAIN, HEAD = {"steps": 2, "batch_size": 8}, {"target": "group", "epochs": 1, "batch_size": 8}
 # Units, time points, and the job's sections.

@@ -12,16 +12,15 @@ from matplotlib.figure import Figure
 import brainscale
 from brainscale.config.job import Pretrain
 from brainscale.config.model import BrainMambaConfig
-from brainscale.jobs.stages import shape_of
+from brainscale.data.cohorts import Cohorts
 from brainscale.models.architecture import Architecture
 from brainscale.models.building import build_model
 from brainscale.models.encoder import sized
 from brainscale.models.inputs import average_over
-from brainscale.seeds import derived_seed
-from brainscale.shards.cohorts import Cohorts
-from brainscale.training.loader import batch_of
+from brainscale.runtime.seeds import derived_seed
+from brainscale.training.loader import batch_of, evaluation_batches, training_batches
 from brainscale.training.optimizer import learning_rate, parameter_groups
-from brainscale.training.sampler import evaluation_batches, training_batches
+from brainscale.training.stages import shape_of
 
 STAGE = Pretrain(steps=500, lr=0.004, batch_size=16)
 PRESETS, PEOPLE = ["tiny", "small", "medium"], [15, 90, 592]

@@ -16,8 +16,8 @@ import torch
 from benchmarks import workloads
 from benchmarks.literal import LiteralFSTMamba, on_mambapy
 from brainscale.config.model import FSTMambaConfig
+from brainscale.launch.sizing.fake_step import FakeStep
 from brainscale.models.fst_mamba import FSTMamba
-from brainscale.sizing.fake_step import FakeStep
 
 VOXELS, WHOLE_BRAIN, COMPONENTS, FRAMES = 11_776, 235_000, 53, 200
 

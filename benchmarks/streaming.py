@@ -19,9 +19,9 @@ import psutil
 import webdataset
 
 from brainscale import open_store
-from brainscale.jobs.metrics import read_metrics
-from brainscale.shards.stream import Stream
-from brainscale.training.sampler import training_batches
+from brainscale.data.cohorts import Stream
+from brainscale.training.loader import training_batches
+from brainscale.training.run_folder import read_metrics
 from tests.support.cohorts import build, merged, series_cohort
 from tests.support.commands import run
 from tests.support.minio import Minio

@@ -8,7 +8,7 @@ import torch
 
 from brainscale.config.job import Pretrain
 from brainscale.config.model import BrainMambaConfig, PaperConfig
-from brainscale.features.unit_sets import UnitSet
+from brainscale.data.units import UnitSet
 from brainscale.models.architecture import Architecture, Shape
 from brainscale.models.building import build_model
 from brainscale.models.encoder import sized

@@ -14,7 +14,7 @@ import psutil
 
 from benchmarks.commands import job_file, simulated_store
 from benchmarks.meter import Meter, peak_bytes
-from brainscale.jobs.checkpoint_folder import CheckpointFolder
+from brainscale.training.run_folder import CheckpointFolder
 
 MODEL = {"preset": "large", "width": 992}
 STEPS = {"steps": 3, "batch_size": 2}

@@ -13,23 +13,21 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from brainscale.commands import evaluate, predict, run, shard
+    from brainscale.config.plugins import Options
+    from brainscale.data.store import open_store
+    from brainscale.data.units import UnitSet
     from brainscale.errors import UserError
-    from brainscale.estimators.embedder import Embedder
-    from brainscale.estimators.imputer import Imputer
-    from brainscale.estimators.supervised import Classifier, Regressor
     from brainscale.evaluation.targets import Target
-    from brainscale.features.unit_sets import UnitSet
-    from brainscale.inference.model_folder import load_model
-    from brainscale.inference.saving import save_model
+    from brainscale.evaluation.tasks import Task
+    from brainscale.inference.dataset import Dataset
+    from brainscale.inference.estimators import Embedder, Imputer
+    from brainscale.inference.model_folder import load_model, save_model
     from brainscale.models.architecture import InputSpec
     from brainscale.models.encoder import Encoder, Encoding
     from brainscale.models.inputs import Batch
     from brainscale.models.mamba import Mamba
     from brainscale.models.objective import Objective
-    from brainscale.plugins import Options
-    from brainscale.shards.dataset import Dataset
-    from brainscale.shards.store import open_store
-    from brainscale.tasks.base import Task
+    from brainscale.training.estimators import Classifier, Regressor
 
 __all__ = [
     "Batch",
@@ -60,27 +58,27 @@ __all__ = [
 # Imported on first use, so that the command line and sharding tasks start without torch.
 _MODULES = {
     "Batch": "models.inputs",
-    "Classifier": "estimators.supervised",
-    "Dataset": "shards.dataset",
-    "Embedder": "estimators.embedder",
+    "Classifier": "training.estimators",
+    "Dataset": "inference.dataset",
+    "Embedder": "inference.estimators",
     "Encoder": "models.encoder",
     "Encoding": "models.encoder",
-    "Imputer": "estimators.imputer",
+    "Imputer": "inference.estimators",
     "InputSpec": "models.architecture",
     "Mamba": "models.mamba",
     "Objective": "models.objective",
-    "Options": "plugins",
-    "Regressor": "estimators.supervised",
+    "Options": "config.plugins",
+    "Regressor": "training.estimators",
     "Target": "evaluation.targets",
-    "Task": "tasks.base",
-    "UnitSet": "features.unit_sets",
+    "Task": "evaluation.tasks",
+    "UnitSet": "data.units",
     "UserError": "errors",
     "evaluate": "commands",
     "load_model": "inference.model_folder",
-    "open_store": "shards.store",
+    "open_store": "data.store",
     "predict": "commands",
     "run": "commands",
-    "save_model": "inference.saving",
+    "save_model": "inference.model_folder",
     "shard": "commands",
 }
 

@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from brainscale.config.compute import Compute
+from brainscale.config.job import Compute
 from brainscale.config.loading import validate
 from brainscale.config.spec import Spec, load_spec
+from brainscale.data.store import Store
 from brainscale.errors import UserError
-from brainscale.ray_runtime import RayRuntime
 from brainscale.report.text import answer_of
-from brainscale.shards.store import Store
+from brainscale.runtime.ray_runtime import RayRuntime
 
 if TYPE_CHECKING:
-    from brainscale.inference.application import Application
+    from brainscale.inference.data_source import DataSource, Labels
     from brainscale.inference.evaluate import Evaluation
     from brainscale.inference.model_folder import Trained
-    from brainscale.inference.sources import Labels, Source
+    from brainscale.inference.predict import Inference
 
 log = logging.getLogger(__name__)
 Location = str | os.PathLike
@@ -52,8 +52,8 @@ def shard(spec: Location, overrides: Sequence[str] = ()) -> Store:
     >>> len(store.recordings)
     12
     """
-    from brainscale.shards.plan import plan_store
-    from brainscale.shards.writer import write_store
+    from brainscale.data.planning import plan_store
+    from brainscale.data.writer import write_store
 
     loaded = load_spec(str(spec), _listed(overrides))
     with RayRuntime() as runtime:
@@ -114,7 +114,7 @@ def run(job: Location, overrides: Sequence[str] = ()) -> Results:
     >>> results.scores["category"]["test"]["accuracy"]  # doctest: +SKIP
     """
     from brainscale.config.job import load_job
-    from brainscale.pipeline import run_job
+    from brainscale.launch.pipeline import run_job
 
     loaded = load_job(str(job), _listed(overrides)).with_absolute_locations()
     scores = run_job(loaded)
@@ -127,8 +127,8 @@ def run(job: Location, overrides: Sequence[str] = ()) -> Results:
 
 def _source(
     trained: "Trained", data: Data | Spec, overrides: Sequence[str], embeds: bool, labels: "Labels"
-) -> "Source":
-    from brainscale.inference.sources import from_spec, from_store, open_source
+) -> "DataSource":
+    from brainscale.inference.data_source import from_spec, from_store, open_source
 
     if isinstance(data, Spec):
         return from_spec(trained, data, "The spec", embeds, labels)
@@ -161,12 +161,12 @@ def applying(
     embeds: bool = False,
     labels: Sequence[str] | None = None,
     member: str | None = None,
-) -> Iterator["Application"]:
+) -> Iterator["Inference"]:
     """`place` is a device of this process, or the workers to start. `labels` are the columns to score by."""
     import torch
 
-    from brainscale.inference.application import Application
     from brainscale.inference.model_folder import Trained
+    from brainscale.inference.predict import Inference
 
     if isinstance(place, str) and torch.device(place).type == "cuda" and not torch.cuda.is_available():
         raise UserError("--device is cuda, but torch sees no GPU. Check the driver, or use cpu.")
@@ -176,14 +176,14 @@ def applying(
     source = _source(trained, data, overrides, embeds, labels)
     if isinstance(place, str):
         trained.module.to(place)
-        yield Application(trained, source)
+        yield Inference(trained, source)
         return
     with RayRuntime() as runtime:
         runtime.start()
-        from brainscale.spreading import SpreadApplication
+        from brainscale.launch.distributed_inference import DistributedInference
 
-        with closing(SpreadApplication(trained, source, place)) as application:
-            yield application
+        with closing(DistributedInference(trained, source, place)) as inference:
+            yield inference
 
 
 def predict(
@@ -230,12 +230,10 @@ def predict(
     >>> table.filter(like="p_").shape
     (96, 8)
     """
-    from brainscale.inference.apply import prediction_tables
+    from brainscale.inference.predict import prediction_tables
 
-    with applying(
-        model, data, overrides, place_of(device, workers), allow_code, member=member
-    ) as application:
-        return pd.concat(prediction_tables(application, per_sample), ignore_index=True)
+    with applying(model, data, overrides, place_of(device, workers), allow_code, member=member) as inference:
+        return pd.concat(prediction_tables(inference, per_sample), ignore_index=True)
 
 
 def evaluate(
@@ -285,5 +283,5 @@ def evaluate(
     labels = scoring_columns(target, where, group)
     with applying(
         model, data, overrides, place_of(device, workers), allow_code, labels=labels, member=member
-    ) as application:
-        return evaluate_model(application, target, where, merge, group, disjoint)
+    ) as inference:
+        return evaluate_model(inference, target, where, merge, group, disjoint)

@@ -21,8 +21,8 @@ if not torch.cuda.is_available():
 
 # These go first, so that no process starts one of them when the others have nearly finished.
 SLOWEST = (
-    "clusters/test_ray.py",
-    "clusters/test_slurm.py",
+    "launch/test_ray.py",
+    "launch/test_slurm.py",
     "cli/test_faults.py",
     "cli/test_commands.py",
     "test_examples.py",
@@ -30,9 +30,9 @@ SLOWEST = (
     "training/test_layouts.py",
     "training/test_default_model.py",
     "test_docs.py",
-    "shards/test_shipped_specs.py",
-    "shards/test_upkeep.py",
-    "clusters/test_kuberay.py",
+    "data/test_shipped_specs.py",
+    "data/test_upkeep.py",
+    "launch/test_kuberay.py",
     "test_storage.py",
 )
 

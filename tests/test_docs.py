@@ -59,7 +59,7 @@ def checkout(shared_data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("BRAINSCALE_DATA", str(shared_data))
     # Sharding then stays in this process.
-    monkeypatch.setattr("brainscale.ray_runtime.RayRuntime", nullcontext)
+    monkeypatch.setattr("brainscale.runtime.ray_runtime.RayRuntime", nullcontext)
     for name in ("jobs", "data_shards", "cluster"):
         os.symlink(ROOT / name, name)
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from brainscale.config.job import load_job
-from brainscale.pipeline import check_job
+from brainscale.launch.pipeline import check_job
 from tests.support.commands import ROOT, invoke
 
 PAPERS = ROOT / "jobs/papers"

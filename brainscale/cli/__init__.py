@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
-from brainscale import signals
-from brainscale.cli import apply, clusters, compare, doctor, fetch, init, prune
-from brainscale.cli.arguments import DryRun, JobFile, MaxSteps, Overrides
+from brainscale.cli import apply, clusters, tools
+from brainscale.cli.console import DryRun, JobFile, MaxSteps, Overrides
 from brainscale.errors import BrainscaleError, UserError
+from brainscale.runtime import signals
 
 app = typer.Typer(
     help="Shard brain recordings, pretrain BrainMamba under ZeRO, and fine-tune heads on it.",
@@ -21,11 +21,11 @@ app = typer.Typer(
 def _run(
     job: str, overrides: list[str] | None, only: str | None = None, max_steps: int | None = None
 ) -> None:
-    from brainscale.cli.output import conclude, explained
+    from brainscale.cli.console import conclude, explained
     from brainscale.config.job import load_job
 
     loaded = load_job(job, overrides or ())
-    from brainscale.pipeline import run_job
+    from brainscale.launch.pipeline import run_job
 
     with explained(job):
         conclude(loaded.output, run_job(loaded, only, max_steps), only is None)
@@ -48,13 +48,13 @@ def shard(
     dry_run: DryRun = False,
 ) -> None:
     """Build or update a store."""
-    from brainscale.cli.output import explained, print_lines
+    from brainscale.cli.console import explained, print_lines
     from brainscale.config.spec import load_spec
 
     loaded = load_spec(spec, overrides or ())
-    from brainscale.ray_runtime import RayRuntime
-    from brainscale.shards.plan import plan_store
-    from brainscale.shards.writer import write_store
+    from brainscale.data.planning import plan_store
+    from brainscale.data.writer import write_store
+    from brainscale.runtime.ray_runtime import RayRuntime
 
     with explained(spec), RayRuntime() as runtime:
         plan = plan_store(loaded)
@@ -96,12 +96,12 @@ def inspect(
 
     To size a job without its data, add cohort.people=N cohort.units=N cohort.time_points=N.
     """
-    from brainscale.cli.output import explained, print_lines
+    from brainscale.cli.console import explained, print_lines
 
     if url.lower().endswith((".yaml", ".yml")):
         from brainscale.cli.estimate import describe_job
-        from brainscale.config.cohort import split_cohort
         from brainscale.config.job import load_job
+        from brainscale.launch.sizing.described import split_cohort
 
         for_job, cohort = split_cohort(overrides or ())
         job = load_job(url, for_job)
@@ -126,18 +126,18 @@ def report(
     write_report(run, out)
 
 
-app.add_typer(compare.app)
-app.add_typer(prune.app)
-app.add_typer(init.app)
-app.add_typer(fetch.app)
+app.add_typer(tools.app)
+app.add_typer(tools.app)
+app.add_typer(tools.app)
+app.add_typer(tools.app)
 app.add_typer(apply.app)
 app.add_typer(clusters.app)
-app.add_typer(doctor.app)
+app.add_typer(tools.app)
 
 
 @app.callback()
 def _start() -> None:
-    from brainscale.cli.output import log_to_console
+    from brainscale.cli.console import log_to_console
 
     log_to_console()
 
@@ -147,7 +147,7 @@ def main() -> None:
         with signals.interrupt_at_once():
             app(prog_name="brainscale")
     except (BrainscaleError, signals.Interrupted) as error:
-        from brainscale.storage import redact
+        from brainscale.runtime.storage import redact
 
         print(redact(f"brainscale: {error}"), file=sys.stderr)
         sys.exit(error.exit_code)

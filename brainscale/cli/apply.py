@@ -37,7 +37,7 @@ AllowCode = Annotated[
 
 
 def _writable(out: str) -> str:
-    from brainscale import storage
+    from brainscale.runtime import storage
 
     out = storage.absolute(out)
     storage.check_writable(out.rpartition("/")[0] or "/")
@@ -198,18 +198,17 @@ def explain(
     """Map what a model's predictions rest on, by integrated gradients."""
     import numpy as np
 
-    from brainscale.cli.output import print_lines
+    from brainscale.cli.console import print_lines
     from brainscale.commands import applying
-    from brainscale.inference.attribution import components_of, mean_attribution
-    from brainscale.report.maps import check_replaceable, write_maps
+    from brainscale.inference.explain import components_of, mean_attribution
+    from brainscale.report.maps import check_replaceable, write_maps, write_time_course
     from brainscale.report.text import answer_of
-    from brainscale.report.time_course import write_time_course
-    from brainscale.storage import outputs
+    from brainscale.runtime.storage import outputs
 
     out = _writable(out)
     check_replaceable(out)
-    with applying(model, *_split(data), device or "cpu", allow_code, member=member) as application:
-        trained, source = application.model, application.source
+    with applying(model, *_split(data), device or "cpu", allow_code, member=member) as inference:
+        trained, source = inference.model, inference.source
         indices = np.sort(np.random.default_rng(0).permutation(len(source.samples))[:samples])
         found = mean_attribution(trained, source, indices, only, steps)
     answer = answer_of(trained.require_head().weights)

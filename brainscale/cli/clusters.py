@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from brainscale.cli.arguments import JobFile, Overrides
+from brainscale.cli.console import JobFile, Overrides
 from brainscale.errors import UserError
 
 if TYPE_CHECKING:
-    from brainscale.clusters.request import Request
-    from brainscale.clusters.submission import Submission
     from brainscale.config.profile import Profile
+    from brainscale.launch.job_request import Request
+    from brainscale.launch.submission import Submission
 
 app = typer.Typer()
 log = logging.getLogger(__name__)
@@ -49,11 +49,11 @@ def submit(
     ] = False,
 ) -> None:
     """Run a job on a Ray, Slurm or Kubernetes cluster. The same command resumes."""
-    from brainscale.cli.output import explained
-    from brainscale.clusters import submission
-    from brainscale.clusters.request import prepare, refuse_secrets
+    from brainscale.cli.console import explained
     from brainscale.config.job import load_job
     from brainscale.config.profile import load_profile
+    from brainscale.launch import submission
+    from brainscale.launch.job_request import prepare, refuse_secrets
 
     for_job, for_profile = split_overrides(overrides)
     loaded, profile = load_job(job, for_job), load_profile(cluster, for_profile)
@@ -69,10 +69,10 @@ def submit(
 
 
 def _check(request: "Request", profile: "Profile") -> None:
-    from brainscale import storage
-    from brainscale.clusters.locations import unmounted
     from brainscale.config.job import Job
-    from brainscale.pipeline import check_job
+    from brainscale.launch.job_request import unmounted
+    from brainscale.launch.pipeline import check_job
+    from brainscale.runtime import storage
 
     if "output" in (absent := unmounted(request.job, profile)):
         raise UserError(
@@ -88,10 +88,10 @@ def _check(request: "Request", profile: "Profile") -> None:
 
 def _locate(run: str, overrides: list[str] | None, cluster: str | None) -> tuple[str, "Submission | None"]:
     """The run's folder, and its latest submission."""
-    from brainscale import storage
-    from brainscale.clusters.submission import find
     from brainscale.config.loading import read_yaml, resolve
     from brainscale.config.profile import load_profile
+    from brainscale.launch.submission import find
+    from brainscale.runtime import storage
 
     for_job, for_profile = split_overrides(overrides)
     if run.lower().endswith((".yaml", ".yml")):
@@ -116,8 +116,8 @@ def _find(run: str, overrides: list[str] | None, cluster: str | None) -> "Submis
 @app.command()
 def status(run: RunOrJob, overrides: Overrides = None, cluster: Route = None) -> None:
     """Show a local or submitted job's state, and each stage's step, loss, throughput and last checkpoint."""
-    from brainscale.cli.output import print_lines
-    from brainscale.clusters.status import describe_run
+    from brainscale.cli.console import print_lines
+    from brainscale.launch.status import describe_run
 
     print_lines(describe_run(*_locate(run, overrides, cluster)))
 
@@ -141,8 +141,8 @@ def logs(
 @app.command()
 def stop(run: RunOrJob, overrides: Overrides = None, cluster: Route = None) -> None:
     """Checkpoint a submitted job, and end it. Submitting it again resumes."""
-    from brainscale.cli.output import print_lines
-    from brainscale.clusters.status import describe_job, describe_progress
+    from brainscale.cli.console import print_lines
+    from brainscale.launch.status import describe_job, describe_progress
 
     found = _find(run, overrides, cluster)
     print_lines(describe_job(found, sighting := found.stop()))
@@ -156,17 +156,15 @@ def on_cluster(
     role: Literal["head", "worker"] | None = None, gpus: int = 0, interface: str | None = None
 ) -> None:
     """What `submit` has a cluster run. With a role, it first starts Ray on a node of a Slurm allocation."""
-    from brainscale.clusters import allocation
+    from brainscale.launch import driver
 
     if role == "worker":
-        return allocation.serve_as_worker(gpus, interface)
-    from brainscale.clusters.driver import driving
-    from brainscale.clusters.request import VARIABLE, Request
+        return driver.serve_as_worker(gpus, interface)
+    from brainscale.launch.driver import driving
+    from brainscale.launch.job_request import VARIABLE, Request
 
     request = Request.model_validate_json(os.environ[VARIABLE])
-    with driving(
-        request, allocation.head_node(request.nodes or 1, gpus, interface) if role else nullcontext()
-    ):
+    with driving(request, driver.head_node(request.nodes or 1, gpus, interface) if role else nullcontext()):
         if request.stage == "doctor":
             _check_up(request)
         elif request.stage == "apply":
@@ -178,22 +176,22 @@ def on_cluster(
 
 
 def _check_up(request: "Request") -> None:
-    from brainscale.clusters.checkup import check_cluster
-    from brainscale.config.compute import Compute
+    from brainscale.config.job import Compute
+    from brainscale.launch.checkup import check_cluster
 
     check_cluster(Compute.model_validate(request.job["compute"]), request.job["data"], request.nodes)
 
 
 def _do(request: "Request") -> None:
-    from brainscale.cli.output import conclude
-    from brainscale.clusters.locations import sources
+    from brainscale.cli.console import conclude
     from brainscale.config.job import Job
     from brainscale.config.loading import validate
     from brainscale.config.spec import Spec
-    from brainscale.pipeline import run_job
-    from brainscale.ray_runtime import RayRuntime
-    from brainscale.shards.plan import plan_store
-    from brainscale.shards.writer import write_store
+    from brainscale.data.planning import plan_store
+    from brainscale.data.writer import write_store
+    from brainscale.launch.job_request import sources
+    from brainscale.launch.pipeline import run_job
+    from brainscale.runtime.ray_runtime import RayRuntime
 
     if request.stage != "shard":
         scores = run_job(validate(Job, request.job, "The job"), request.stage)

@@ -4,9 +4,9 @@ import logging
 
 import yaml
 
-from brainscale import storage
 from brainscale.config.loading import escaped
 from brainscale.recordings.simulate import AFFECTED, SIMULATED, simulate_cohort
+from brainscale.runtime import storage
 
 log = logging.getLogger(__name__)
 

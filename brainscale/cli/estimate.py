@@ -4,12 +4,11 @@ from collections.abc import Iterator
 
 from rich.filesize import decimal
 
-from brainscale.config.cohort import Cohort
 from brainscale.config.job import Job
 from brainscale.errors import UserError
-from brainscale.sizing import rates
-from brainscale.sizing.stages import SizedJob, SizedStage
-from brainscale.sizing.stores import StoreNeeds, store_needs
+from brainscale.launch.sizing import timing
+from brainscale.launch.sizing.described import Cohort
+from brainscale.launch.sizing.needs import SizedJob, SizedStage, StoreNeeds, store_needs
 
 _UNITS_OF_TIME = {"hours": 3600, "minutes": 60}
 
@@ -59,7 +58,7 @@ def _stage_lines(stage: SizedStage, sample_bytes: float) -> Iterator[str]:
     yield from _memory_lines(stage)
     yield f"  checkpoint: about {decimal(needs.checkpoint)}"
     read = round(sample_bytes * plan.config.samples_per_step)
-    measured = rates.step_seconds(stage)
+    measured = timing.step_seconds(stage)
     if measured is None:
         yield f"  reads: {decimal(read)} a step, over all workers"
         yield "  time: unknown, since no step has been measured"
@@ -73,7 +72,7 @@ def _stage_lines(stage: SizedStage, sample_bytes: float) -> Iterator[str]:
 def _total_time(sized: SizedJob, stages: list[SizedStage]) -> str:
     seconds = 0.0
     for stage in stages:
-        measured = rates.step_seconds(stage)
+        measured = timing.step_seconds(stage)
         if measured is None:
             return (
                 "training time: unknown, since there is no step rate for this job on this device. To measure "
@@ -114,12 +113,12 @@ def describe_job(job: Job, cohort: Cohort | None) -> Iterator[str]:
 
 
 def measure_job(job: Job, cohort: Cohort | None) -> Iterator[str]:
-    from brainscale.sizing.trial import time_steps
+    from brainscale.launch.sizing.timing import time_steps
 
     stages = list(SizedJob(job, cohort).stages())
     if not stages:
         raise UserError("There is no stage to time, since a task of your own needs its real columns.")
-    device = rates.device_name(stages[0])
+    device = timing.device_name(stages[0])
     if device is None:
         raise UserError("compute.device is cuda, but torch sees no GPU. Run this on a machine that has one.")
     yield f"steps of one worker, on {device}:"

@@ -8,21 +8,20 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from brainscale import storage
-from brainscale.cli.output import explained, print_scores
-from brainscale.clusters import locations, submission
-from brainscale.clusters.request import Request, prepare_application, refuse_secrets
+from brainscale.cli.console import explained, print_scores
 from brainscale.commands import applying, scoring_columns
-from brainscale.config.compute import Compute
+from brainscale.config.job import Compute
 from brainscale.config.profile import load_profile
 from brainscale.config.spec import Spec, load_spec
 from brainscale.errors import UserError
-from brainscale.inference import embeddings
-from brainscale.inference.application import Application
-from brainscale.inference.apply import prediction_tables, write_predictions
+from brainscale.inference import predict
 from brainscale.inference.evaluate import evaluate_model
+from brainscale.inference.predict import Inference, prediction_tables, write_predictions
 from brainscale.inference.raw import data_set_of
-from brainscale.storage import outputs
+from brainscale.launch import job_request, submission
+from brainscale.launch.job_request import Request, prepare_application, refuse_secrets
+from brainscale.runtime import storage
+from brainscale.runtime.storage import outputs
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +38,11 @@ class Order(BaseModel):
 
     def check_out(self) -> None:
         if self.out and self.command == "embed":
-            embeddings.check_replaceable(self.out)
+            predict.check_replaceable(self.out)
         elif self.out:
             outputs.check_replaceable(self.out, self.command)
 
-    def opened(self, place: str | Compute) -> AbstractContextManager[Application]:
+    def opened(self, place: str | Compute) -> AbstractContextManager[Inference]:
         labels = None
         if self.command == "evaluate":
             labels = scoring_columns(*(self.options[name] for name in ("target", "where", "group")))
@@ -55,20 +54,20 @@ class Order(BaseModel):
 
 def carry_out(order: Order, place: str | Compute) -> None:
     order.check_out()
-    with order.opened(place) as application:
+    with order.opened(place) as inference:
         if order.command == "evaluate":
-            _evaluate(order, application)
+            _evaluate(order, inference)
             return
         assert order.out is not None
         if order.command == "predict":
-            write_predictions(prediction_tables(application, **order.options), order.out)
+            write_predictions(prediction_tables(inference, **order.options), order.out)
         else:
-            embeddings.write_embeddings(application, order.out, **order.options)
+            predict.write_embeddings(inference, order.out, **order.options)
 
 
-def _evaluate(order: Order, application: Application) -> None:
-    scores = evaluate_model(application, **order.options).scores()
-    print_scores({order.options["target"] or application.model.task().head.target or "model": scores})
+def _evaluate(order: Order, inference: Inference) -> None:
+    scores = evaluate_model(inference, **order.options).scores()
+    print_scores({order.options["target"] or inference.model.task().head.target or "model": scores})
     if order.out:
         storage.write_json(order.out, scores)
         outputs.claim(order.out, "evaluate")
@@ -102,7 +101,7 @@ def submit(order: Order, file: str, overrides: list[str], sizes: dict[str, Any])
         request, profile = prepare_application(details, places, output, profile, sizes)
         refuse_secrets(submission.SCHEDULERS[profile.scheduler].render(request, profile))
     order.check_out()
-    if locations.unmounted(request.job, profile):
+    if job_request.unmounted(request.job, profile):
         log.warning(
             "This machine does not mount the model or the data, so the job checks them when it starts"
         )

@@ -14,10 +14,10 @@ from pydantic import (
     model_validator,
 )
 
-from brainscale import storage
-from brainscale.config.compute import Device, Workers
+from brainscale.config.job import Device, Workers
 from brainscale.config.loading import Section, Text, read_yaml, resolve, validate
 from brainscale.errors import UserError
+from brainscale.runtime import storage
 
 _SECRET_NAME = re.compile(
     r"SECRET|PASSWORD|PASSPHRASE|(TOKEN|PASSWD|APIKEY|CONNECTION_STRING)$|(^|_)(KEY|KEY_ID|PASS|PAT|JWT)$",

@@ -1,1 +1,1 @@
-"""Splits, targets, scores and classical baselines."""
+"""Targets, splits, tasks, classical models, scores and their intervals."""

@@ -1,18 +1,83 @@
-"""Ridge regression and shrunk linear discriminant analysis, with the penalty chosen by cross-validation.
+"""Linear models in closed form, and the weights of an ensemble."""
 
-One eigendecomposition gives the fit at every penalty, where scikit-learn's search would refit for each.
-The tests check both methods against scikit-learn's.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 import scipy  # loads a submodule when it is first used
 
-from brainscale.evaluation.subspaces import sample_coordinates, scatter_axes
 from brainscale.evaluation.targets import Target
+
+# Smaller problems with the same solutions, for linear fits on thousands of samples and features.
+
+# Below this many features, or beyond this share of them, one eigendecomposition is the quicker way.
+_FEWEST_FEATURES, _LARGEST_SHARE = 1024, 0.25
+_TOLERANCE = 1e-7
+_ROUNDS_PER_CHECK = 16
+
+
+def sample_coordinates(x: np.ndarray) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+    """The rows of a wide `x` in an orthonormal basis of their span, which is empty if they are all zero.
+
+    The function takes weights on those coordinates to weights on the features.
+    """
+    gram = (x @ x.T).astype(float)
+    # The products are float32, so what is left below this is rounding.
+    noise = 1e-5 * gram.diagonal().mean()
+    factor, pivots, rank, _ = scipy.linalg.lapack.dpstrf(gram.T, noise, lower=1, overwrite_a=1)
+    factor, order = np.tril(factor[:, :rank]), pivots - 1
+
+    def on_features(weights: np.ndarray) -> np.ndarray:
+        mixture = np.zeros((len(x), weights.shape[1]), x.dtype)
+        mixture[order[:rank]] = scipy.linalg.solve_triangular(factor[:rank], weights, "T", lower=True)
+        return (x.T @ mixture).astype(float)
+
+    return factor[np.argsort(order)], on_features
+
+
+def scatter_axes(rows: np.ndarray, directions: np.ndarray, penalty: float) -> tuple[np.ndarray, np.ndarray]:
+    """Variances and axes of S = rowsᵀ rows / n: enough of them to give (S + p)⁻¹ directions for p ≥ penalty.
+
+    All those solutions lie in one Krylov space, which for a few directions is far smaller than the whole.
+    """
+    count, width = rows.shape
+    most = int(_LARGEST_SHARE * width)
+    if width >= _FEWEST_FEATURES and 2 * _ROUNDS_PER_CHECK * directions.shape[1] <= most:
+        found = _block_lanczos(rows, directions, penalty, most)
+        if found is not None:
+            return found
+    return scipy.linalg.eigh(rows.T @ rows / count, driver="evd")
+
+
+def _block_lanczos(
+    rows: np.ndarray, directions: np.ndarray, penalty: float, most: int
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """None where the space would need more than `most` dimensions."""
+    basis, images = np.empty((2, most, rows.shape[1]))
+    block, size, rounds = scipy.linalg.orth(directions, _TOLERANCE).T, 0, 0
+    while 0 < len(block) <= most - size:
+        image = block @ rows.T @ rows / len(rows)
+        basis[size : size + len(block)], images[size : size + len(block)] = block, image
+        size, rounds = size + len(block), rounds + 1
+        known, rest = basis[:size], image
+        for _ in range(2):  # once leaves too much rounding
+            rest = rest - rest @ known.T @ known
+        _, lengths, block = np.linalg.svd(rest, full_matrices=False)
+        block = block[lengths > _TOLERANCE * penalty]
+        if rounds % _ROUNDS_PER_CHECK == 0 or not len(block):
+            variances, turn = np.linalg.eigh(known @ images[:size].T)
+            solution = turn @ (turn.T @ (known @ directions) / (variances + penalty)[:, None])
+            error = images[:size].T @ solution + penalty * (known.T @ solution) - directions
+            if np.linalg.norm(error) <= _TOLERANCE * np.linalg.norm(directions):
+                return variances, known.T @ turn
+    return None
+
+
+# Ridge regression and shrunk linear discriminant analysis, with the penalty chosen by cross-validation.
+#
+# One eigendecomposition gives the fit at every penalty, where scikit-learn's search would refit for each. The
+# tests check both methods against scikit-learn's.
 
 # As multiples of the mean eigenvalue of the scatter matrix.
 PENALTIES = np.logspace(3, -3, 13)
@@ -64,7 +129,7 @@ def evidence(groups: np.ndarray) -> float:
     return np.sqrt(len(groups) * len(np.unique(groups)))
 
 
-def thinned(target: Target, fit: np.ndarray, most: int) -> np.ndarray:
+def subsample(target: Target, fit: np.ndarray, most: int) -> np.ndarray:
     """At most this many samples, drawn at random. The largest classes give way first."""
     shuffled = np.random.default_rng(0).permutation(fit)
     if target.classes:
@@ -212,3 +277,71 @@ def fit_linear(x: np.ndarray, y: np.ndarray, classes: int, groups: np.ndarray) -
         return replace(model, weights=np.zeros((x.shape[1], len(model.bias))))
     model = _fit_narrow(coordinates, y, classes, groups)
     return replace(model, weights=on_features(model.weights))
+
+
+# The weights with which several predictors add up, from what each predicted for groups it had not seen.
+
+# The prior has a standard deviation of a half around the weights that it favours.
+_WEIGHT_PRIOR, _DRAWS = 2.0, 200
+# In place of -inf, for a class that a predictor never saw.
+UNSEEN_LOGIT = -30.0
+
+
+@dataclass(frozen=True)
+class Labels:
+    values: np.ndarray  # a class's index, or a number less the mean that the predictions are centred on
+    classes: int  # 0 for numbers
+    groups: np.ndarray
+    balance: bool
+
+    def __getitem__(self, rows: np.ndarray) -> "Labels":
+        return Labels(self.values[rows], self.classes, self.groups[rows], self.balance)
+
+    def losses(self, outputs: np.ndarray) -> np.ndarray:
+        """Each sample's part of the log loss or the mean absolute error."""
+        if not self.classes:
+            return np.abs(outputs[:, 0] - self.values) / len(outputs)
+        truth = self.values.astype(int)
+        weights = 1 / np.bincount(truth)[truth] if self.balance else np.ones(len(truth))
+        own = outputs[np.arange(len(truth)), truth]
+        return (scipy.special.logsumexp(outputs, axis=1) - own) * weights / weights.sum()
+
+
+def _comparable(predictions: np.ndarray, labels: Labels) -> tuple[np.ndarray, Labels]:
+    """A sample of a class that a predictor never saw says nothing of its worth."""
+    if not labels.classes:
+        return predictions, labels
+    own = predictions[:, np.arange(len(labels.values)), labels.values.astype(int)]
+    usable = (own != UNSEEN_LOGIT).all(0)
+    return predictions[:, usable], labels[usable]
+
+
+def _unit(predictions: np.ndarray, labels: Labels) -> float:
+    """Over its mean, an absolute error is a log loss."""
+    return 1.0 if labels.classes else min(labels.losses(each).sum() for each in predictions) or 1.0
+
+
+def chances_to_be_best(predictions: np.ndarray, labels: Labels, odds: np.ndarray) -> np.ndarray:
+    """From predictors × samples × outputs and their prior odds. It resamples groups, as pseudo-BMA+ does."""
+    predictions, labels = _comparable(predictions, labels)
+    if len(np.unique(labels.values)) < 2:
+        return odds / odds.sum()
+    losses = np.stack([labels.losses(each) for each in predictions], 1) / _unit(predictions, labels)
+    by_group = pd.DataFrame(losses).groupby(labels.groups).sum().to_numpy()
+    draws = np.random.default_rng(0).dirichlet(np.ones(len(by_group)), _DRAWS) * len(by_group)
+    chances = odds * scipy.special.softmax(-evidence(labels.groups) * draws @ by_group, axis=1).mean(0)
+    return chances / chances.sum()
+
+
+def mixing_weights(predictions: np.ndarray, labels: Labels, prior: np.ndarray) -> np.ndarray:
+    """From predictors × samples × outputs. With little evidence, they stay near `prior`."""
+    predictions, labels = _comparable(predictions, labels)
+    if len(predictions) == 1 or len(np.unique(labels.values)) < 2:
+        return prior
+    unit, strength = _unit(predictions, labels), _WEIGHT_PRIOR / evidence(labels.groups)
+
+    def loss(weights: np.ndarray) -> float:
+        fit = labels.losses(np.tensordot(weights, predictions, 1)).sum() / unit
+        return fit + strength * ((weights - prior) ** 2).sum()
+
+    return scipy.optimize.minimize(loss, prior, bounds=[(0, None)] * len(prior), tol=1e-10).x

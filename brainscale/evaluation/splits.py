@@ -1,18 +1,128 @@
-"""Which samples train, validate and test. A group is never on two sides."""
+"""Splitting samples into training, validation and test sets."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
+import scipy  # loads a submodule when it is first used
 
 from brainscale.config.job import Job, Split
+from brainscale.data.cohorts import Cohorts
+from brainscale.data.fingerprints import fingerprints, first_copies
 from brainscale.errors import UserError
-from brainscale.evaluation.groups import check_people_apart, complete_column, linked_groups, sample_groups
-from brainscale.evaluation.rare_classes import class_presence, spread_classes
-from brainscale.evaluation.targets import Target
-from brainscale.recordings.tables import label_key
-from brainscale.shards.cohorts import Cohorts
+from brainscale.evaluation.targets import Target, label_column
+from brainscale.recordings.bids import subject_key
+from brainscale.recordings.tables import canonical, label_key, labels
+
+# The groups that a split keeps whole: the user's column, joined where two groups hold the same recording.
+
+
+def complete_column(samples: pd.DataFrame, name: str, key: str) -> pd.Series:
+    cells = label_column(samples, name, key)
+    if cells.isna().any():
+        raise UserError(
+            f"{key}: {cells.name} is blank for {samples.path[cells.isna()].iloc[0]}. Fill it in, or leave "
+            "that recording out with source.where."
+        )
+    return labels(cells)
+
+
+def sample_groups(split: Split, samples: pd.DataFrame) -> pd.Series:
+    """Each sample's value of `split.group`."""
+    return complete_column(samples, split.group, "split.group")
+
+
+def _originals(data: Cohorts) -> np.ndarray:
+    """For each recording, the first that has the same content. Plans have no content to compare yet."""
+    if sum(len(store.recordings) for store in data.stores) < len(data.recordings):
+        return np.arange(len(data.recordings))
+    return first_copies(fingerprints(data.stores))
+
+
+def linked_groups(split: Split, data: Cohorts) -> pd.Series:
+    """Each sample's group. Groups that hold copies of one recording all take the first one's name."""
+    return joined_by_copies(sample_groups(split, data.samples), data.samples.recording, _originals(data))
+
+
+def joined_by_copies(own: pd.Series, recordings: pd.Series, originals: np.ndarray) -> pd.Series:
+    """`own` and `recordings` are by sample. `originals` gives each recording the first with its content."""
+    group, names = pd.factorize(own, sort=True)
+    held = pd.DataFrame({"group": group, "recording": recordings}).drop_duplicates()
+    held["original"] = originals[held.recording]
+    # A split may cut one recording into groups, such as blocks. Only a second recording is a copy.
+    copied = held[held.groupby("original").recording.transform("nunique") > 1]
+    links = (copied.group, copied.groupby("original").group.transform("first"))
+    graph = scipy.sparse.coo_array((np.ones(len(copied)), links), shape=(len(names), len(names)))
+    component = scipy.sparse.csgraph.connected_components(graph, directed=False)[1]
+    return own.map(pd.Series(names, names).groupby(component).transform("first"))
+
+
+def check_people_apart(recorded: pd.DataFrame, groups: pd.Series) -> None:
+    """Version 0.1 took `study/0001` and `study/1` for two people. A run that parted them cannot be mended."""
+    if groups.name != "subject" or recorded.group.isin(groups).all():
+        return
+    dataset, _, subject = (cells for _, cells in recorded.group.str.rpartition("/").items())
+    for _, rows in recorded.groupby([dataset.map(canonical), subject.map(subject_key)]):
+        if rows.fold.nunique() > 1:
+            raise UserError(
+                f"output: this run's split has one person in two folds, as {' and '.join(rows.group)}, so "
+                "its test is not fair. Use a new output."
+            )
+
+
+# Swaps groups between folds so that a class with few groups is in as many folds as it can be.
+
+
+def class_presence(group: np.ndarray, targets: Sequence[Target]) -> np.ndarray:
+    """Groups × the classes of all heads, from each sample's group number.
+
+    For a regression head, having a label counts as its one class.
+    """
+    columns = [np.zeros((group.max() + 1, 0), bool)]
+    for target in targets:
+        labelled = ~np.isnan(target.values)
+        codes = target.values[labelled].astype(int) if target.classes else 0
+        present = np.zeros((group.max() + 1, len(target.classes or [None])), bool)
+        present[group[labelled], codes] = True
+        columns.append(present[:, present.any(0)])
+    return np.concatenate(columns, axis=1)
+
+
+def spread_classes(
+    fold: np.ndarray, classes: np.ndarray, priority: list[int], first_trains: bool = False
+) -> np.ndarray:
+    """Each group's fold, once a class of n groups is in the first n folds of `priority`, where that can be.
+
+    The groups are in dealing order. Folds keep their sizes, and nothing moves if no fold lacks a class.
+    """
+    rank = np.argsort(priority)[fold]
+    sizes = classes.sum(0)
+    # A class of one group cannot be both learnt and tested, so only training asks for it.
+    needed = (np.arange(len(priority))[:, None] < sizes) & (first_trains | (sizes > 1))
+    counts = np.stack([classes[rank == k].sum(0) for k in range(len(priority))])
+    for receiver, wanted in zip(*np.nonzero(needed & (counts == 0)), strict=True):
+        if counts[receiver, wanted]:  # it came with another class
+            continue
+        spare = ~(classes & (needed & (counts == 1))[rank]).any(1)
+        # A later fold may lose a class to an earlier one, but only training may take all of a class.
+        takes_last = (classes & (sizes > 1) & (counts[receiver] == sizes - 1)).any(1)
+        takes_last &= not (first_trains and receiver == 0)
+        donors = np.flatnonzero(classes[:, wanted] & ~takes_last & (spare | (rank > receiver)))
+        partners = np.flatnonzero(spare & (rank == receiver))
+        if not len(donors) or not len(partners):
+            continue
+        donor = donors[np.lexsort((-rank[donors], ~spare[donors]))[0]]
+        # The nearest in dealing order has the most similar label, which keeps the folds stratified.
+        partner = partners[np.abs(partners - donor).argmin()]
+        change = classes[donor].astype(int) - classes[partner]
+        counts[receiver] += change
+        counts[rank[donor]] -= change
+        rank[[donor, partner]] = rank[[partner, donor]]
+    return np.array(priority)[rank]
+
+
+# Which samples train, validate and test. A group is never on two sides.
 
 # One training group in this many validates, unless a fold is named.
 _VALIDATION_EVERY = 6

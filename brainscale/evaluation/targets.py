@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from brainscale.config.job import Finetune
+from brainscale.data.store import SAMPLE_COLUMNS
 from brainscale.errors import UserError
-from brainscale.recordings.selection import passing
+from brainscale.recordings.catalogue import passing
 from brainscale.recordings.tables import label_key, labels, numbers, require_column
-from brainscale.shards.store import SAMPLE_COLUMNS
 
 
 @dataclass(frozen=True)

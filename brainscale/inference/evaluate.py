@@ -12,21 +12,20 @@ import torch
 
 from brainscale.config.job import Finetune
 from brainscale.config.loading import validate
+from brainscale.data.fingerprints import first_copies
+from brainscale.data.store import Sample
 from brainscale.errors import UserError
-from brainscale.evaluation.groups import complete_column, joined_by_copies
-from brainscale.evaluation.summary import one_test
+from brainscale.evaluation.intervals import one_test
+from brainscale.evaluation.splits import complete_column, joined_by_copies
 from brainscale.evaluation.targets import Target, label_column, merged_labels, selected
-from brainscale.inference.application import Application
-from brainscale.inference.apply import named_rows, predicted
-from brainscale.inference.membership import groups_in, members_of, require_unseen
+from brainscale.evaluation.tasks import Task
+from brainscale.inference.data_source import DataSource
 from brainscale.inference.model_folder import Trained
-from brainscale.inference.sources import Source
+from brainscale.inference.predict import Inference, named_rows, predicted
+from brainscale.inference.provenance import groups_in, members_of, require_unseen
 from brainscale.models.context import Neighbours
 from brainscale.recordings.tables import canonical, find_column, label_key
-from brainscale.seeds import derived_seed
-from brainscale.shards.fingerprints import first_copies
-from brainscale.shards.sample import Sample
-from brainscale.tasks.base import Task
+from brainscale.runtime.seeds import derived_seed
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +99,7 @@ def _classes(trained: Target, head: Finetune, samples: pd.DataFrame, others_left
     return codes.to_numpy()
 
 
-def _task(model: Trained, source: Source, head: Finetune) -> Task:
+def _task(model: Trained, source: DataSource, head: Finetune) -> Task:
     """The model's task, with this cohort's truth."""
     trained, samples = model.task(), source.samples
     if head.task == "classification":
@@ -119,18 +118,18 @@ def _task(model: Trained, source: Source, head: Finetune) -> Task:
     return task
 
 
-def _people(source: Source) -> np.ndarray:
+def _people(source: DataSource) -> np.ndarray:
     return source.samples.groupby(["subject", *source.namesakes]).ngroup().to_numpy()
 
 
-def _of_same_people(source: Source, indices: np.ndarray) -> np.ndarray:
+def _of_same_people(source: DataSource, indices: np.ndarray) -> np.ndarray:
     """Every recording of a scored person counts, labelled or not."""
     people = _people(source)
     return np.isin(people, people[indices])
 
 
 def _require_outside(
-    model: Trained, source: Source, indices: np.ndarray, group: str, disjoint: bool, read: bool
+    model: Trained, source: DataSource, indices: np.ndarray, group: str, disjoint: bool, read: bool
 ) -> None:
     samples, seen = source.samples, model.seen
     tested = _of_same_people(source, indices)
@@ -142,7 +141,7 @@ def _require_outside(
         require_unseen(model.url, seen, members, contents, disjoint, "pass --disjoint", column=column)
 
 
-def _linked(source: Source, groups: np.ndarray, indices: np.ndarray) -> np.ndarray:
+def _linked(source: DataSource, groups: np.ndarray, indices: np.ndarray) -> np.ndarray:
     """Groups that hold copies of one recording are one."""
     tested = _of_same_people(source, indices)
     recordings, numbers = pd.factorize(source.samples.recording[tested].to_numpy())
@@ -165,8 +164,8 @@ class _Tested(NamedTuple):
 class _Test:
     """The pass."""
 
-    def __init__(self, head: Finetune, application: Application) -> None:
-        self._model, self._source = application.model, application.source
+    def __init__(self, head: Finetune, inference: Inference) -> None:
+        self._model, self._source = inference.model, inference.source
         self._task = _task(self._model, self._source, head)
         self._neighbours = Neighbours.of(self._model.architecture, self._source.samples)
 
@@ -187,14 +186,14 @@ class _Test:
 
 
 def evaluate_model(
-    application: Application,
+    inference: Inference,
     target: str | None = None,
     where: Mapping[str, Any] | None = None,
     merge: Mapping[str, Any] | None = None,
     group: str = "subject",
     disjoint: bool = False,
 ) -> Evaluation:
-    model, source = application.model, application.source
+    model, source = inference.model, inference.source
     samples = source.samples
     task = _task(model, source, _head(model, samples, target, where or {}, merge or {}))
     # A user's task need not apply `where` itself.
@@ -208,7 +207,7 @@ def evaluate_model(
         groups = pd.factorize(complete_column(samples, group, "--group"))[0]
     _require_outside(model, source, indices, group, disjoint, read=source.is_store)
 
-    batches = list(application.shown("evaluate", partial(_Test, task.head), indices))
+    batches = list(inference.shown("evaluate", partial(_Test, task.head), indices))
     for batch in batches:
         source.learn(batch.fingerprints)
     if not source.is_store:  # raw recordings are known by content only now

@@ -1,4 +1,4 @@
-"""A trained model on disk: its weights, architecture, and the units and spec that it expects."""
+"""Loading and saving model folders."""
 
 import io
 import os
@@ -9,36 +9,44 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import safetensors
+import safetensors.torch
 import torch
 from pydantic import TypeAdapter
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.data import Subset
 
-from brainscale import storage
 from brainscale.config.job import Finetune
+from brainscale.data.cohorts import Cohorts
+from brainscale.data.store import Store
+from brainscale.data.units import UnitSet
 from brainscale.errors import UserError
 from brainscale.evaluation.targets import Target
-from brainscale.features.unit_sets import UnitSet
-from brainscale.inference.membership import Seen
+from brainscale.evaluation.tasks import TASKS, Task, task_class
+from brainscale.inference import provenance
+from brainscale.inference.dataset import Dataset
 from brainscale.inference.model_config import (
     FORMAT,
     FORMAT_VERSION,
     Config,
+    Expectations,
     expectations,
+    read_config,
     require_config,
     shared_settings,
     write_private,
 )
-from brainscale.inference.model_schema import Expectations
+from brainscale.inference.provenance import Provenance
 from brainscale.migrations.model_folders import earlier_names, member_weights, stored_blocks
 from brainscale.models.architecture import NETWORK, Architecture
 from brainscale.models.building import Model, build_model
 from brainscale.models.encoder import ENCODERS
 from brainscale.models.ensemble import Ensemble
+from brainscale.models.heads import Head
 from brainscale.models.objective import OBJECTIVES
-from brainscale.recordings.formats.common import Units
-from brainscale.shards.store import Store
-from brainscale.tasks import TASKS, task_class
-from brainscale.tasks.base import Task
+from brainscale.recordings.formats import Units
+from brainscale.runtime import storage
+
+# A trained model on disk: its weights, architecture, and the units and spec that it expects.
 
 _WEIGHTS = "model.safetensors"
 _ARCHITECTURE = TypeAdapter(Architecture)
@@ -53,7 +61,7 @@ class Description:
     architecture: Architecture
     units: Units
     other_units: Sequence[UnitSet]  # these go with `architecture.other_shapes`
-    seen: Seen
+    seen: Provenance
     config: Mapping[str, Any]  # the other keys of config.json
 
     @property
@@ -158,8 +166,8 @@ class Trained:
     member: str | None = None  # the one that answers in place of the ensemble
 
     @property
-    def seen(self) -> Seen:
-        return Seen.of(self.url, self.config)
+    def seen(self) -> Provenance:
+        return Provenance.of(self.url, self.config)
 
     @property
     def unit_set(self) -> UnitSet:
@@ -278,3 +286,68 @@ def load_model(url: str | os.PathLike, allow_code: bool = False) -> nn.Module:
     return described(
         trained.module, Description(trained.architecture, trained.units, trained.other_units, seen, config)
     )
+
+
+# Saving a model that was changed or fitted in Python.
+
+
+def _weights(model: Any, description: Description) -> dict[str, Tensor]:
+    """In the types that the folder's architecture builds, which has to be the model's still."""
+    wanted = build_model(description.architecture, description.unit_sets).state_dict()
+    state = model.state_dict(prefix="network." if isinstance(model, Head) else "")
+    for name in {**wanted, **state}:
+        if name not in state or name not in wanted or state[name].shape != wanted[name].shape:
+            raise UserError(
+                f"The model's layers were changed, at {name}, so its folder could not be loaded again. "
+                "Save its state_dict with torch, or train a head with those outputs."
+            )
+    return {name: state[name].to("cpu", each.dtype, copy=True).contiguous() for name, each in wanted.items()}
+
+
+def _check_replaceable(url: str) -> None:
+    if storage.exists(url) and storage.info(url)["type"] != "directory":
+        raise UserError(f"{url} is a file. Name a new folder.")
+    config = read_config(url)
+    if storage.names(url) and not (config and config.get("saved")):
+        raise UserError(f"{url} exists, and `save_model` did not write it. Name a new folder.")
+
+
+def _with_data(seen: provenance.Provenance, data: Dataset | Subset) -> provenance.Provenance:
+    items = np.arange(len(data))
+    source: Any = data
+    while isinstance(source, Subset):
+        items = np.asarray(source.indices)[items]
+        source = source.dataset
+    return provenance.record(Cohorts([source.store]), None, source.indices[items], seen)
+
+
+def save_model(model: Any, url: str | os.PathLike, trained_on: Dataset | Subset | None = None) -> None:
+    """Writes a model folder, which `load_model`, `predict`, `explain` and a job's `init` take.
+
+    Parameters
+    ----------
+    model : torch.nn.Module, Classifier or Regressor
+        What `load_model` gave or its `network`, with any weights, or a fitted estimator.
+    url : str or path
+        A new folder or URL, or one that `save_model` wrote.
+    trained_on : Dataset or a Subset of one, optional
+        What you have trained it on since it was loaded. No job will then test it on those recordings.
+
+    Examples
+    --------
+    >>> model = brainscale.load_model("runs/haxby/finetune/category/model")
+    >>> brainscale.save_model(model, "my-model")
+    """
+    model = getattr(model, "model_", model)
+    description = getattr(model, "description", None)
+    if not isinstance(description, Description):
+        raise UserError("save_model takes what `load_model` gave, or a fitted Classifier or Regressor.")
+    if isinstance(model, Ensemble):  # whose weights may have been changed
+        description = replace(description, architecture=model.architecture)
+    url = storage.absolute(str(url))
+    _check_replaceable(url)
+    seen = description.seen if trained_on is None else _with_data(description.seen, trained_on)
+    weights = safetensors.torch.save(_weights(model, description))
+    # The scores were those of other weights.
+    config = dict(description.config) | {"saved": True, "scores": None}
+    write_model(url, replace(description, seen=seen, config=config), weights)

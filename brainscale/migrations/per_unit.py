@@ -9,18 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from brainscale.config.model import ModelConfig
-from brainscale.features.unit_sets import match_units
+from brainscale.data.units import match_units
 from brainscale.migrations.settings import PerUnitConfig
 from brainscale.models import paper
-from brainscale.models.anatomy import Anatomy
+from brainscale.models.anatomy import Anatomy, unit_length
 from brainscale.models.architecture import InputSpec, Shape
 from brainscale.models.classical import default_regions
-from brainscale.models.connectivity import unit_length
 from brainscale.models.contrastive import Contrastive
 from brainscale.models.encoder import Encoder, Transfer
 from brainscale.models.inputs import Average, Batch
+from brainscale.models.objective import Terms
 from brainscale.models.sequences import Readout, take
-from brainscale.models.steps import Terms
 from brainscale.models.whitening import EvokedResponse, TangentSpace
 
 _LEAST_RELIABILITY = 0.02

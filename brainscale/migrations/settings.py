@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from brainscale import storage
 from brainscale.config.loading import Text
 from brainscale.config.model import BrainMambaConfig, Fraction, FSTMambaConfig, ModelConfig, PaperConfig
+from brainscale.runtime import storage
 
 if TYPE_CHECKING:
     from brainscale.config.job import Finetune

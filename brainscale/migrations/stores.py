@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from brainscale import storage
+from brainscale.runtime import storage
 
 if TYPE_CHECKING:
-    from brainscale.shards.store import Store
+    from brainscale.data.store import Store
 
 ARRAY_GROUP = "recordings.zarr"
 _THREADS = 16

@@ -1,4 +1,4 @@
-"""The fixed layout of the units, which is saved with the weights."""
+"""The fixed layout of the units, and the connectivity between its parts."""
 
 from typing import Self
 
@@ -7,9 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from brainscale.features.components import anchor_distances, positions_of
-from brainscale.features.components import components as clusters
-from brainscale.features.unit_sets import UnitSet
+from brainscale.data.units import UnitSet, anchor_distances, positions_of
+from brainscale.data.units import components as clusters
+from brainscale.models.inputs import Batch
+from brainscale.models.sequences import masked_mean
+
+# The fixed layout of the units, which is saved with the weights.
 
 
 class Pooling(nn.Module):
@@ -77,3 +80,35 @@ class Anatomy(nn.Module):
 def _pool_as_loaded(anatomy: Anatomy, _: object) -> None:
     """A saved model keeps its own groups."""
     anatomy.components, anatomy.regions = Pooling(anatomy.component), Pooling(anatomy.region)
+
+
+# Pearson correlations inside the models: static and dynamic.
+
+# A series that varies by less than this share of its size is constant, up to float32 rounding.
+_ROUNDING = 1e-6
+
+
+def unit_length(series: Tensor, mask: Tensor) -> Tensor:
+    """Centred and scaled along the last axis, so that dot products are correlations. Zero where constant."""
+    centred = (series - masked_mean(series, mask, -1)[..., None]) * mask
+    length = centred.norm(dim=-1, keepdim=True)
+    varies = length > _ROUNDING * series.norm(dim=-1, keepdim=True)
+    return centred * varies / torch.where(varies, length, 1)
+
+
+def dynamic_connectivity(batch: Batch, anatomy: Anatomy, window: int) -> tuple[Tensor, Tensor, Tensor]:
+    """dFNC in a window that slides by one time point, through each of a sample's windows in turn.
+
+    Returns batch × frames × components × components, and masks of the frames and of the components.
+    A sample shorter than the window has one frame, over all of it.
+    """
+    with torch.autocast(batch.signal.device.type, enabled=False):
+        pooled, has_units = anatomy.components(batch.masked_signal(), batch.present)
+        window, windows = min(window, pooled.shape[-1]), pooled.shape[1]
+        observed = batch.in_time.unfold(1, window, 1)
+        frames = (
+            unit_length(pooled.unfold(-1, window, 1), observed[:, None, None]).transpose(2, 3).flatten(1, 2)
+        )
+        complete = observed.all(-1)
+        complete[:, 0] = True
+        return frames @ frames.mT, complete.repeat(1, windows), has_units

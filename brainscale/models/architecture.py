@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from brainscale.config.model import AnyModelConfig, FSTMambaConfig
-from brainscale.features.unit_sets import UnitSet
+from brainscale.data.units import UnitSet
 
 _FEWEST_POINTS = 16
 NETWORK = "network"

@@ -19,8 +19,8 @@ from torch import Tensor, nn
 
 from brainscale.config.job import Finetune, Pretrain
 from brainscale.config.model import BrainMambaConfig
+from brainscale.data.units import UnitSet
 from brainscale.errors import UserError
-from brainscale.features.unit_sets import UnitSet
 from brainscale.models.architecture import Architecture, InputSpec, Shape
 from brainscale.models.blocks import Affine, for_each_unit
 from brainscale.models.encoder import Amount, Encoder, Encoding, SampleRows, TargetKind, Transfer

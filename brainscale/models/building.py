@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from brainscale.features.unit_sets import UnitSet
+from brainscale.data.units import UnitSet
 from brainscale.migrations.heads import JOINT_HEADS
 from brainscale.models.architecture import Architecture, InputSpec
 from brainscale.models.classical import ClassicalFeatures

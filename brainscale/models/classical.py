@@ -9,11 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from brainscale.features.bands import BAND_EDGES
-from brainscale.features.components import positions_of, spatial_clusters
-from brainscale.models.anatomy import Anatomy
+from brainscale.data.bands import BAND_EDGES
+from brainscale.data.units import positions_of, spatial_clusters
+from brainscale.models.anatomy import Anatomy, unit_length
 from brainscale.models.architecture import InputSpec, Shape
-from brainscale.models.connectivity import unit_length
 from brainscale.models.inputs import Average, Batch
 from brainscale.models.whitening import (
     EvokedResponse,

@@ -14,8 +14,7 @@ from torch import Tensor, nn
 
 from brainscale.errors import UserError
 from brainscale.models.architecture import Architecture
-from brainscale.models.devices import sent
-from brainscale.models.inputs import Batch, Context
+from brainscale.models.inputs import Batch, Context, sent
 from brainscale.models.sequences import NormedMamba
 
 

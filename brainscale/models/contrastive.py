@@ -10,10 +10,9 @@ from brainscale.config.model import PaperConfig
 from brainscale.errors import UserError
 from brainscale.models.encoder import Encoder, Encoding
 from brainscale.models.inputs import Batch
-from brainscale.models.objective import Objective
+from brainscale.models.objective import Learner, MicroBatch, Objective, Terms
 from brainscale.models.paper import PaperBrainMamba
 from brainscale.models.sequences import masked_mean, take, valid_first
-from brainscale.models.steps import Learner, MicroBatch, Terms
 
 
 class Views(NamedTuple):

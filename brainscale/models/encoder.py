@@ -8,10 +8,10 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from brainscale import plugins
+from brainscale.config import plugins
 from brainscale.config.job import Finetune, Pretrain
 from brainscale.config.model import ModelConfig
-from brainscale.features.unit_sets import UnitSet
+from brainscale.data.units import UnitSet
 from brainscale.models.architecture import InputSpec, Shape
 from brainscale.models.inputs import Average, Batch
 from brainscale.models.sequences import Readout

@@ -61,7 +61,7 @@ class FrozenEncoder(ProbeFeatures):
 
 
 class LinearModel(nn.Module):
-    """A linear map of features. Nothing in it trains: `training/stacking.py` solves for its buffers."""
+    """A linear map of features. Nothing in it trains: `training/fitting.py` solves for its buffers."""
 
     weight: Tensor
     bias: Tensor

@@ -10,10 +10,9 @@ import torch
 import xxhash
 from torch import Tensor
 
-from brainscale.features.components import SAME_PLACE_MM, spatial_clusters
-from brainscale.features.unit_sets import UnitSet
-from brainscale.models.devices import sent
+from brainscale.data.units import SAME_PLACE_MM, UnitSet, spatial_clusters
 from brainscale.models.edges import Edges
+from brainscale.models.inputs import sent
 
 _CLUSTERS = 4096
 _NEIGHBOURS, _INTERPOLATED = 8, 4

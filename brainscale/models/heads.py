@@ -8,9 +8,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from brainscale.models.anatomy import Anatomy
+from brainscale.models.anatomy import Anatomy, dynamic_connectivity
 from brainscale.models.architecture import Architecture, InputSpec
-from brainscale.models.connectivity import dynamic_connectivity
 from brainscale.models.context import ContextScan
 from brainscale.models.encoder import Encoding, SampleRows, encoder_class
 from brainscale.models.fst_mamba import FSTMamba

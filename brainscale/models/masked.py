@@ -13,23 +13,21 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from brainscale import plugins
+from brainscale.config import plugins
+from brainscale.data.units import spatial_clusters
 from brainscale.errors import UserError
-from brainscale.features.components import spatial_clusters
 from brainscale.models.architecture import Architecture, InputSpec
 from brainscale.models.blocks import Affine, for_each_unit, summed_over_units
 from brainscale.models.brainmamba import Analysis, BrainMamba, UnitView, in_patches, lr_factor, span_of
-from brainscale.models.devices import sent
 from brainscale.models.encoder import Encoder, SampleRows
 from brainscale.models.gaussian import GaussianPredictor
 from brainscale.models.geometry import placed
 from brainscale.models.heads import Head, zeroed
-from brainscale.models.inputs import Average, Batch, Features
-from brainscale.models.objective import Objective
+from brainscale.models.inputs import Average, Batch, Features, sent
+from brainscale.models.objective import Objective, Terms
 from brainscale.models.sequences import masked_mean
 from brainscale.models.sources import KEY_WIDTH, Series, UnitWeights, resample
 from brainscale.models.spectra import log_power
-from brainscale.models.steps import Terms
 
 # How many time points a unit's error is carried each way, in each of two hops.
 _REACH = 6

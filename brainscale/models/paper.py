@@ -14,8 +14,7 @@ from torch import Tensor, nn
 
 from brainscale.config.job import Finetune
 from brainscale.config.model import PaperConfig
-from brainscale.features.components import same_units
-from brainscale.features.unit_sets import match_units
+from brainscale.data.units import match_units, same_units
 from brainscale.kernels import simulated
 from brainscale.models.anatomy import Anatomy
 from brainscale.models.architecture import InputSpec

@@ -17,12 +17,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from brainscale.config.model import BrainMambaConfig
-from brainscale.features.unit_sets import UnitSet
+from brainscale.data.units import UnitSet
 from brainscale.models.blocks import Affine, for_each_unit, summed_over_units, takes_blocks
-from brainscale.models.devices import sent
 from brainscale.models.edges import weighted_rows
 from brainscale.models.geometry import Geometry, anchors_of, geometry_of
-from brainscale.models.inputs import require_repetition_times
+from brainscale.models.inputs import require_repetition_times, sent
 
 # Rates that differ by less than this share count as equal.
 SAME_RATE = 0.01

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from brainscale.config.model import BrainMambaConfig
-from brainscale.features.bands import BAND_EDGES
+from brainscale.data.bands import BAND_EDGES
 from brainscale.models.sequences import Noise, masked_mean
 
 # Power falls about as 1 / f. It is weighted to be flat, and stays as it is at this many Hz.

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from brainscale.features.bands import BAND_EDGES
+from brainscale.data.bands import BAND_EDGES
 from brainscale.models.anatomy import Anatomy
 from brainscale.models.architecture import Shape
 from brainscale.models.inputs import Average, Batch

@@ -1,1 +1,1 @@
-"""Finding, reading, aligning and cleaning recordings."""
+"""From files to clean arrays, and the public data sets."""

@@ -3,8 +3,8 @@
 import os
 from contextlib import suppress
 
-from brainscale import storage
 from brainscale.errors import UserError
+from brainscale.runtime import storage
 
 _LONGEST_POINTER = 1024
 _DATALAD = "is a git-annex link whose content is not here. Fetch it with `datalad get` or `git annex get`."

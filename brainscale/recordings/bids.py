@@ -1,20 +1,59 @@
-"""File names as BIDS and placeholders define them, and the files that belong to a recording."""
+"""A data set's folder: its file names, and its sidecars."""
 
 import json
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
 from glob import escape, has_magic
 from typing import Any
 
-from brainscale import storage
 from brainscale.errors import UserError
 from brainscale.recordings.annex import check_fetched
-from brainscale.recordings.cells import read_text
-from brainscale.recordings.notes import Notes
-from brainscale.recordings.tables import label_key
+from brainscale.recordings.tables import label_key, read_text
+from brainscale.runtime import storage
+
+# What planning found that the user should know, gathered over the recordings.
+
+_EXAMPLES = 3
+
+
+class Notes:
+    """Threads may add to it."""
+
+    def __init__(self) -> None:
+        self._paths: dict[str, set[str]] = defaultdict(set)
+        self._sentences: set[str] = set()
+        self._released: set[str] = set()
+
+    def say(self, sentence: str) -> None:
+        self._sentences.add(sentence)
+
+    def add(self, finding: str, path: str, held_back: bool = False) -> None:
+        """`finding` continues "2 recording(s)". One that is held back is told only if it is released."""
+        self._paths[finding].add(path)
+        if not held_back:
+            self.release(finding)
+
+    def release(self, finding: str) -> None:
+        self._released.add(finding)
+
+    def forget(self, path: str) -> None:
+        for paths in self._paths.values():
+            paths.discard(path)
+
+    def lines(self) -> list[str]:
+        lines = sorted(self._sentences)
+        for finding, paths in sorted(self._paths.items()):
+            if paths and finding in self._released:
+                examples = ", ".join(sorted(paths)[:_EXAMPLES]) + ", ..." * (len(paths) > _EXAMPLES)
+                lines.append(f"{len(paths)} recording(s) {finding}: {examples}")
+        return lines
+
+
+# File names as BIDS and placeholders define them, and the files that belong to a recording.
 
 LONG_NAMES = {"sub": "subject", "ses": "session"}
 _PLACEHOLDER = r"\{(\w+)\}"

@@ -1,21 +1,140 @@
-"""Which recordings a spec names, with the columns that their paths and tables give them."""
+"""Finding and selecting the recordings that a spec names."""
 
+import operator
 import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from typing import Any, NamedTuple
 
 import pandas as pd
 
-from brainscale.config.spec import Source
+from brainscale.config.spec import Source, Spec
 from brainscale.errors import UserError
-from brainscale.fetch import fetch_hint
-from brainscale.recordings import bids, joins
+from brainscale.recordings import bids, confounds, joins
+from brainscale.recordings.fetch import fetch_hint
 from brainscale.recordings.formats import nifti
-from brainscale.recordings.joins import VARIANTS, acquisition
-from brainscale.recordings.selection import Selection, select
-from brainscale.recordings.tables import canonical, require_column
+from brainscale.recordings.joins import VARIANTS, acquisition, fields_of
+from brainscale.recordings.tables import canonical, find_column, label_key, numbers, require_column
+
+# `source.where`: which of the matched recordings are wanted.
+
+MOTION = "mean_fd"
+_COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_READ_THREADS = 16
+
+
+class Selection(NamedTuple):
+    table: pd.DataFrame
+    # Why, by path.
+    left_out: dict[str, str]
+    failures: dict[str, str]
+
+
+def passing(cells: pd.Series, conditions: list[str], origin: str) -> pd.Series:
+    """A cell must meet every comparison, and equal one of the plain values if there are any."""
+    key = bids.subject_key if cells.name == "subject" else label_key
+    keys, passes, plain = cells.map(key, na_action="ignore"), cells.notna(), []
+    for condition in conditions:
+        if bound := re.fullmatch(r"([<>]=?)\s*(.*)", condition):
+            limit = numbers(pd.Series([bound[2]], [cells.name], name="the limit"), f"{origin},").iloc[0]
+            passes &= _COMPARISONS[bound[1]](numbers(cells, f"{origin}, for"), limit)
+        elif condition.startswith("!="):
+            passes &= keys != key(condition[2:].strip())
+        else:
+            plain.append(key(condition))
+    passes = passes & keys.isin(plain) if plain else passes
+    if not passes.any():
+        raise UserError(
+            f"{origin}: no recording has {cells.name} {', '.join(conditions)}. "
+            f"Its values include {', '.join(map(str, cells.dropna().unique()[:8]))}."
+        )
+    return passes
+
+
+def select(table: pd.DataFrame, source: Source, dataset: bids.Dataset) -> Selection:
+    def motion_of(row: dict[str, Any]) -> float | str:
+        try:
+            return confounds.mean_displacement(confounds.find(dataset, source, row))
+        except UserError as error:
+            return str(error)
+
+    left_out: dict[str, str] = {}
+    failures: dict[str, str] = {}
+    # Motion comes last, because it is read from a file per recording.
+    for name, conditions in sorted(source.where.items(), key=lambda item: item[0] == MOTION):
+        if name == MOTION and not find_column(table, name):
+            with ThreadPoolExecutor(_READ_THREADS) as pool:
+                motion = dict(zip(table.path, pool.map(motion_of, fields_of(table, source)), strict=True))
+            failures = {path: found for path, found in motion.items() if isinstance(found, str)}
+            table = table[~table.path.isin(failures)]
+            if table.empty:
+                raise UserError(next(iter(failures.values())))
+            table = table.assign(**{MOTION: [motion[path] for path in table.path]})
+        cells = require_column(table, name, "source.where").set_axis(table.path)
+        passes = passing(cells, conditions, "source.where")
+        left_out |= {
+            path: f"source.where: {name} is {cell}"
+            for path, cell in cells[~passes].astype(object).fillna("blank").items()
+        }
+        table = table[passes.to_numpy()]
+    return Selection(table.reset_index(drop=True), left_out, failures)
+
+
+# Images in another space can overlap the units well, so only the declared spaces can tell.
+
+# Stands for any of the MNI152 templates: nilearn's mask, or a file with just this in its name.
+_ANY_MNI = "MNI152"
+
+
+def _space(path: str) -> str | None:
+    named = bids.entities(path)
+    return (
+        named.get("space")
+        or named.get("tpl")
+        or (_ANY_MNI if re.search("(?i)mni152", path.rsplit("/")[-1]) else None)
+    )
+
+
+def _declared(path: str) -> str | None:
+    """AFNI's +orig view is the scanner's."""
+    return bids.entities(path).get("space", "native" if "+orig." in path else None)
+
+
+def common_space(spec: Spec, catalogue: pd.DataFrame, of_units: str | None = None) -> str | None:
+    """The one space that the recordings and the units declare, if they declare any."""
+    recordings = {_declared(path) or spec.source.space for path in catalogue.path}
+    images = [spec.units.mask, *(spec.units.atlas or ()), spec.units.systems]
+    units = {of_units, *(_space(path) for path in images if path)} - {None}
+    spaces = {name.casefold(): name for name in {*recordings, *units, spec.source.space} if name}
+    if any(name.startswith("mni152") and name != _ANY_MNI.casefold() for name in spaces):
+        spaces.pop(_ANY_MNI.casefold(), None)
+    if len(spaces) > 1:
+        raise UserError(
+            f"The recordings, units and source.space name different spaces: "
+            f"{' and '.join(sorted(spaces.values()))}. "
+            "brainscale never registers images, so use recordings and units that are in one space."
+        )
+    if None in recordings and any(name.startswith("mni") for name in spaces):
+        raise UserError(
+            "units are in a template's space, but a recording declares no space. brainscale never registers "
+            "images: if the recordings are in that space already, say so with source.space."
+        )
+    if (
+        spaces.keys() & {"t1w", "anat", "func", "native", "fsnative", "boldref"}
+        and catalogue.subject.nunique() > 1
+    ):
+        raise UserError(
+            f"The recordings are in each subject's own space ({next(iter(spaces.values()))}), where one "
+            "mask or atlas cannot fit them all. brainscale never registers images, so use their outputs in "
+            "a template's space."
+        )
+    return next(iter(spaces.values()), None)
+
+
+# Which recordings a spec names, with the columns that their paths and tables give them.
 
 MOST_RECORDINGS = 1_000_000
 # An image with fewer volumes is a reference, a field map or a deformation, and fewer files are echoes.

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from brainscale import storage
 from brainscale.config.spec import Source
 from brainscale.errors import UserError
 from brainscale.recordings import bids
@@ -20,6 +19,7 @@ from brainscale.recordings.tables import (
     read_table,
     require_column,
 )
+from brainscale.runtime import storage
 
 _STRATEGIES = ("simple", "scrubbing", "compcor")
 # fMRIPrep writes no such column for a run that is still, steady or short.

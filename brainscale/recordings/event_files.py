@@ -6,21 +6,20 @@ import re
 import numpy as np
 import pandas as pd
 
-from brainscale import storage
 from brainscale.config.spec import Source
 from brainscale.errors import UserError
 from brainscale.recordings import bids, formats
-from brainscale.recordings.cells import read_text
-from brainscale.recordings.formats import matlab
-from brainscale.recordings.formats.common import Annotation
+from brainscale.recordings.formats import Annotation, matlab
 from brainscale.recordings.tables import (
     NoSuchColumnError,
     bare_numbers,
     find_column,
     numbers,
     read_table,
+    read_text,
     with_columns_named,
 )
+from brainscale.runtime import storage
 
 LABELS = ("trial_type", "label")
 # What hypnograms, MNE and some BIDS data sets call the label.

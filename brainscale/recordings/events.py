@@ -12,11 +12,10 @@ import pandas as pd
 from brainscale.config.spec import Spec, Windows
 from brainscale.errors import UserError
 from brainscale.recordings import bids, event_files, formats, joins, markers, timing
-from brainscale.recordings.cells import is_workbook, read_bytes
 from brainscale.recordings.event_files import CONDITIONS, LABELS, OTHER_LABELS, frame
-from brainscale.recordings.formats.common import Header, Units
-from brainscale.recordings.missing import without_codes
-from brainscale.recordings.tables import canonical, require_column
+from brainscale.recordings.formats import Header, Units
+from brainscale.recordings.joins import without_codes
+from brainscale.recordings.tables import canonical, is_workbook, read_bytes, require_column
 
 ANNOTATIONS, TRIGGERS = "annotations", "triggers"
 NO_EVENTS = "have no events, so their samples have no labels from them"

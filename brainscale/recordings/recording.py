@@ -7,15 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from brainscale import storage
 from brainscale.config.spec import Spec
 from brainscale.errors import UserError
 from brainscale.recordings import bids, clean, confounds, formats, timing
 from brainscale.recordings.annex import check_fetched
 from brainscale.recordings.events import EventReader
-from brainscale.recordings.formats import gaps
-from brainscale.recordings.formats.common import Files, Header, Units, check_size
+from brainscale.recordings.formats import Files, Header, Units, check_size, gaps
 from brainscale.recordings.timing import Timeline
+from brainscale.runtime import storage
 
 # The share of the units that must have a signal. Less suggests a misaligned image, which a table cannot be.
 _COVERAGE, _TABLE_COVERAGE = 0.5, 0.25

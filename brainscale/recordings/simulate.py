@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 from scipy.ndimage import gaussian_filter1d
 
-from brainscale import storage
 from brainscale.recordings.tables import to_tsv
+from brainscale.runtime import storage
 
 _VOXEL_MM, _REPETITION_TIME = 15, 2.0
 # Each network's centre in the right hemisphere, in MNI mm. A voxel belongs to the nearest, on either side.

@@ -1,9 +1,13 @@
-"""Tables as people save them: any common separator, a title above the header, empty rows, decimal commas."""
+"""Reading and writing tables, from text files and workbooks."""
 
 import csv
+import datetime
+import gzip
 import io
 import re
 import unicodedata
+import warnings
+import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -14,18 +18,154 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+from charset_normalizer import from_bytes
 
-from brainscale import storage
 from brainscale.errors import UserError
-from brainscale.recordings import numerals
-from brainscale.recordings.cells import Row, Rows, as_text, each_row, is_workbook, read_bytes, sheets
+from brainscale.recordings.annex import read_fetched
+from brainscale.runtime import storage
+
+# From a text file or an Excel workbook to rows of cells.
+
+# Of a text file or a workbook, once unpacked.
+MOST_BYTES = 2**30
+_MOST_WORKBOOK_BYTES = 2**28
+_WORKBOOK, _OLD_WORKBOOK, _GZIP = b"PK\3\4", b"\xd0\xcf\x11\xe0", b"\x1f\x8b"
+
+# Its line number and its cells.
+Row = tuple[int, list[str]]
+Rows = list[Row]
+
+
+def decode(data: bytes) -> str | None:
+    # Nearly any bytes are valid Windows-1252, so it comes last, whichever reading the library likes best.
+    matches = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=100)
+    return next(map(str, sorted(matches, key=lambda match: match.encoding == "cp1252")), None)
+
+
+def read_bytes(url: str) -> bytes:
+    too_large = UserError(f"{url} holds more than {MOST_BYTES:,} bytes, the limit for a table. Split it.")
+    if storage.exists(url) and storage.info(url)["size"] > MOST_BYTES:
+        raise too_large
+    data = read_fetched(url)
+    if not data.startswith(_GZIP):
+        return data
+    try:
+        # Measured first, so that a file past the limit is never held.
+        with gzip.open(io.BytesIO(data)) as file:
+            if file.seek(MOST_BYTES + 1) > MOST_BYTES:
+                raise too_large
+        return gzip.decompress(data)
+    except (OSError, EOFError) as error:
+        raise UserError(f"{url} cannot be unpacked: {error}. Copy it again.") from error
+
+
+def as_text(data: bytes, url: str) -> str:
+    if data.startswith(_OLD_WORKBOOK):
+        raise UserError(f"{url} is an Excel 97-2003 workbook, or has a password. Save it as .xlsx or CSV.")
+    text = decode(data)
+    if text is None or "\0" in text:
+        raise UserError(f"{url} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+    return text
+
+
+def read_text(url: str) -> str:
+    return as_text(read_bytes(url), url)
+
+
+def each_row(utf8: bytes, separator: str, keep_empty: bool = False) -> Iterator[Row]:
+    """One by one, from bytes, since a StringIO takes four for each character."""
+    lines = io.TextIOWrapper(io.BytesIO(utf8), "utf-8", newline=None)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    for row in reader:
+        cells = list(map(str.strip, row))
+        if keep_empty or any(cells):
+            yield reader.line_num, cells
+
+
+def split_rows(text: str, separator: str, keep_empty: bool = False) -> Rows:
+    return list(each_row(text.encode(), separator, keep_empty))
+
+
+def is_workbook(data: bytes) -> bool:
+    return data.startswith(_WORKBOOK)
+
+
+def sheets(data: bytes, url: str) -> list[Rows]:
+    """The rows that are not empty, of each visible sheet that has any."""
+    import openpyxl
+
+    try:
+        unpacked = sum(member.file_size for member in zipfile.ZipFile(io.BytesIO(data)).infolist())
+        if unpacked > _MOST_WORKBOOK_BYTES:
+            raise ValueError(f"it unpacks to {unpacked:,} bytes, and the limit is {_MOST_WORKBOOK_BYTES:,}")
+        with warnings.catch_warnings(action="ignore"):  # about styles and extensions
+            book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
+            found = [list(_rows(sheet)) for sheet in book.worksheets if sheet.sheet_state == "visible"]
+    except Exception as error:  # of zipfile, the XML parser or openpyxl
+        raise UserError(f"{url} cannot be read as an .xlsx workbook: {error}. Save it as CSV.") from error
+    return [rows for rows in found if rows]
+
+
+def _rows(sheet: Any) -> Iterator[Row]:
+    sheet.reset_dimensions()  # a sheet can claim any size
+    count = 0
+    for line, values in enumerate(sheet.iter_rows(values_only=True), 1):
+        count += 1 + len(values)
+        if count > _MOST_WORKBOOK_BYTES // 16:
+            raise ValueError(f"a sheet has more than {_MOST_WORKBOOK_BYTES // 16:,} cells")
+        if any(cells := [_cell(value) for value in values]):
+            yield line, cells
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, datetime.datetime):
+        return value.isoformat().removesuffix("T00:00:00")
+    return "" if value is None else str(value).strip()
+
+
+# Numbers as locales write them: with a decimal point or comma, and with or without groups of thousands.
+
+_GROUPS = {".": ",", ",": "."}
+# Spaces and apostrophes only ever set thousands apart.
+_SPACES = " \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}'\N{RIGHT SINGLE QUOTATION MARK}"
+_FORMS = {
+    mark: re.compile(
+        rf"[+\-\N{{MINUS SIGN}}]?(?=[{mark}]?\d)([1-9]\d{{0,2}}([{group}{_SPACES}]\d{{3}})+|\d*)"
+        rf"([{mark}]\d*)?([eE][+-]?\d+)?"
+    )
+    for mark, group in _GROUPS.items()
+}
+_TO_PLAIN = {
+    mark: str.maketrans(f"{mark}\N{MINUS SIGN}", ".-", group + _SPACES) for mark, group in _GROUPS.items()
+}
+
+
+def fits_decimal_mark(cell: str, mark: str) -> bool:
+    return bool(_FORMS[mark].fullmatch(cell))
+
+
+def plain_number(cell: str, mark: str) -> str:
+    """As Python writes it, if the cell is a number with this decimal mark."""
+    return cell.translate(_TO_PLAIN[mark]) if fits_decimal_mark(cell, mark) else cell
+
+
+def decimal_marks(cells: Iterable[str]) -> set[str]:
+    """The marks that the cells prove. `1,234` and `1.234` prove neither."""
+    proven = set()
+    for cell in cells:
+        if len(fitting := [mark for mark in _FORMS if fits_decimal_mark(cell, mark)]) == 1:
+            proven.add(fitting[0])
+    return proven
+
+
+# Tables as people save them: any common separator, a title above the header, empty rows, decimal commas.
 
 MISSING = {"", "n/a", "na", "n.a.", "<na>", "nan", "null", "#n/a", "#null!"}
 # In the columns that name conditions, these are a null trial and a syllable.
 _CONDITIONS = {"null", "Null", "NULL", "na", "Na"}
 # BIDS caps ages, because a higher one could identify the person.
 _CAPPED_AGE = r"^(?:>=? ?(89|90)|(89|90) ?\+)$"
-_WORKBOOK = "workbook"
+_NO_SEPARATOR = "workbook"
 _TEXT = pa.large_string()
 # A row counts as so many cells more, so that a wrong separator, which leaves lines whole, reads few of them.
 _BLOCK_CELLS, _CELLS_OF_A_ROW = 2**21, 500
@@ -73,7 +213,7 @@ def _read_rows(url: str, key: Sequence[str]) -> tuple[Iterator[Row], str]:
     found: list[tuple[Rows, Iterator[Row], str]] = []
     if is_workbook(data):
         tables = (_from_header(rows, key) for rows in sheets(data, url))
-        found += [(rows, iter(()), _WORKBOOK) for rows in islice(filter(None, tables), 1)]
+        found += [(rows, iter(()), _NO_SEPARATOR) for rows in islice(filter(None, tables), 1)]
     data = b"" if is_workbook(data) else as_text(data, url).encode()
     for separator in "\t;,| " if data else "":
         if separator == " " and any(len(rows[0][1]) > 1 for rows, *_ in found):
@@ -105,7 +245,7 @@ def read_table(url: str, key: Sequence[str] = (), conditions: Sequence[str] = ()
         table = _table(rows, url, conditions)
     except csv.Error as error:
         raise UserError(f"{url} cannot be read. Its quotes may not pair up ({error}).") from error
-    if separator != _WORKBOOK:
+    if separator != _NO_SEPARATOR:
         table = _with_plain_numbers(table, separator)
     present = (column for name in key if (column := find_column(table, name)))
     return table.rename(columns={next(present): key[0]}) if key else table
@@ -184,7 +324,7 @@ def _with_plain_numbers(table: pd.DataFrame, separator: str) -> pd.DataFrame:
         return table[name].dropna().unique().tolist()
 
     def is_numeric(name: str) -> bool:
-        return all(numerals.fits(cell, ".") or numerals.fits(cell, ",") for cell in distinct(name))
+        return all(fits_decimal_mark(cell, ".") or fits_decimal_mark(cell, ",") for cell in distinct(name))
 
     with_commas = set(columns_matching(table, ","))
     # A column with no commas may well have been written by a program, unless semicolons show a locale.
@@ -192,7 +332,7 @@ def _with_plain_numbers(table: pd.DataFrame, separator: str) -> pd.DataFrame:
     if not doubtful:
         return table
     numeric = doubtful if separator == ";" else filter(is_numeric, table.columns)
-    marks = {name: numerals.decimal_marks(distinct(name)) for name in numeric}
+    marks = {name: decimal_marks(distinct(name)) for name in numeric}
     shared = set().union(*marks.values())
     rewritten = {}
     for name in doubtful:
@@ -201,7 +341,7 @@ def _with_plain_numbers(table: pd.DataFrame, separator: str) -> pd.DataFrame:
         if separator == ";" and name in with_commas and not marks[name] and own != {"."}:
             own = {","}
         if len(own) == 1:
-            plain = {cell: numerals.plain(cell, min(own)) for cell in distinct(name)}
+            plain = {cell: plain_number(cell, min(own)) for cell in distinct(name)}
             rewritten[name] = table[name].map(plain).astype("str")
     return pd.DataFrame(dict(table.items()) | rewritten, copy=False)
 
@@ -244,9 +384,9 @@ def numbers(cells: pd.Series, origin: str) -> pd.Series:
 
 def _plain(text: pd.Series, origin: str) -> pd.Series:
     text = text.str.normalize("NFKC").str.replace(_CAPPED_AGE, lambda age: age[1] or age[2], regex=True)
-    marks = numerals.decimal_marks(text.dropna().unique())
+    marks = decimal_marks(text.dropna().unique())
     commas = text[text.str.contains(",", na=False)]
-    if len(commas) and not marks and numerals.fits(commas.iloc[0], ","):
+    if len(commas) and not marks and fits_decimal_mark(commas.iloc[0], ","):
         raise UserError(
             f"{origin} {commas.index[0]}: the comma in {text.name} {commas.iloc[0]} could mark decimals or "
             "thousands. Write a decimal point and no separator."
@@ -254,9 +394,9 @@ def _plain(text: pd.Series, origin: str) -> pd.Series:
 
     def plain(cell: str) -> str:
         # A column that was typed by hand can have both 7.5 and 8,5.
-        mixed = "," if "," in cell and not numerals.fits(cell, ".") else "." if "," not in cell else ""
+        mixed = "," if "," in cell and not fits_decimal_mark(cell, ".") else "." if "," not in cell else ""
         mark = mixed if len(marks) == 2 else min(marks, default=".")
-        return numerals.plain(cell, mark) if mark else cell
+        return plain_number(cell, mark) if mark else cell
 
     return text.map(plain, na_action="ignore")
 

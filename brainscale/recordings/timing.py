@@ -11,8 +11,7 @@ import pandas as pd
 from brainscale.config.spec import Spec
 from brainscale.errors import UserError
 from brainscale.recordings import bids, confounds, markers
-from brainscale.recordings.formats import gaps, nifti
-from brainscale.recordings.formats.common import Files, Header
+from brainscale.recordings.formats import Files, Header, gaps, nifti
 from brainscale.recordings.tables import find_column, numbers, read_table, require_column
 
 # Anything longer is milliseconds taken for seconds.

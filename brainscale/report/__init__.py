@@ -1,1 +1,1 @@
-"""Pictures of results, and the HTML report."""
+"""What a finished run says: its scores, comparisons, pictures and the HTML page."""

@@ -4,13 +4,13 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from brainscale.features.components import spatial_clusters
+from brainscale.data.units import spatial_clusters
+from brainscale.inference.data_source import DataSource
 from brainscale.inference.model_folder import Trained
-from brainscale.inference.sources import Source
 from brainscale.models.geometry import placed
 from brainscale.models.inputs import Batch
 from brainscale.models.masked import Masked, span_of
-from brainscale.report.drawing import plain
+from brainscale.report.pictures import plain
 
 # Units are hidden in clusters, as in training, since a voxel's neighbours would give it away.
 _CLUSTERS = 400
@@ -63,7 +63,7 @@ def _traces(
 
 
 @torch.no_grad()
-def hidden_signal(model: Trained, source: Source, index: int) -> Figure | None:
+def hidden_signal(model: Trained, source: DataSource, index: int) -> Figure | None:
     """Of the start of one sample. None where that is too large, or has nothing to hide."""
     assert isinstance(model.module, Masked)
     table, rng = source.units.table, np.random.default_rng(0)

@@ -1,16 +1,19 @@
-"""Values on the units or their connections: as a table, a picture, and an image in the data's own format."""
+"""Writing what `explain` finds."""
 
 import gzip
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 
-from brainscale import storage
-from brainscale.recordings.formats.common import AXES, Units
+from brainscale.recordings.formats import AXES, Units
 from brainscale.recordings.tables import to_tsv
 from brainscale.report.pictures import connection_map, png, unit_map
-from brainscale.storage import outputs
+from brainscale.runtime import storage
+from brainscale.runtime.storage import outputs
+
+# Values on the units or their connections: as a table, a picture, and an image in the data's own format.
 
 _ENDINGS = (".tsv", ".png", ".nii.gz", ".dscalar.nii", ".pscalar.nii", ".nii")
 
@@ -80,3 +83,24 @@ def write_maps(
     for url, data in zip(urls, files.values(), strict=True):
         storage.write(url, data)
     return urls
+
+
+# Attribution over the time of a trial, as a table and a picture.
+
+
+def time_figure(table: pd.DataFrame) -> Figure:
+    figure = Figure((6.4, 2.8), layout="constrained")
+    axes = figure.subplots()
+    axes.stairs(table.attribution, [*table.start, table.end.iloc[-1]], fill=True, color="#1f5fa8")
+    axes.axhline(0, color="0.3", linewidth=0.8)
+    axes.set(xlabel="seconds from the start of the window", ylabel="evidence lost")
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def write_time_course(name: str, table: pd.DataFrame, answer: str) -> list[str]:
+    """`name` is that of the maps, without an ending. Returns the files' URLs."""
+    files = {f"{name}-time.tsv": to_tsv(table), f"{name}-time.png": png(time_figure(table), f"Of {answer}")}
+    for url, data in files.items():
+        outputs.write(url, data, "explain")
+    return list(files)

@@ -7,27 +7,31 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from brainscale import storage
 from brainscale.config.job import Job, Split
 from brainscale.config.loading import validate
+from brainscale.data.cohorts import Cohorts
+from brainscale.data.store import Store, open_store
 from brainscale.errors import BrainscaleError, UserError
 from brainscale.evaluation.splits import COLUMNS, partition
 from brainscale.inference.model_config import Config, read_config
-from brainscale.jobs.folders import PRETRAIN, fold_folders, is_finished
-from brainscale.jobs.labels import labelled_data
-from brainscale.jobs.metrics import Line, read_metrics, read_resumes
-from brainscale.jobs.record import recorded_split, written_job
-from brainscale.jobs.staleness import read_staleness
 from brainscale.recordings.simulate import SIMULATED
 from brainscale.recordings.tables import from_tsv
 from brainscale.report import maps, pictures, plots, text
+from brainscale.report.maps import write_time_course
 from brainscale.report.quality import write_quality_page
 from brainscale.report.rendering import inline, write_page
 from brainscale.report.summaries import counts, label_counts
-from brainscale.report.time_course import write_time_course
-from brainscale.shards.cohorts import Cohorts
-from brainscale.shards.store import Store, open_store
-from brainscale.storage import outputs
+from brainscale.runtime import storage
+from brainscale.runtime.storage import outputs
+from brainscale.training.record import labelled_data, read_staleness, recorded_split, written_job
+from brainscale.training.run_folder import (
+    PRETRAIN,
+    Line,
+    fold_folders,
+    is_finished,
+    read_metrics,
+    read_resumes,
+)
 
 # A map for the report is made only where these steps on two samples or more fit in this many signal values.
 _MAP_STEPS, _MAP_SAMPLES, _MAP_VALUES = 12, 16, 2**25
@@ -76,14 +80,14 @@ def _make_attribution(head: str, data: Cohorts) -> None:
     values = len(data.units) * data.spec["windows"]["per_sample"] * data.samples.length.max()
     if (count := min(_MAP_SAMPLES, _MAP_VALUES // (_MAP_STEPS * values))) < 2:
         return
-    from brainscale.inference.attribution import components_of, mean_attribution
+    from brainscale.inference.data_source import DataSource
+    from brainscale.inference.explain import components_of, mean_attribution
     from brainscale.inference.model_folder import Trained
-    from brainscale.inference.sources import Source
 
     chosen = np.sort(np.random.default_rng(0).permutation(indices)[:count])
     try:
         model = Trained.load(storage.join(head, "model"))
-        found = mean_attribution(model, Source.of(data), chosen, None, _MAP_STEPS)
+        found = mean_attribution(model, DataSource.of(data), chosen, None, _MAP_STEPS)
     except UserError:  # the model needs a user's code, or no sample is predicted rightly
         return
     answer = text.answer_of(model.require_head().weights)
@@ -157,15 +161,15 @@ def _make_hidden_signal(folder: str, data: Cohorts, split: Split | None) -> None
     held_out = np.r_[parts["validation"], parts["test"]]
     if not len(held_out):
         return
+    from brainscale.inference.data_source import DataSource
     from brainscale.inference.model_folder import Trained
-    from brainscale.inference.sources import Source
     from brainscale.report.hidden_signal import hidden_signal
 
     try:
         model = Trained.load(url)
     except UserError:  # the encoder is a user's
         return
-    if figure := hidden_signal(model, Source.of(data), int(held_out[0])):
+    if figure := hidden_signal(model, DataSource.of(data), int(held_out[0])):
         storage.write(storage.join(folder, PRETRAIN, "hidden.png"), pictures.png(figure))
 
 

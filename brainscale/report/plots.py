@@ -6,9 +6,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from sklearn.metrics import precision_recall_curve, roc_curve
 
-from brainscale.evaluation.predictions import outputs_of
-from brainscale.jobs.metrics import Line
-from brainscale.report.drawing import plain
+from brainscale.evaluation.scores import outputs_of
+from brainscale.report.pictures import plain
+from brainscale.training.run_folder import Line
 
 _COLOURS = {"model": "#1f5fa8", "baseline": "#8a8a8a", "covariates": "#d08a2e"}
 _MOST_POINTS, _MOST_NUMBERS = 1000, 12

@@ -9,17 +9,17 @@ import numpy as np
 import pandas as pd
 import scipy  # loads a submodule when it is first used
 
-from brainscale import storage
 from brainscale.config.spec import Source
+from brainscale.data.fingerprints import fingerprints, first_copies
+from brainscale.data.store import Store, open_store
+from brainscale.data.units import components_of, summing_matrix
 from brainscale.errors import BrainscaleError
-from brainscale.features.components import components_of, summing_matrix
 from brainscale.recordings import bids, confounds
 from brainscale.report import pictures, plots
 from brainscale.report.rendering import inline, write_page
 from brainscale.report.text import counted
-from brainscale.shards.fingerprints import fingerprints, first_copies
-from brainscale.shards.store import Store, open_store
-from brainscale.storage import outputs
+from brainscale.runtime import storage
+from brainscale.runtime.storage import outputs
 
 log = logging.getLogger(__name__)
 

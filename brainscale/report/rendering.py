@@ -6,9 +6,9 @@ from typing import Any
 
 import jinja2
 
-from brainscale import storage
 from brainscale.report import text
-from brainscale.storage import outputs
+from brainscale.runtime import storage
+from brainscale.runtime.storage import outputs
 
 log = logging.getLogger(__name__)
 

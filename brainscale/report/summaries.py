@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from brainscale.shards.store import SAMPLE_COLUMNS
+from brainscale.data.store import SAMPLE_COLUMNS
 
 _SHOWN = 10
 

@@ -1,1 +1,1 @@
-"""One training loop for pretraining and fine-tuning, and what surrounds it."""
+"""A job's plan and its run folder, and the one loop that trains every stage."""

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from brainscale import storage
+from brainscale.runtime import storage
 from brainscale.training.paging import is_paged, release
 from brainscale.training.ranks import Ranks
 

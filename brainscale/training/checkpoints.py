@@ -1,26 +1,108 @@
-"""Saving and restoring a stage's state. Uploads and metrics go through one thread, behind the training."""
+"""Checkpoints that resume on any number of workers."""
 
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
+import numpy as np
 import safetensors.torch
+import torch
 from torch import Tensor
 
-from brainscale import storage
 from brainscale.config.job import Stage
 from brainscale.errors import DamagedError
-from brainscale.jobs import metrics
-from brainscale.jobs.checkpoint_folder import Best, CheckpointFolder, Manifest, RankFile, check_header
-from brainscale.storage.lease import Lease
-from brainscale.training import rank_files
+from brainscale.runtime import storage
+from brainscale.runtime.storage.lease import Lease
+from brainscale.training import run_folder
 from brainscale.training.buffers import Buffers
-from brainscale.training.engine import Engine
-from brainscale.training.partitions import Partition
+from brainscale.training.engine import Engine, Partition
+from brainscale.training.paging import header_bytes
+from brainscale.training.run_folder import Best, Block, CheckpointFolder, Manifest, RankFile, check_header
 
 log = logging.getLogger(__name__)
+
+
+# One rank's checkpoint file: safetensors, cut into blocks that can be read and checked one by one.
+#
+# A block is up to `_BLOCK_VALUES` consecutive elements of one parameter, once for each kind of state.
+
+# A rank that loads another layout reads at most this much too many, at each end of each partition.
+_BLOCK_VALUES = 2**18
+_READ_THREADS = 8
+
+
+def pack_rank_file(partitions: dict[str, Partition], kinds: list[str]) -> tuple[bytearray, list[Block]]:
+    """The file's bytes, which are the only copy that is made of the state.
+
+    safetensors' own writer makes two: 387 MiB at its peak for 192 MiB of state, where this takes 194.
+    """
+    header: dict[str, dict[str, object]] = {}
+    blocks, size = [], 0
+    for name, partition in partitions.items():
+        for offset in range(partition.offset, partition.offset + partition.count, _BLOCK_VALUES):
+            count = min(_BLOCK_VALUES, partition.offset + partition.count - offset)
+            blocks.append(Block(name, offset, count, size))
+            for kind in kinds:
+                offsets = [size, size + 4 * count]
+                header[f"{name}/{kind}@{offset}"] = {
+                    "dtype": "F32",
+                    "shape": [count],
+                    "data_offsets": offsets,
+                }
+                size += 4 * count
+    head = header_bytes(header)
+    data = bytearray(len(head) + size)
+    data[: len(head)] = head
+    blocks = [block._replace(start=block.start + len(head)) for block in blocks]
+    for block in blocks:
+        partition = partitions[block.parameter]
+        rows = torch.frombuffer(data, dtype=torch.float32, count=len(kinds) * block.count, offset=block.start)
+        for kind, row in zip(kinds, rows.view(len(kinds), -1), strict=True):
+            row.copy_(partition.tensors[kind].narrow(0, block.offset - partition.offset, block.count))
+    return data, blocks
+
+
+def describe_rank_file(data: bytearray, blocks: list[Block], kinds: list[str]) -> RankFile:
+    """The file's entry in the manifest."""
+    view, header = memoryview(data), blocks[0].start if blocks else len(data)
+    return RankFile(
+        size=len(data),
+        header=(header, storage.checksum(view[:header])),
+        blocks=[b._replace(checksum=storage.checksum(view[b.start : b.end(len(kinds))])) for b in blocks],
+    )
+
+
+def _overlapping(
+    partitions: dict[str, Partition], files: dict[str, RankFile]
+) -> Iterator[tuple[str, Block, range]]:
+    for url, entry in files.items():
+        for block in entry.blocks:
+            partition = partitions[block.parameter]
+            if common := range(
+                max(block.offset, partition.offset),
+                min(block.offset + block.count, partition.offset + partition.count),
+            ):
+                yield url, block, common
+
+
+def read_into(partitions: dict[str, Partition], files: dict[str, RankFile], kinds: list[str]) -> None:
+    """Fills the partitions from the blocks that overlap them, whatever layout wrote `files`."""
+
+    def read(item: tuple[str, Block, range]) -> None:
+        url, block, common = item
+        data = storage.read_checked(url, block.checksum, block.start, block.end(len(kinds)))
+        rows = np.frombuffer(data, np.float32).reshape(len(kinds), -1)
+        partition, first = partitions[block.parameter], common.start - block.offset
+        for kind, row in zip(kinds, torch.tensor(rows[:, first : first + len(common)]), strict=True):
+            partition.tensors[kind].narrow(0, common.start - partition.offset, len(common)).copy_(row)
+
+    with ThreadPoolExecutor(_READ_THREADS) as pool:
+        list(pool.map(read, _overlapping(partitions, files)))
+
+
+# Saving and restoring a stage's state. Uploads and metrics go through one thread, behind the training.
 
 
 def _buffers_file(rank: int) -> str:
@@ -131,7 +213,7 @@ class Checkpoints:
         files = {self._folder.url(step, name): entry for name, entry in manifest.files.items()}
         for url in list(files)[self._ranks.rank :: self._ranks.size]:
             check_header(url, files[url])
-        rank_files.read_into(self._partitions()[0], files, manifest.kinds)
+        read_into(self._partitions()[0], files, manifest.kinds)
 
     def _read_buffers(self, step: int, manifest: Manifest) -> dict[str, dict[str, Tensor]]:
         """Reads this rank's buffers by kind and name, or rank 0's after a change in the number of ranks."""
@@ -158,7 +240,7 @@ class Checkpoints:
         if self.best is not None:
             self.best.offer(step, loss)
 
-    def save(self, step: int, lines: list[metrics.Line]) -> None:
+    def save(self, step: int, lines: list[run_folder.Line]) -> None:
         """Returns once the state is copied. It first waits for the save before, so there is only one copy."""
         self.raise_failures(wait=True)
         partitions, kinds = self._partitions()
@@ -168,7 +250,7 @@ class Checkpoints:
             kinds=kinds,
             shapes={name: list(shape) for name, shape in self._engine.shapes.items()},
         )
-        name, (data, blocks) = f"rank-{self._ranks.rank:05d}.safetensors", rank_files.pack(partitions, kinds)
+        name, (data, blocks) = f"rank-{self._ranks.rank:05d}.safetensors", pack_rank_file(partitions, kinds)
         buffers, buffers_name = self._packed_buffers(), _buffers_file(self._ranks.rank)
 
         def upload() -> dict[str, Any]:
@@ -177,7 +259,7 @@ class Checkpoints:
             if buffers:
                 storage.write(self._folder.url(step, buffers_name), buffers)
             return {
-                "files": {name: rank_files.describe(data, blocks, kinds).model_dump(mode="json")},
+                "files": {name: describe_rank_file(data, blocks, kinds).model_dump(mode="json")},
                 "buffers": {buffers_name: storage.checksum(buffers)} if buffers else {},
             }
 
@@ -198,14 +280,14 @@ class Checkpoints:
         # No rank begins the next checkpoint before this one is committed.
         self._ranks.together(commit, background=True)
 
-    def write_metrics(self, lines: list[metrics.Line]) -> None:
+    def write_metrics(self, lines: list[run_folder.Line]) -> None:
         if self._ranks.rank == 0:
             self._pending.append(self._thread.submit(self._write_metrics, lines))
 
-    def _write_metrics(self, lines: list[metrics.Line]) -> None:
+    def _write_metrics(self, lines: list[run_folder.Line]) -> None:
         self._lease.check()
         if self._ranks.rank == 0:
-            metrics.write_segment(self._url, lines)
+            run_folder.write_segment(self._url, lines)
 
     def raise_failures(self, wait: bool = False) -> None:
         while self._pending and (wait or self._pending[0].done()):

@@ -1,21 +1,48 @@
-"""Large weights that lie in temporary files, so that no ZeRO-3 worker ever holds a whole model.
+"""Building and saving a model that is too large for one worker's memory."""
 
-A weight that trains is paged until ZeRO has taken this rank's partition of it, and a frozen one for good.
-"""
-
+import ctypes
+import json
+import mmap
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Self, TypeVar
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from brainscale.errors import StorageError
-from brainscale.training.host_memory import drop_pages, return_freed_memory
+from brainscale.runtime import storage
+
+# What a worker of a large model asks of glibc and Linux, to keep its resident memory to its share.
+
+_LIBC = ctypes.CDLL(None)
+# glibc's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD, with the bytes that each is set to.
+_MALLOC_OPTIONS = {-1: 2**26, -3: 2**22}
+
+
+def return_freed_memory() -> None:
+    """For the whole process. glibc would keep freed blocks of up to 32 MB in its heap, where the weights and
+    gradients that ZeRO-3 gathers and frees at each layer leave holes that add up to several models."""
+    for option, value in _MALLOC_OPTIONS.items():
+        _LIBC.mallopt(option, value)
+    _LIBC.malloc_trim(0)
+
+
+def drop_pages(storage: torch.UntypedStorage) -> None:
+    """Of a shared mapping of a file, which keeps what was written. Any other memory would be zeroed."""
+    _LIBC.madvise(ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes()), mmap.MADV_DONTNEED)
+
+
+# Large weights that lie in temporary files, so that no ZeRO-3 worker ever holds a whole model.
+#
+# A weight that trains is paged until ZeRO has taken this rank's partition of it, and a frozen one for good.
 
 LEAST_PAGED_BYTES = 2**20
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -127,3 +154,50 @@ def standing_in(model: nn.Module, device: torch.device) -> Iterator[None]:
 
     with _replaced(model.modules(), stand_in):
         yield
+
+
+# A model's safetensors file, written a tensor at a time. The library's writer needs them all at once.
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A state dict whose values are fetched one by one. Under ZeRO, every rank has to fetch them all."""
+
+    like: dict[str, Tensor]  # of the same shapes and types, on any device
+    values: Iterator[Tensor]  # in that order
+
+    @classmethod
+    def of(cls, state: dict[str, Tensor]) -> Self:
+        return cls(state, iter(state.values()))
+
+
+def header_bytes(entries: dict[str, dict[str, object]]) -> bytes:
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+@cache
+def _type_name(dtype: torch.dtype) -> str:
+    return json.loads(safetensors.torch.save({"": torch.empty(0, dtype=dtype)})[8:])[""]["dtype"]
+
+
+def write_weights(url: str, weights: Weights) -> str:
+    """Returns the file's checksum."""
+    entries: dict[str, dict[str, object]] = {}
+    starts, size = {}, 0
+    # The widest types come first, so that every tensor is aligned.
+    for name, like in sorted(weights.like.items(), key=lambda item: -item[1].itemsize):
+        starts[name] = size
+        size += like.nbytes
+        offsets = [starts[name], size]
+        entries[name] = {"dtype": _type_name(like.dtype), "shape": like.shape, "data_offsets": offsets}
+    header = header_bytes(entries)
+    with storage.writing(url) as file:
+        file.write(header)
+        for name, value in zip(weights.like, weights.values, strict=True):
+            file.seek(len(header) + starts[name])
+            file.write(value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            release(value)
+        file.flush()
+        return storage.file_checksum(file.name)

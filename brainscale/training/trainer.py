@@ -6,24 +6,20 @@ from contextlib import AbstractContextManager, closing, contextmanager, nullcont
 from dataclasses import dataclass
 from typing import Any
 
-from brainscale import storage
+from brainscale.data.cohorts import Cohorts, Stream
 from brainscale.inference.model_folder import Trained, export_model
-from brainscale.jobs import metrics
-from brainscale.jobs.run import Run
-from brainscale.jobs.stages import StagePlan
 from brainscale.models.inputs import Features
-from brainscale.shards.cohorts import Cohorts
-from brainscale.shards.stream import Stream
+from brainscale.runtime import storage
+from brainscale.training import run_folder
 from brainscale.training.checkpoints import Checkpoints
-from brainscale.training.criteria import Criterion
 from brainscale.training.engine import Engine
-from brainscale.training.loader import Layout, Loader
-from brainscale.training.loop import Monitor, is_over, train
-from brainscale.training.paging import paged_weights
-from brainscale.training.passes import Passes
+from brainscale.training.loader import Layout, Loader, Passes
+from brainscale.training.loop import Criterion, Monitor, is_over, train
+from brainscale.training.memory import noting_lack_of_memory, sized
+from brainscale.training.paging import Weights, paged_weights, write_weights
 from brainscale.training.ranks import Ranks
-from brainscale.training.sizing import noting_lack_of_memory, sized
-from brainscale.training.weights_file import Weights, write_weights
+from brainscale.training.run import Run
+from brainscale.training.stages import StagePlan
 
 log = logging.getLogger(__name__)
 
@@ -107,9 +103,9 @@ class Trainer:
                     log.info(f"{title} resumes from step {step}")
                 if self.ranks.rank == 0:
                     run.lease.check()
-                    metrics.join_segments(url, step)
+                    run_folder.join_segments(url, step)
                     if step:
-                        metrics.note_resume(url, step)
+                        run_folder.note_resume(url, step)
                 if not is_over(plan, step, checkpoints.best_step):
                     steps = range(step + 1, min(plan.steps, self.max_steps or plan.steps) + 1)
                     step = train(plan, criterion, loader, engine, checkpoints, self.monitor, title, steps)

@@ -1,25 +1,205 @@
-"""What each worker does: the stages of each run in turn."""
+"""What each worker does: pretraining, and then each head."""
 
 import logging
 import os
 import socket
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
 
 from brainscale import kernels
+from brainscale.data.cohorts import Cohorts, same_cleaning
 from brainscale.errors import UserError
 from brainscale.evaluation.splits import partition
-from brainscale.jobs import library_logs
-from brainscale.jobs.folders import PRETRAIN, is_finished
-from brainscale.jobs.record import record_backend
-from brainscale.jobs.run import Work
-from brainscale.training.finetuning import finetune
-from brainscale.training.fitting import FeatureCache
-from brainscale.training.loop import Monitor
-from brainscale.training.pretraining import pretrain
-from brainscale.training.ranks import Ranks
+from brainscale.evaluation.tasks import Parts
+from brainscale.inference import provenance
+from brainscale.inference.data_source import batch_size
+from brainscale.inference.model_config import rate_range
+from brainscale.inference.model_folder import Trained
+from brainscale.inference.transfer import load_pretrained
+from brainscale.migrations.heads import readouts_among
+from brainscale.models.architecture import NETWORK, InputSpec
+from brainscale.models.building import build_model
+from brainscale.models.inputs import Batch
+from brainscale.models.objective import Objective
+from brainscale.recordings.tables import to_tsv
+from brainscale.runtime import storage
+from brainscale.training import logs
+from brainscale.training.engine import Engine
+from brainscale.training.fitting import FeatureCache, Fitted, fit_head, initial_head
+from brainscale.training.loader import Passes
+from brainscale.training.loop import Monitor, SelfSupervised
+from brainscale.training.paging import Weights, placed
+from brainscale.training.ranks import Ranks, watched
+from brainscale.training.record import record_backend
+from brainscale.training.run import Work
+from brainscale.training.run_folder import PRETRAIN, CheckpointFolder, is_finished, member_table
+from brainscale.training.stages import StagePlan, groups_of, inherited_settings, plan_head, plan_pretraining
 from brainscale.training.trainer import Trainer
-from brainscale.training.watchdog import watched
 
 log = logging.getLogger(__name__)
+
+
+# The pretraining stage on a worker, from set-up to the exported model.
+
+
+def pretrain(trainer: Trainer, data: Cohorts, parts: Parts) -> None:
+    job, ranks = trainer.run.job, trainer.ranks
+    plan = plan_pretraining(job, data, trainer.run.pretraining_data(data), parts)
+    start = trainer.start(PRETRAIN)
+    with trainer.building():
+        model, fitted = _initial_model(plan, start)
+    history = _history(trainer, plan, data, start)
+    del start  # or its weights would stay for the whole stage
+    placed(model, ranks.device).eval()
+    passes = trainer.passes(plan.data)
+    averages = [passes.average(indices) for indices in plan.train_by_kind]
+    for spec, average in zip(plan.specs, averages, strict=True):
+        if not fitted:
+            model.encoder.fit(spec, average)
+        model.prepare(spec, average)
+    criterion = SelfSupervised(model)
+    with trainer.trained(plan, model, criterion, trainer.loader(plan, model, criterion)) as engine:
+        if engine:
+            for spec, indices in zip(plan.specs, plan.train_by_kind, strict=True):
+                model.encoder.finish(spec, partial(_rows, passes, engine, spec, indices))
+            trainer.export(plan, engine.weights(), history)
+
+
+def _rows(
+    passes: Passes,
+    engine: Engine,
+    spec: InputSpec,
+    indices: np.ndarray,
+    function: Callable[[Batch], Tensor],
+    most: int,
+) -> Tensor:
+    return passes.sample_rows(indices, batch_size(spec), passes.seed, partial(engine.run, function), most)
+
+
+def _initial_model(plan: StagePlan, start: Trained | None) -> tuple[Objective, bool]:
+    """The model, and whether its encoder's statistics are fitted already."""
+    model = build_model(plan.architecture, plan.unit_sets, plan.seed)
+    assert isinstance(model, Objective)
+    if start is None:
+        return model, False
+    transfer = load_pretrained(start, model, same_cleaning(start.config["spec"], plan.data.spec))
+    log.info(f"{plan.name} {transfer.summary}")
+    return model, transfer.fitted
+
+
+def _history(trainer: Trainer, plan: StagePlan, data: Cohorts, start: Trained | None) -> dict[str, Any]:
+    """Whom the model has seen, and at which rates, with what it started from."""
+    train = plan.parts["train"]
+    seen = provenance.record(
+        data, trainer.run.job.split, train[train < len(data)], start.seen if start else None
+    )
+    if (train >= len(data)).any():
+        seen = provenance.record(plan.data, None, train[train >= len(data)], seen)
+    rates = rate_range(plan.data.repetition_times(train), start.config["repetition_time"] if start else None)
+    return {"seen": seen, "repetition_time": rates}
+
+
+# A head or one of its controls as a stage of a job: its plan, its test, and the exported model.
+
+
+def finetune(trainer: Trainer, stage: str, data: Cohorts, parts: Parts, cache: FeatureCache) -> None:
+    """Trains, tests and exports a head or a control, unless it is stopped first."""
+    job, start = trainer.run.job, trainer.start(stage)
+    # Rank 0 decides, since the ranks must build the same model even if one cannot see the checkpoints.
+    saved = CheckpointFolder(trainer.run.url(stage)).newest_manifest() if trainer.ranks.rank == 0 else None
+    joint = tuple(trainer.ranks.exchange(readouts_among(saved.shapes if saved else ()))[0])
+    plan = plan_head(job, stage, data, parts, start.config if start else None, joint)
+    about = _about(trainer, plan, start)
+    _log_notes(plan, about)
+    model, transfer = initial_head(trainer, plan, start)
+    del start  # or its weights would stay for the whole stage
+    with fit_head(trainer, plan, model, transfer, groups_of(job, data), cache) as fitted:
+        if fitted:
+            _test(trainer, plan, fitted)
+            trainer.export(replace(plan, architecture=model.architecture), _weights(fitted), about)
+
+
+def _weights(fitted: Fitted) -> Weights:
+    """The ensemble's state dict. The network's part is fetched from the engine as it is written."""
+    network = fitted.engine.weights()
+    others = {
+        name: each for name, each in fitted.model.state_dict().items() if not name.startswith("network.")
+    }
+    like = {f"network.{name}": each for name, each in network.like.items()}
+    return Weights(like | others, chain(network.values, others.values()))
+
+
+@torch.no_grad()
+def _test(trainer: Trainer, plan: StagePlan, fitted: Fitted) -> None:
+    """The one reading of the test split. It writes the ensemble's predictions, and each member's."""
+    if not len(plan.parts["test"]):
+        return
+    model, criterion = fitted.model, fitted.criterion
+    indices = criterion.task.tested(plan.parts["test"], plan.data)
+    found = fitted.network_outputs(indices, plan.config.samples_per_step)
+    passes, size = trainer.passes(plan.data), batch_size(model.spec)
+    members = {
+        name: found.outputs if name == NETWORK else passes.rows(found.indices, member, size)
+        for name, member in model.members.items()
+    }
+    tables = {member_table(name): outputs for name, outputs in members.items() if len(members) > 1}
+    tables["predictions.tsv"] = model.combine(members)
+    if trainer.ranks.rank == 0:
+        trainer.run.lease.check()
+        for name, outputs in tables.items():
+            rows, truth, predictions = criterion.rows(replace(found, outputs=outputs))
+            storage.write(
+                trainer.run.url(plan.name, name), to_tsv(criterion.task.table(rows, predictions, truth))
+            )
+
+
+def _about(trainer: Trainer, plan: StagePlan, start: Trained | None) -> dict[str, Any]:
+    """What the model's config.json says of its target, and of whom it has seen at which rates."""
+    assert plan.task is not None
+    job, target = trainer.run.job, plan.task.target
+    used = np.concatenate([plan.parts["train"], plan.parts["validation"]])
+    # An encoder that resamples says nothing of the rates at which this head's linear members hold.
+    earlier_rates = start.config["repetition_time"] if start and not start.takes_any_units else None
+    seconds = plan.data.repetition_times(np.concatenate([used, plan.parts["test"]]))
+    return {
+        "seen": provenance.record(plan.data, job.split, used, start.seen if start else None),
+        "repetition_time": rate_range(seconds, earlier_rates),
+        "classes": target.classes,
+        "positive": target.positive,
+        "level": target.level,
+        "names": list(target.names),
+        "unlabelled": int((~target.is_labelled).sum()),
+        "selected_by": list(plan.task.head.where),
+        "where": provenance.common_conditions(plan.task.head, plan.data.samples),
+        "inherited": inherited_settings(job, plan),
+    }
+
+
+def _log_notes(plan: StagePlan, about: dict[str, Any]) -> None:
+    if plan.control:
+        return
+    if about["unlabelled"]:
+        log.info(
+            f"{plan.name} leaves out {about['unlabelled']} sample(s) that have no label or are not selected"
+        )
+    if about["inherited"]:
+        settings = [
+            f"{key} {each['value']}, not {each['scratch']}" for key, each in about["inherited"].items()
+        ]
+        log.warning(
+            f"{plan.name} takes these settings from the model that it starts from: {'; '.join(settings)}. "
+            "A head from scratch differs in them too. `controls: true` measures the weights alone."
+        )
+
+
+# What each worker does: the stages of each run in turn.
 
 
 def agreed_backend(ranks: Ranks, states: int) -> str:
@@ -71,7 +251,7 @@ def _run_stages(work: Work, max_steps: int | None, ranks: Ranks, monitor: Monito
                 return
             if states[0]["finished"]:
                 continue
-            with library_logs.collected(run.job.output, None if ranks.rank else stage.replace("/", "-")):
+            with logs.collected(run.job.output, None if ranks.rank else stage.replace("/", "-")):
                 if stage == PRETRAIN:
                     pretrain(trainer, data, parts)
                 else:

@@ -1,9 +1,9 @@
 import pytest
 from typer.testing import CliRunner
 
-from brainscale import storage
 from brainscale.cli import app
 from brainscale.errors import UserError
+from brainscale.runtime import storage
 
 
 def doctor(*urls):
@@ -13,7 +13,7 @@ def doctor(*urls):
 @pytest.fixture(autouse=True)
 def quiet(monkeypatch):
     """The command would take over the package's logger for the rest of the tests."""
-    monkeypatch.setattr("brainscale.cli.output.log_to_console", lambda: None)
+    monkeypatch.setattr("brainscale.cli.console.log_to_console", lambda: None)
     monkeypatch.delenv("BRAINSCALE_SCAN", raising=False)
 
 

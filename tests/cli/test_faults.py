@@ -9,9 +9,9 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from brainscale import signals, storage
 from brainscale.errors import UserError
-from brainscale.training.display import Display
+from brainscale.launch.display import Display
+from brainscale.runtime import signals, storage
 from tests.support.cohorts import merged, save_yaml, small_job
 from tests.support.commands import Background, assert_same_run, command, history, newest_checkpoint, run
 from tests.support.hosts import frozen
@@ -76,7 +76,7 @@ def test_ranks_that_start_learn_which_did_not():
     # In a process of its own, since Ray may be imported here only once it is configured.
     code = """
 import asyncio
-from brainscale.training.worker_group import _Mailbox
+from brainscale.launch.worker_group import _Mailbox
 async def start(ranks, seconds):
     mailbox = _Mailbox()
     return await asyncio.gather(*(mailbox.arrive(rank, 3, seconds) for rank in ranks))

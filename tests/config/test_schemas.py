@@ -4,8 +4,7 @@ import jsonschema
 import pytest
 import yaml
 
-from brainscale.config.reference import SECTIONS, reference
-from brainscale.config.schemas import json_schemas
+from brainscale.config.reference import SECTIONS, json_schemas, reference
 from tests.support.commands import ROOT
 
 SCHEMAS = json_schemas()

@@ -6,12 +6,12 @@ import pytest
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import Ridge
 
+from brainscale.data.store import Sample
 from brainscale.evaluation.baselines import Baselines, fit_trees
 from brainscale.evaluation.linear import PENALTIES, fit_linear, penalty_path
 from brainscale.evaluation.scores import score
 from brainscale.evaluation.targets import Target
 from brainscale.models.architecture import InputSpec, Shape
-from brainscale.shards.sample import Sample
 from tests.support.models import unit_set
 
 RATE = 64

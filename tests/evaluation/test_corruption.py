@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from brainscale.evaluation.corruption import Corrupter, profile_detector, with_own_graphs
-from brainscale.features.graphs import nearest_neighbours
-from brainscale.shards.sample import Sample
+from brainscale.data.graphs import nearest_neighbours
+from brainscale.data.store import Sample
+from brainscale.evaluation.unit_anomaly import Corrupter, profile_detector, with_own_graphs
 
 
 def networked(seed, units=40):

@@ -7,9 +7,8 @@ import pytest
 from brainscale.config.job import Finetune, Job, Split
 from brainscale.errors import UserError
 from brainscale.evaluation import splits
-from brainscale.evaluation.covariates import read_covariates
-from brainscale.evaluation.predictions import at_level
-from brainscale.evaluation.scores import score
+from brainscale.evaluation.baselines import read_covariates
+from brainscale.evaluation.scores import at_level, score
 from brainscale.evaluation.targets import Target, read_target
 
 

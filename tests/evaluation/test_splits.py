@@ -8,13 +8,12 @@ import pandas as pd
 import pytest
 
 from brainscale.config.job import Finetune, Split
+from brainscale.data.cohorts import Cohorts
 from brainscale.errors import UserError
 from brainscale.evaluation import splits
-from brainscale.evaluation.groups import linked_groups
-from brainscale.evaluation.predictions import at_level
-from brainscale.evaluation.rare_classes import spread_classes
+from brainscale.evaluation.scores import at_level
+from brainscale.evaluation.splits import linked_groups, spread_classes
 from brainscale.evaluation.targets import read_target
-from brainscale.shards.cohorts import Cohorts
 from tests.support.cohorts import build, series_cohort
 
 

@@ -6,10 +6,9 @@ from scipy import stats
 
 from benchmarks.coverage import EFFECT, STUDIES, coverage
 from brainscale.config.job import Finetune
-from brainscale.evaluation import summary
+from brainscale.evaluation import intervals
 from brainscale.evaluation.targets import Target
-from brainscale.tasks.base import Task
-from brainscale.tasks.column import ColumnTask
+from brainscale.evaluation.tasks import ColumnTask, Task
 
 REGRESSION = ColumnTask("head", Finetune(target="y"), Target(np.empty(0), None, "sample"))
 CLASSES = ColumnTask("head", Finetune(target="y"), Target(np.empty(0), ["a", "b"], "sample", 1))
@@ -18,11 +17,11 @@ ERRORS, JITTER = np.random.default_rng(0).uniform(0, 10, (2, 40))
 
 def trials(*offsets, folds=1, errors=ERRORS, groups=None):
     """For each seed, errors that are larger by its offset."""
-    found, groups = summary.Trials(), np.arange(len(errors)) if groups is None else groups
+    found, groups = intervals.Trials(), np.arange(len(errors)) if groups is None else groups
     for seed, offset in enumerate(offsets):
         for fold in range(folds):
             own = errors[rows := groups % folds == fold, None] + offset
-            found.add(seed, str(fold), summary.Tested(REGRESSION, groups[rows], np.zeros(len(own)), own, 7))
+            found.add(seed, str(fold), intervals.Tested(REGRESSION, groups[rows], np.zeros(len(own)), own, 7))
     return found
 
 
@@ -33,7 +32,7 @@ def interval(*offsets, **changes):
 def right_about(truth, task=CLASSES):
     """The intervals of a model that is never wrong."""
     truth = np.array(truth, float)
-    return summary.one_test(task, np.arange(len(truth)), truth, np.c_[1 - truth, truth], 0)["interval"]
+    return intervals.one_test(task, np.arange(len(truth)), truth, np.c_[1 - truth, truth], 0)["interval"]
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,8 @@ import torch
 
 from brainscale.models import masked
 from brainscale.models.building import build_model
-from brainscale.models.devices import sent
 from brainscale.models.heads import Head
+from brainscale.models.inputs import sent
 from brainscale.training import paging
 from tests.fake_cuda.device import CUDA, OneRank, fake_gpu
 

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import brainscale
-from brainscale.jobs.metrics import read_metrics, read_resumes
+from brainscale.training.run_folder import read_metrics, read_resumes
 from tests.golden.jobs import trial_store
 from tests.support.commands import invoke
 

@@ -9,7 +9,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 
 @pytest.mark.parametrize("rows", [1024, 5])
 def test_a_gpu_finds_the_neighbours_that_the_cpu_finds(monkeypatch, rows):
-    graphs = pytest.importorskip("brainscale.features.graphs")
+    graphs = pytest.importorskip("brainscale.data.graphs")
     monkeypatch.setattr(graphs, "_DEVICE_BLOCK_VALUES", 150 * rows)
     signal = 10_000 + np.random.default_rng(0).standard_normal((150, 15)).astype(np.float32)
     np.testing.assert_array_equal(

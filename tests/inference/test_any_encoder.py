@@ -10,7 +10,7 @@ import zarr
 
 import brainscale
 from brainscale.errors import UserError
-from brainscale.inference.attribution import attribute
+from brainscale.inference.explain import attribute
 from tests.support.cohorts import build, merged, save_yaml, small_job
 from tests.support.commands import invoke, run
 from tests.support.studies import study

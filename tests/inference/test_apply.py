@@ -9,8 +9,8 @@ import torch
 import zarr
 
 import brainscale
-from brainscale import storage
 from brainscale.errors import DamagedError, UserError
+from brainscale.runtime import storage
 from tests.support.cohorts import (
     TINY_FST,
     build,

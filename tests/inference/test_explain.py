@@ -7,9 +7,9 @@ import pytest
 import torch
 from matplotlib.image import imread
 
-from brainscale.inference.attribution import attribute
-from brainscale.report.drawing import scalp_positions
+from brainscale.inference.explain import attribute
 from brainscale.report.maps import write_maps
+from brainscale.report.pictures import scalp_positions
 from tests.support.cohorts import merged, plan, small_job
 from tests.support.commands import invoke, run
 from tests.support.formats import cortex, save_cifti, save_edf, spec_for

@@ -9,11 +9,11 @@ import pandas as pd
 import pytest
 
 import brainscale
-from brainscale import storage
 from brainscale.config.job import Split
+from brainscale.data.cohorts import Cohorts
 from brainscale.errors import UserError
-from brainscale.inference import membership
-from brainscale.shards.cohorts import Cohorts
+from brainscale.inference import provenance
+from brainscale.runtime import storage
 from tests.support.cohorts import build, merged, small_job
 from tests.support.commands import run
 from tests.support.studies import head_job, study
@@ -111,18 +111,18 @@ def test_families_outlast_extra_data_and_other_splits_but_then_clear_nobody(tmp_
     people.assign(family=people.index % 12).to_csv(path, sep="\t", index=False)
     stores = [build(spec), build(study(tmp_path / "extra", "extra"))]
     data, both = Cohorts(stores[:1]), Cohorts(stores)
-    members = membership.members_of(data.people(), data.samples.recording, data.samples.family.astype(str))
+    members = provenance.members_of(data.people(), data.samples.recording, data.samples.family.astype(str))
 
     def require_unseen(seen, tested, trained=None):
-        membership.require_unseen("model", seen, tested, None, False, "", trained, "family")
+        provenance.require_unseen("model", seen, tested, None, False, "", trained, "family")
 
-    first = membership.record(data, by_family, np.array([0]), None)
-    by_subject = membership.record(data, Split(), np.array([1]), None)
-    with_extra = membership.record(both, None, np.array([1, 24]), first)
-    late = membership.record(data, by_family, np.array([0]), by_subject)
+    first = provenance.record(data, by_family, np.array([0]), None)
+    by_subject = provenance.record(data, Split(), np.array([1]), None)
+    with_extra = provenance.record(both, None, np.array([1, 24]), first)
+    late = provenance.record(data, by_family, np.array([0]), by_subject)
     for seen, twins in [
         (with_extra, [12, 13]),
-        (membership.record(data, Split(group="group"), np.array([1]), first), [12, 13]),
+        (provenance.record(data, Split(group="group"), np.array([1]), first), [12, 13]),
         (late, [12]),
     ]:
         require_unseen(seen, members.iloc[[14]])

@@ -11,8 +11,8 @@ import pytest
 import brainscale
 from brainscale.config.loading import Section
 from brainscale.config.spec import MODEL_KEYS, STUDY_KEYS, TRAINING_KEYS, Spec
+from brainscale.data.cohorts import Cohorts
 from brainscale.errors import UserError
-from brainscale.shards.cohorts import Cohorts
 from tests.support.cohorts import build, merged, save_yaml, series_cohort, small_job, write
 from tests.support.commands import invoke, run
 from tests.support.studies import head_job, study

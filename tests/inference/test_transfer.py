@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 
 from brainscale.config.job import load_job
+from brainscale.data.units import match_units
 from brainscale.errors import UserError
-from brainscale.features.unit_sets import match_units
-from brainscale.recordings.formats.common import unit_table
+from brainscale.recordings.formats import unit_table
 from tests.support.cohorts import TINY_PAPER, build, merged, save_yaml, series_cohort, small_job
 from tests.support.commands import invoke, run, weights
 from tests.support.studies import head_job, study

@@ -10,7 +10,7 @@ import numba
 import pytest
 from numba.core.registry import cpu_target
 
-from brainscale import jit
+from brainscale.runtime import jit
 
 ROOT = Path(__file__).parents[2]
 

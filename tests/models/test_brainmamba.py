@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from brainscale.config.model import BrainMambaConfig
+from brainscale.data.units import UnitSet
 from brainscale.errors import UserError
-from brainscale.features.unit_sets import UnitSet
 from brainscale.models import geometry
 from brainscale.models.architecture import Architecture, InputSpec, Shape
 from brainscale.models.building import build_model

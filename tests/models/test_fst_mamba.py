@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from brainscale.config.model import FSTMambaConfig
-from brainscale.models.connectivity import dynamic_connectivity
+from brainscale.models.anatomy import dynamic_connectivity
 from brainscale.models.fst_mamba import FSTMamba, connectivity_orders
 from brainscale.models.rope import rope, sym_rope
 from tests.support.models import UNITS, anatomy, batch, randomised, sample

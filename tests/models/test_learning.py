@@ -9,8 +9,8 @@ import torch.nn.functional as F
 
 from brainscale.config.job import Pretrain
 from brainscale.config.model import BrainMambaConfig, FSTMambaConfig
+from brainscale.data.units import UnitSet
 from brainscale.errors import UserError
-from brainscale.features.unit_sets import UnitSet
 from brainscale.models import geometry
 from brainscale.models.architecture import Architecture, Shape
 from brainscale.models.building import build_model

@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 import torch
 
-from brainscale.models import random_numbers
+from brainscale.models import inputs
 from tests.support.models import batch, sample
 
 
 @pytest.mark.parametrize("count", [1, 7, 1000, 2**17, 2**17 + 1, 300_001])
 def test_counters_give_numpys_numbers_bitwise(count, monkeypatch):
-    monkeypatch.setattr(random_numbers, "_STRETCHES_AT_ONCE", 4)
+    monkeypatch.setattr(inputs, "_STRETCHES_AT_ONCE", 4)
     seeds = [0, 5, 2**60 - 1]
-    found = random_numbers.by_counter([np.random.PCG64(seed) for seed in seeds], count, torch.device("cpu"))
+    found = inputs.by_counter([np.random.PCG64(seed) for seed in seeds], count, torch.device("cpu"))
     drawn = [np.random.default_rng(seed).random(count, np.float32) for seed in seeds]
     np.testing.assert_array_equal(found, drawn, strict=True)
 

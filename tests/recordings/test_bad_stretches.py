@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 from brainscale.errors import UserError
-from brainscale.jobs.sources import _source
 from brainscale.recordings.formats import gaps
+from brainscale.training.run import _source
 from tests.support.cohorts import build, plan, save_image, write
 from tests.support.formats import cortex, digital, save_cifti, save_confounds, save_edf, spec_for
 

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 from brainscale.errors import UserError
-from brainscale.recordings.missing import without_codes
-from brainscale.recordings.notes import Notes
+from brainscale.recordings.bids import Notes
+from brainscale.recordings.joins import without_codes
 from tests.support.cohorts import bold, plan, save_image, write
 from tests.support.formats import spec_for
 

@@ -21,7 +21,7 @@ import json, resource, sys
 import h5py, mne.io.edf, mne.io.brainvision, openpyxl, psutil, scipy.io
 from brainscale.config.spec import load_spec
 from brainscale.errors import UserError
-from brainscale.shards.plan import plan_store
+from brainscale.data.planning import plan_store
 
 resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 2**29,) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (60, 60))

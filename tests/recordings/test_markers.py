@@ -7,7 +7,7 @@ from scipy.io import savemat
 
 from brainscale.errors import UserError
 from brainscale.recordings import markers
-from brainscale.recordings.formats import triggers
+from brainscale.recordings.formats import sensors
 from tests.support.cohorts import RAW, build, plan, write
 from tests.support.formats import digital, save_brainvision, save_edf, save_gdf, spec_for
 
@@ -93,7 +93,9 @@ def test_a_channel_that_is_mostly_nan_costs_no_window(tmp_path):
     ],
 )
 def test_each_step_on_a_trigger_channel_is_one_event(levels, is_biosemi, expected):
-    assert [(start, code) for start, _, code in triggers.steps(np.repeat(levels, 10), is_biosemi)] == expected
+    assert [
+        (start, code) for start, _, code in sensors.trigger_steps(np.repeat(levels, 10), is_biosemi)
+    ] == expected
 
 
 def test_triggers_are_events_where_there_are_no_others_or_on_request(tmp_path):

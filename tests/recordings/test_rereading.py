@@ -17,7 +17,7 @@ def test_recordings_are_read_again_when_the_reader_or_its_settings_change(tmp_pa
     spec = spec_for(tmp_path, "sub-*", clean=RAW, units={"table": "units.tsv"})
     with monkeypatch.context() as earlier:
         earlier.setattr(recording, "_READER_VERSION", 1)
-        earlier.setattr(series.region_names, "columns_of", lambda *_: None)
+        earlier.setattr(series, "columns_of", lambda *_: None)
         np.testing.assert_allclose(build(spec, source={"allow_failures": 1}).recording(0).T, FRAME, rtol=1e-6)
     np.testing.assert_allclose(build(spec).recording(0).T, FRAME[list("abc")], rtol=1e-6)
     np.testing.assert_allclose(build(spec, source={"by_order": True}).recording(0).T, FRAME, rtol=1e-6)

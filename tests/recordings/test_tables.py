@@ -5,8 +5,7 @@ import pandas as pd
 import pytest
 
 from brainscale.errors import UserError
-from brainscale.recordings.cells import decode
-from brainscale.recordings.tables import from_tsv, labels, numbers, read_table, to_tsv, typed
+from brainscale.recordings.tables import decode, from_tsv, labels, numbers, read_table, to_tsv, typed
 from tests.support.cohorts import write
 from tests.support.formats import save_workbook
 

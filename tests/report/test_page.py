@@ -11,9 +11,9 @@ import pandas as pd
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from brainscale import storage
 from brainscale.errors import UserError
-from brainscale.jobs import metrics
+from brainscale.runtime import storage
+from brainscale.training import run_folder
 from tests.support.cohorts import merged, save_yaml, series_cohort, small_job
 from tests.support.commands import invoke, run
 
@@ -112,12 +112,14 @@ def test_an_unfinished_run_on_s3_whose_store_is_out_of_reach(small_store, bucket
 
 def test_tensorboard_has_each_step_once_after_a_resume(tmp_path):
     def segment(steps, loss):
-        metrics.write_segment(str(tmp_path), [{"step": step, "loss": loss, "seconds": 1.0} for step in steps])
+        run_folder.write_segment(
+            str(tmp_path), [{"step": step, "loss": loss, "seconds": 1.0} for step in steps]
+        )
 
-    segment([1, 2], 0.5), segment([3, 4], 9.0), metrics.join_segments(str(tmp_path))
-    metrics.join_segments(str(tmp_path), 2), segment([3], 0.25)
+    segment([1, 2], 0.5), segment([3, 4], 9.0), run_folder.join_segments(str(tmp_path))
+    run_folder.join_segments(str(tmp_path), 2), segment([3], 0.25)
     for _ in range(2):
         events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss")
         assert [(event.step, event.value) for event in events] == [(1, 0.5), (2, 0.5), (3, 0.25)]
-        metrics.join_segments(str(tmp_path))
+        run_folder.join_segments(str(tmp_path))
     assert len(os.listdir(tmp_path / "tensorboard")) == 1

@@ -9,8 +9,8 @@ import yaml
 
 from brainscale.config.loading import validate
 from brainscale.config.spec import Spec
-from brainscale.shards.plan import plan_store
-from brainscale.shards.writer import write_store
+from brainscale.data.planning import plan_store
+from brainscale.data.writer import write_store
 
 AFFINE = np.array([[3.0, 0, 0, -6], [0, 3, 0, -9], [0, 0, 3, -3], [0, 0, 0, 1]])
 RAW = {"detrend": False, "standardize": False}

@@ -15,19 +15,18 @@ import psutil
 import safetensors.numpy
 import torch.distributed as dist
 
-from brainscale import storage
 from brainscale.cli import app
 from brainscale.config.job import Job
 from brainscale.config.loading import validate
-from brainscale.jobs.checkpoint_folder import CheckpointFolder
-from brainscale.jobs.metrics import read_metrics
-from brainscale.pipeline import run_job
+from brainscale.launch.pipeline import run_job
+from brainscale.runtime import storage
+from brainscale.training.run_folder import CheckpointFolder, read_metrics
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "brainscale"]
 # Ranks are forked from one process, so that torch and DeepSpeed are imported once for all tests.
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["brainscale.cli", "brainscale.pipeline", "brainscale.training.worker"])
+_FORKS.set_forkserver_preload(["brainscale.cli", "brainscale.launch.pipeline", "brainscale.training.worker"])
 
 
 def run(job, only=None, max_steps=None):

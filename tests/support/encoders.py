@@ -3,9 +3,9 @@
 import torch
 from torch import nn
 
+from brainscale.config.plugins import Options
 from brainscale.models.encoder import Encoder, Encoding
 from brainscale.models.objective import Objective
-from brainscale.plugins import Options
 
 
 def power(batch):

@@ -7,15 +7,15 @@ import pandas as pd
 import torch
 
 from brainscale.config.model import FSTMambaConfig, read_model
-from brainscale.features.graphs import nearest_neighbours
-from brainscale.features.unit_sets import UnitSet
+from brainscale.data.graphs import nearest_neighbours
+from brainscale.data.store import Sample
+from brainscale.data.units import UnitSet
 from brainscale.models.anatomy import Anatomy
 from brainscale.models.architecture import Architecture, InputSpec, Shape
 from brainscale.models.building import build_model
 from brainscale.models.classical import suitable_blocks
 from brainscale.models.encoder import encoder_class, sized
 from brainscale.models.inputs import Batch, average_over
-from brainscale.shards.sample import Sample
 from tests.support.cohorts import TINY_FST
 
 UNITS = 11

@@ -14,7 +14,7 @@ import venv
 from contextlib import ExitStack
 from pathlib import Path
 
-from brainscale.ray_runtime import NO_REPORTS
+from brainscale.runtime.ray_runtime import NO_REPORTS
 from tests.support.cohorts import save_yaml, write
 from tests.support.commands import COMMAND, ROOT, Background
 from tests.support.hosts import Host, neutral_environment, until

@@ -7,7 +7,7 @@ import jsonschema
 import yaml
 
 from brainscale.config.job import load_job
-from brainscale.pipeline import check_job
+from brainscale.launch.pipeline import check_job
 from tests.support.commands import invoke
 
 

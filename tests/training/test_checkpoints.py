@@ -5,12 +5,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from brainscale import storage
 from brainscale.errors import BrainscaleError, DamagedError, StorageError
-from brainscale.storage import lease
-from brainscale.training import rank_files
-from brainscale.training.display import Display
-from brainscale.training.partitions import Partition
+from brainscale.launch.display import Display
+from brainscale.runtime import storage
+from brainscale.runtime.storage import lease
+from brainscale.training import checkpoints
+from brainscale.training.engine import Partition
 from tests.support.cohorts import merged, small_job
 from tests.support.commands import assert_same_run, history, newest_checkpoint, run
 
@@ -130,16 +130,18 @@ def test_a_job_that_has_lost_its_lease_commits_nothing(job, tmp_path, monkeypatc
 
 
 def test_a_rank_reads_only_about_its_share_of_another_layout(tmp_path, monkeypatch):
-    monkeypatch.setattr(rank_files, "_BLOCK_VALUES", 100)
+    monkeypatch.setattr(checkpoints, "_BLOCK_VALUES", 100)
     whole = torch.arange(3000.0)
-    data, blocks = rank_files.pack({"w": Partition(0, {"value": whole})}, ["value"])
+    data, blocks = checkpoints.pack_rank_file({"w": Partition(0, {"value": whole})}, ["value"])
     Path(tmp_path, RANK).write_bytes(data)
     fetched, read = [], storage.read
     monkeypatch.setattr(
         storage, "read", lambda url, start, end: fetched.append(end - start) or read(url, start, end)
     )
     share = Partition(1050, {"value": torch.zeros(1000)})
-    rank_files.read_into(
-        {"w": share}, {f"{tmp_path}/{RANK}": rank_files.describe(data, blocks, ["value"])}, ["value"]
+    checkpoints.read_into(
+        {"w": share},
+        {f"{tmp_path}/{RANK}": checkpoints.describe_rank_file(data, blocks, ["value"])},
+        ["value"],
     )
     assert torch.equal(share.tensors["value"], whole[1050:2050]) and sum(fetched) == 4 * 1100

@@ -9,7 +9,7 @@ from sklearn.base import clone
 
 import brainscale
 from brainscale.errors import UserError
-from brainscale.evaluation.mixing import Labels, mixing_weights
+from brainscale.evaluation.linear import Labels, mixing_weights
 from tests.support.cohorts import build, merged, series_cohort, small_job
 from tests.support.commands import assert_same_run, history, on_ranks, run
 
@@ -102,8 +102,8 @@ def test_a_head_holds_at_its_own_rates_and_a_stores_samples_know_theirs(learnt):
 
 
 def test_an_fmri_model_refuses_eeg(learnt):
-    from brainscale.inference.adaptation import check_other_units
     from brainscale.inference.model_folder import Trained
+    from brainscale.inference.transfer import check_other_units
 
     with pytest.raises(UserError, match="is for fmri"):
         check_other_units(

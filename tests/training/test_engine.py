@@ -7,13 +7,12 @@ import pytest
 import torch
 from torch import nn
 
-from brainscale.config.compute import Compute
-from brainscale.config.job import Stage
+from brainscale.config.job import Compute, Stage
 from brainscale.config.model import read_model
+from brainscale.launch.direct_launcher import DirectLauncher
 from brainscale.models.architecture import Architecture, Shape
 from brainscale.models.building import build_model
 from brainscale.models.encoder import sized
-from brainscale.training.direct_launcher import DirectLauncher
 from brainscale.training.loader import Layout
 from tests.models.test_blocks import use_blocks
 from tests.models.test_brainmamba import model, timed

@@ -13,10 +13,10 @@ from unittest import mock
 import pytest
 import torch
 
-from brainscale.config.compute import Compute
-from brainscale.jobs.stages import shape_of
-from brainscale.training.direct_launcher import DirectLauncher
-from brainscale.training.sampler import GlobalBatch
+from brainscale.config.job import Compute
+from brainscale.launch.direct_launcher import DirectLauncher
+from brainscale.training.loader import GlobalBatch
+from brainscale.training.stages import shape_of
 from tests.support.cohorts import TINY_FST, build, merged, series_cohort, small_job
 from tests.support.commands import ROOT, run
 
@@ -72,7 +72,10 @@ def save_steps(name, root, folder):
     def shape(*arguments):
         return replace(shape_of(*arguments), at_events=at_events)
 
-    with mock.patch.object(Trainer, "trained", saving), mock.patch("brainscale.jobs.stages.shape_of", shape):
+    with (
+        mock.patch.object(Trainer, "trained", saving),
+        mock.patch("brainscale.training.stages.shape_of", shape),
+    ):
         run(job | {"model": model, "finetune": {key: head for key, head in stages.items() if head}})
 
 

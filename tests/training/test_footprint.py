@@ -8,10 +8,10 @@ import torch
 from brainscale.config.job import Job
 from brainscale.config.loading import validate
 from brainscale.errors import UserError
-from brainscale.jobs.checkpoint_folder import CheckpointFolder
-from brainscale.sizing.stages import SizedJob
-from brainscale.training import sizing
-from brainscale.training.footprint import Footprint, peak_bytes
+from brainscale.launch.sizing.needs import SizedJob
+from brainscale.training import memory
+from brainscale.training.memory import Footprint, peak_bytes
+from brainscale.training.run_folder import CheckpointFolder
 from tests.support import cohorts
 from tests.support.cohorts import save_yaml, series_cohort
 from tests.support.commands import assert_same_run, invoke, run
@@ -52,8 +52,8 @@ def test_a_step_is_measured_by_its_tensors_without_the_weights_and_their_gradien
 def test_fake_tensors_take_about_the_memory_of_real_ones(tmp_path, monkeypatch):
     spec = series_cohort(tmp_path, units=300)
     job = small_job(spec, tmp_path / "run", model={"width": 64, "sources": 32}) | {"finetune": {}}
-    real, trial_bytes = [], sizing._trial_bytes
-    monkeypatch.setattr(sizing, "_trial_bytes", lambda *given: real.append(trial_bytes(*given[:-1], 7)) or 1)
+    real, trial_bytes = [], memory._trial_bytes
+    monkeypatch.setattr(memory, "_trial_bytes", lambda *given: real.append(trial_bytes(*given[:-1], 7)) or 1)
     run(job, "pretrain", 1)
     (stage,) = SizedJob(validate(Job, job, "job"), None).stages()
     assert stage._peak(7) == pytest.approx(real[0], rel=0.25)
@@ -69,7 +69,7 @@ def test_inspect_says_that_it_cannot_measure_a_model_that_reads_its_values(small
 def test_a_small_worker_takes_fewer_samples_at_once_for_the_same_losses(
     small_store, reference, tmp_path, monkeypatch, caplog
 ):
-    monkeypatch.setattr("brainscale.training.sizing.worker_memory", lambda *_: 1)
+    monkeypatch.setattr("brainscale.training.memory.worker_memory", lambda *_: 1)
     monkeypatch.setattr(logging.getLogger("brainscale"), "propagate", True)
     with caplog.at_level(logging.INFO, "brainscale"):
         run(small_job(small_store.url, tmp_path), "pretrain")
@@ -106,7 +106,7 @@ def test_a_trial_that_runs_out_of_memory_leaves_one_sample_at_a_time(small_store
     def failing(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(sizing, "peak_bytes", failing)
+    monkeypatch.setattr(memory, "peak_bytes", failing)
     sizes = sizes_of(monkeypatch)
     run(small_job(small_store.url, tmp_path), "pretrain", 1)
     assert sizes == [1]

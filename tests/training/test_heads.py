@@ -10,9 +10,9 @@ import pytest
 from brainscale.config.job import Finetune
 from brainscale.config.model import BrainMambaConfig
 from brainscale.evaluation.targets import Target
+from brainscale.evaluation.tasks import task_class
 from brainscale.models.architecture import Architecture, Shape
 from brainscale.models.heads import Head as HeadModel
-from brainscale.tasks import task_class
 from tests.support.cohorts import merged, series_cohort, small_job
 from tests.support.commands import assert_same_run, history, run, weights
 

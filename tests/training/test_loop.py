@@ -8,14 +8,12 @@ import pytest
 import torch
 
 import brainscale
-from brainscale.config.compute import Compute
-from brainscale.config.job import Stage
+from brainscale.config.job import Compute, Stage
 from brainscale.errors import BrainscaleError
-from brainscale.training.direct_launcher import DirectLauncher
+from brainscale.launch.direct_launcher import DirectLauncher
 from brainscale.training.engine import Engine
-from brainscale.training.loader import Layout
+from brainscale.training.loader import Layout, training_batches
 from brainscale.training.optimizer import learning_rate, parameter_groups
-from brainscale.training.sampler import training_batches
 from tests.support import models
 from tests.support.cohorts import TINY_PAPER, build, merged, series_cohort, small_job, write
 from tests.support.commands import history, newest_checkpoint, run, weights

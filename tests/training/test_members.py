@@ -9,12 +9,11 @@ import pytest
 import torch
 
 import brainscale
-from brainscale.evaluation.linear import fit_linear
-from brainscale.evaluation.mixing import Labels
+from brainscale.evaluation.linear import Labels, fit_linear
 from brainscale.models.architecture import InputSpec, Shape
 from brainscale.models.classical import ClassicalFeatures
 from brainscale.models.ensemble import LinearModel
-from brainscale.training.stacking import _solve
+from brainscale.training.fitting import _solve
 from tests.support.cohorts import build
 from tests.support.commands import on_ranks, run, weights
 from tests.support.models import unit_set

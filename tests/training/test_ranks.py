@@ -13,7 +13,7 @@ from tests.support.commands import ROOT, run
 _RANK = """
 import json, sys, time, torch, torch.distributed as dist
 from brainscale import kernels
-from brainscale.training.display import Display
+from brainscale.launch.display import Display
 from tests.support.commands import run
 store, rank, job = json.loads(sys.argv[1])
 dist.init_process_group("gloo", store=dist.FileStore(store, 2), rank=rank, world_size=2)

@@ -10,11 +10,11 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from brainscale import storage
 from brainscale.errors import DamagedError, StorageError
 from brainscale.inference.model_folder import Trained
+from brainscale.runtime import storage
 from brainscale.training import paging
-from brainscale.training.weights_file import Weights, write_weights
+from brainscale.training.paging import Weights, write_weights
 from tests.support.cohorts import small_job
 from tests.support.commands import assert_same_run, on_ranks, run
 from tests.training.test_engine import engine_of

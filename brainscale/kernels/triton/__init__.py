@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from brainscale.jit import prepare_triton_cache
 from brainscale.kernels import reference
 from brainscale.kernels.triton.conv import causal_conv
 from brainscale.kernels.triton.scan import selective_scan
+from brainscale.runtime.jit import prepare_triton_cache
 
 prepare_triton_cache()
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from brainscale.errors import UserError
-from brainscale.recordings.cells import decode
-from brainscale.recordings.formats.common import Annotation, check_stored
+from brainscale.recordings.formats import Annotation, check_stored
+from brainscale.recordings.tables import decode
 
 _VOLTS = {"v": 1.0, "mv": 1e-3, "uv": 1e-6, "µv": 1e-6, "âµv": 1e-6, "\x83êv": 1e-6, "nv": 1e-9}
 # MNE takes every other unit for volts.

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from brainscale.errors import UserError
-from brainscale.recordings.formats.common import MOST_VALUES, check_stored, within
+from brainscale.recordings.formats import MOST_VALUES, check_stored, within
 
 # CONN keeps its confounds among the regions.
 _NO_REGION = re.compile(r"(?i)(gr[ae]y matter|white matter|csf|realignment|scrubbing|effect of .*|qc_.*)")

@@ -1,8 +1,9 @@
-"""NIfTI-1, NIfTI-2 and AFNI images, read volume by volume in one pass."""
+"""Reading image files."""
 
 import io
 import itertools
 import math
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -12,13 +13,49 @@ import nibabel as nib
 import numpy as np
 from isal import igzip, igzip_lib
 from nibabel.affines import apply_affine
+from nibabel.brikhead import AFNIHeader
 from nibabel.spatialimages import HeaderDataError
 
-from brainscale import storage
 from brainscale.errors import UserError
 from brainscale.recordings.annex import check_fetched
-from brainscale.recordings.formats import afni
-from brainscale.recordings.formats.common import MOST_DECODED, MOST_VOXELS, Files, check_stored, within
+from brainscale.recordings.formats import MOST_DECODED, MOST_VOXELS, Files, check_stored, within
+from brainscale.recordings.tables import read_text
+from brainscale.runtime import storage
+
+# AFNI's HEAD and BRIK pairs.
+
+_AFNI_ENDING = re.compile(r"\.(HEAD|BRIK(\.gz)?)$")
+# By the code in TAXIS_NUMS.
+_AFNI_SECONDS = {77001: 1e-3, 77002: 1.0}
+
+
+def is_afni(url: str) -> bool:
+    return bool(_AFNI_ENDING.search(url))
+
+
+def afni_pair(url: str) -> tuple[str, str]:
+    """The HEAD and the BRIK, from either."""
+    stem = _AFNI_ENDING.sub("", url)
+    for brik in (f"{stem}.BRIK", f"{stem}.BRIK.gz"):
+        check_fetched(brik)
+        if storage.exists(brik):
+            return f"{stem}.HEAD", brik
+    raise UserError(f"{url} has no .BRIK or .BRIK.gz beside it. Add it, unpacked if it is a .bz2.")
+
+
+def read_afni_head(url: str) -> Any:
+    return AFNIHeader.from_fileobj(io.StringIO(read_text(url), newline=None))
+
+
+def afni_timing(head: Any) -> tuple[float, float]:
+    """The time of the first volume and the repetition time in seconds, or zeros."""
+    start, step = map(float, np.append(head.info.get("TAXIS_FLOATS", 0), 0)[:2])
+    codes = np.atleast_1d(head.info.get("TAXIS_NUMS", [0, 0, 77002])).tolist()
+    unit = _AFNI_SECONDS.get(codes[2], 0)
+    return start * unit, step * unit
+
+
+# NIfTI-1, NIfTI-2 and AFNI images, read volume by volume in one pass.
 
 _SECONDS = {"sec": 1.0, "msec": 1e-3, "usec": 1e-6}
 _NIFTI2_HEADER_BYTES = 540
@@ -63,7 +100,7 @@ class ImageHeader:
 @contextmanager
 def opened(url: str, block_size: int) -> Iterator[tuple[ImageHeader, Iterator[np.ndarray]]]:
     """The header, and the scaled volumes one by one as flat arrays in file order."""
-    head, data = afni.pair(url) if afni.is_afni(url) else (None, url)
+    head, data = afni_pair(url) if is_afni(url) else (None, url)
     try:
         with storage.open_stream(data, block_size) as file:
             is_packed = data.lower().endswith(".gz")
@@ -166,8 +203,8 @@ def _describe(start: bytes, url: str) -> tuple[ImageHeader, int, _Scales]:
 
 
 def _describe_afni(url: str) -> tuple[ImageHeader, int, _Scales]:
-    head = afni.read_head(url)
-    shape, (first, step) = head.get_data_shape(), afni.timing(head)
+    head = read_afni_head(url)
+    shape, (first, step) = head.get_data_shape(), afni_timing(head)
     _check_shape(url, shape, head.get_data_dtype())
     header = ImageHeader(
         Grid(shape[:3], head.get_affine()), shape[3], step or None, first, head.get_data_dtype()

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from brainscale.errors import UserError
-from brainscale.recordings import numerals
-from brainscale.recordings.cells import Rows, as_text, is_workbook, read_bytes, sheets, split_rows
-from brainscale.recordings.formats.common import check_size
-from brainscale.recordings.tables import MISSING
+from brainscale.recordings import tables
+from brainscale.recordings.formats import check_size
+from brainscale.recordings.tables import MISSING, Rows, as_text, is_workbook, read_bytes, sheets, split_rows
 
 _TIME_WORDS = (
     r"t|tr|tp|times?|time.?(point|stamp|step)s?|onset|sec(ond)?s?|m?s|vol(ume)?s?|frames?|scans?|samples?"
@@ -44,8 +43,8 @@ def _number(cell: str) -> float | None:
     except ValueError:
         if cell.casefold() in MISSING:
             return math.nan
-    marks = [mark for mark in ",." if numerals.fits(cell, mark)]
-    return float(numerals.plain(cell, marks[0])) if marks else None
+    marks = [mark for mark in ",." if tables.fits_decimal_mark(cell, mark)]
+    return float(tables.plain_number(cell, marks[0])) if marks else None
 
 
 def _is_word(cell: str) -> bool:
@@ -211,8 +210,10 @@ def _floats(cells: tuple[str, ...]) -> np.ndarray | None:
     try:
         return np.array(list(map(float, cells)))
     except ValueError:
-        marks = numerals.decimal_marks(cells)
-        values = [_number(numerals.plain(cell, min(marks)) if len(marks) == 1 else cell) for cell in cells]
+        marks = tables.decimal_marks(cells)
+        values = [
+            _number(tables.plain_number(cell, min(marks)) if len(marks) == 1 else cell) for cell in cells
+        ]
         return None if None in values else np.array(values)
 
 

@@ -1,15 +1,66 @@
-"""EEG, MEG and intracranial recordings. Channels are matched by name, in any order."""
+"""The reader of EEG, MEG and intracranial recordings."""
+
+import re
 
 import numpy as np
 
 from brainscale.config.spec import Spec
 from brainscale.errors import UserError
 from brainscale.recordings import markers
-from brainscale.recordings.formats import channels, gaps, triggers
-from brainscale.recordings.formats.common import Annotation, Files, Header, Units
-from brainscale.recordings.formats.contents import Contents, Stream
-from brainscale.recordings.formats.sensor_channels import CONTACTS, TYPES, Channels, open_channels
-from brainscale.recordings.formats.sensor_units import define_units
+from brainscale.recordings.formats import Annotation, Files, Header, Units, channels, gaps
+from brainscale.recordings.formats.channels import CONTACTS, TYPES, Channels, define_units, open_channels
+from brainscale.recordings.formats.sensor_files import Contents, Stream
+
+# Events from the steps on a trigger channel.
+
+# Neuromag adds its single lines up on these.
+_SUMS = ("STI101", "STI 014")
+_NAMED = re.compile(r"(?i)(status|trig(ger)?s?|stim?|markers?)[ _-]?\d*")
+# A channel that changes more often than this is analogue.
+_MOST_CHANGES = 0.25
+# BioSemi's triggers have 16 bits, and its status the rest.
+_BIOSEMI_BITS, _LOW_BYTE = 0xFFFF, 0xFF
+
+
+def trigger_channels(types: dict[str, str]) -> list[str]:
+    found = [name for name, kind in types.items() if kind in ("stim", "trig")]
+    found = found or [name for name in types if _NAMED.fullmatch(name)]
+    return [name for name in _SUMS if name in found][:1] or found
+
+
+def _codes(values: np.ndarray, is_biosemi: bool) -> np.ndarray:
+    """Whole numbers, with 0 where the channel is at rest."""
+    values = np.nan_to_num(values)
+    # A reader may have taken the numbers for microvolts.
+    codes = np.rint(values * 1e6 if np.abs(values).max() < 0.5 else values).astype(np.int64)
+    if is_biosemi:
+        codes &= _BIOSEMI_BITS
+        # Lines with nothing plugged into them are high throughout.
+        codes &= ~(np.bitwise_and.reduce(codes) & ~_LOW_BYTE)
+    levels, counts = np.unique(codes, return_counts=True)
+    rest = levels[counts.argmax()]
+    return np.where(codes == rest, 0, codes) if codes.all() and counts.max() > 0.8 * len(codes) else codes
+
+
+def trigger_steps(values: np.ndarray, is_biosemi: bool) -> list[tuple[int, int, int]]:
+    """The first sample, length and code of each trigger."""
+    codes = _codes(values, is_biosemi)
+    starts = np.flatnonzero(np.diff(codes, prepend=0))
+    if len(starts) > _MOST_CHANGES * len(codes):
+        return []
+    lengths = np.diff(starts, append=len(codes))
+    are_pulses = np.mean(codes == 0) > 0.5
+    found: list[tuple[int, int, int]] = []
+    for start, length, code in zip(starts.tolist(), lengths.tolist(), codes[starts].tolist(), strict=True):
+        earlier, held, before = found[-1] if found and sum(found[-1][:2]) == start else (start, 0, 0)
+        if held == 1 and length > 1 and code & before == before:
+            found[-1] = earlier, length + 1, code  # its lines rose one sample apart
+        elif code and not (are_pulses and before and code & before == code):  # else a line has only fallen
+            found.append((start, length, code))
+    return found
+
+
+# EEG, MEG and intracranial recordings. Channels are matched by name, in any order.
 
 __all__ = ["define_units", "read_header", "read_series"]
 
@@ -77,7 +128,7 @@ def _runs(contents: Contents, stream: Stream) -> list[tuple[float, int]]:
 
 
 def _triggers(spec: Spec, opened: Channels) -> list[Annotation]:
-    names = triggers.channels_among(opened.types)
+    names = trigger_channels(opened.types)
     if chosen := spec.source.trigger_channel:
         names = opened.matching(chosen)
         if not names:
@@ -91,7 +142,7 @@ def _triggers(spec: Spec, opened: Channels) -> list[Annotation]:
         starts, counts = np.array(_runs(opened.contents, stream)).T
         offsets = counts.cumsum() - counts
         values = np.hstack(list(stream.blocks(len(opened.names))))[0]
-        for first, length, code in triggers.steps(values, opened.url.lower().endswith(".bdf")):
+        for first, length, code in trigger_steps(values, opened.url.lower().endswith(".bdf")):
             run = np.searchsorted(offsets, first, "right") - 1
             onset = float(starts[run] + first - offsets[run]) / stream.rate
             found.setdefault(name, []).append((onset, length / stream.rate, str(code)))

@@ -13,23 +13,24 @@ from nibabel.affines import apply_affine
 from nibabel.cifti2 import BrainModelAxis, ParcelsAxis, ScalarAxis, SeriesAxis
 from nibabel.cifti2.parse_cifti2 import Cifti2Parser
 
-from brainscale import storage
 from brainscale.config.spec import Spec
 from brainscale.errors import UserError
-from brainscale.recordings.formats import blamed_on, gaps
-from brainscale.recordings.formats.common import (
+from brainscale.recordings.formats import (
     MOST_VALUES,
     Files,
     Header,
     Units,
+    blamed_on,
     check_size,
     check_stored,
+    gaps,
     locate,
     majority,
     parcel_means,
     unit_table,
     within,
 )
+from brainscale.runtime import storage
 
 _HEMISPHERES = ("CIFTI_STRUCTURE_CORTEX_LEFT", "CIFTI_STRUCTURE_CORTEX_RIGHT")
 

@@ -1,1 +1,0 @@
-"""Runs a job on a Ray cluster, under Slurm, or on Kubernetes."""

@@ -1,0 +1,401 @@
+"""A store's samples, arrays and tables, and reading them."""
+
+import copy
+import io
+import json
+import math
+import tarfile
+import zipfile
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from brainscale.errors import DamagedError, UserError
+from brainscale.migrations import stores as format_1
+from brainscale.recordings.tables import canonical, typed
+from brainscale.runtime import storage
+from brainscale.runtime.storage import npy
+
+# A sample, and its bytes: three members of a WebDataset tar. A shard is these, joined end to end.
+
+END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)
+# Three headers, the JSON, and the arrays' headers and padding, on average.
+SAMPLE_OVERHEAD = 11 * tarfile.BLOCKSIZE // 2
+# What `np.save` writes before an array of three axes.
+_NPY_HEADER = 128
+# Of a tar header, in octal. tarfile would take longer over the headers than all the rest of decoding does.
+_SIZE_FIELD = slice(124, 135)
+
+
+@dataclass(frozen=True)
+class Sample:
+    key: str
+    signal: np.ndarray  # windows × units × time
+    neighbours: np.ndarray  # windows × units × k, -1 where there is none
+    present: np.ndarray  # units; False where the recording has no signal
+    repetition_time: float = field(default=math.nan, kw_only=True)  # in seconds, where it is known
+
+    @property
+    def nbytes(self) -> int:
+        return self.signal.nbytes + self.neighbours.nbytes + self.present.nbytes
+
+
+def _npy(array: np.ndarray) -> bytes:
+    buffer = io.BytesIO()
+    np.save(buffer, np.ascontiguousarray(array))
+    return buffer.getvalue()
+
+
+def encode(sample: Sample, about: dict[str, Any]) -> bytes:
+    members = {
+        "signal.npy": _npy(sample.signal),
+        "neighbours.npy": _npy(sample.neighbours),
+        "json": json.dumps(about | {"missing_units": np.flatnonzero(~sample.present).tolist()}).encode(),
+    }
+    blocks = []
+    for extension, data in members.items():
+        member = tarfile.TarInfo(f"{sample.key}.{extension}")
+        member.size = len(data)
+        blocks += [member.tobuf(tarfile.USTAR_FORMAT), data, bytes(-len(data) % tarfile.BLOCKSIZE)]
+    return b"".join(blocks)
+
+
+# Parsing a header takes longer than copying a megabyte.
+_layout = lru_cache(1024)(npy.layout)
+
+
+def _array(data: memoryview) -> np.ndarray:
+    shape, dtype = _layout(bytes(data[:_NPY_HEADER]))
+    return np.frombuffer(data[_NPY_HEADER:], dtype).reshape(shape).copy()
+
+
+def decode(key: str, data: bytes | memoryview, repetition_time: float = math.nan) -> Sample:
+    """Of bytes that have passed their checksum. Runs and unpickles nothing."""
+    members, rest = [], memoryview(data)
+    while rest:
+        size = int(bytes(rest[_SIZE_FIELD]), 8)
+        members.append(rest[tarfile.BLOCKSIZE :][:size])
+        rest = rest[tarfile.BLOCKSIZE + size + -size % tarfile.BLOCKSIZE :]
+    signal, neighbours = map(_array, members[:2])
+    present = np.ones(signal.shape[1], bool)
+    present[json.loads(bytes(members[2]))["missing_units"]] = False
+    return Sample(key, signal, neighbours, present, repetition_time=repetition_time)
+
+
+# A cleaned recording as a Zarr array in one zip file, named by its content.
+
+_CHUNK_VALUES = 2**20
+_ZIPS = "recordings"
+
+
+def array_name(signal: np.ndarray) -> str:
+    return storage.digest(
+        [signal.shape, signal.dtype.str, storage.checksum(np.ascontiguousarray(signal).data)]
+    )
+
+
+def array_paths(name: str) -> tuple[str, str]:
+    """Where in a store an array may lie: its zip, or the folder that format 1 gave it."""
+    return f"{_ZIPS}/{name}.zip", f"{format_1.ARRAY_GROUP}/{name}"
+
+
+def stored_arrays(store_url: str) -> set[str]:
+    """The names of those that a store has."""
+    zips = storage.names(storage.join(store_url, _ZIPS))
+    return {name.removesuffix(".zip") for name in zips} | format_1.stored_arrays(store_url)
+
+
+def _files_of(store_url: str, name: str) -> dict[str, bytes]:
+    zipped = storage.join(store_url, array_paths(name)[0])
+    with suppress(FileNotFoundError), zipfile.ZipFile(io.BytesIO(storage.read(zipped))) as archive:
+        return {key: archive.read(key) for key in archive.namelist()}
+    return format_1.array_files(store_url, name)
+
+
+def read_array(store_url: str, name: str) -> np.ndarray:
+    """The values are checked against the array's name."""
+    import zarr
+    from zarr.buffer.cpu import Buffer
+
+    subject = f"The array {name} of {store_url}"
+    try:
+        files: dict[str, Any] = {
+            key: Buffer.from_bytes(data) for key, data in _files_of(store_url, name).items()
+        }
+        signal = np.asarray(zarr.open_array(zarr.storage.MemoryStore(files), mode="r")[:])
+    except (FileNotFoundError, KeyError, ValueError, RuntimeError, EOFError, zipfile.BadZipFile) as error:
+        raise DamagedError(f"{subject} cannot be decoded: {error}") from error
+    if array_name(signal) != name:
+        raise DamagedError(f"{subject} fails its checksum")
+    return signal
+
+
+def write_array(store_url: str, name: str, signal: np.ndarray) -> None:
+    """Writes units × time, in chunks of whole units."""
+    import zarr
+
+    files: dict[str, Any] = {}
+    zarr.create_array(
+        zarr.storage.MemoryStore(files),
+        data=signal,
+        chunks=(min(len(signal), max(1, _CHUNK_VALUES // signal.shape[1])), signal.shape[1]),
+        dimension_names=["unit", "time"],
+        config={"write_empty_chunks": True},  # looking for them costs more than they do
+    )
+    buffer = io.BytesIO()
+    # Zarr's own ZipStore needs a local file, and dates its members. Here equal arrays give equal files.
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for key in sorted(files):
+            archive.writestr(zipfile.ZipInfo(key), files[key].to_bytes())
+    storage.write_immutable(storage.join(store_url, array_paths(name)[0]), buffer.getvalue())
+
+
+# The tables of recordings and samples, with the columns of a wide participants table kept apart.
+#
+# A biobank's table has thousands of columns, of which a job uses a few. The spare ones are stored once for
+# each recording, as text, and are parsed and joined to the samples only when they are asked for.
+
+# Of a table with more columns than `_WIDE`, all but the first `_INLINE` are spare.
+_WIDE, _INLINE = 200, 20
+
+
+def spare_columns(participant_columns: list[str], needed: Iterable[str]) -> list[str]:
+    if len(participant_columns) <= _WIDE:
+        return []
+    keys = set(map(canonical, needed))
+    return [name for name in participant_columns[_INLINE:] if canonical(name) not in keys]
+
+
+def _parquet(table: pa.Table) -> bytes:
+    buffer = io.BytesIO()
+    pq.write_table(table, buffer, write_statistics=False, store_schema=False)
+    return buffer.getvalue()
+
+
+def spare_bytes(cells: pd.DataFrame) -> bytes:
+    return _parquet(pa.table({name: pa.array(column, pa.large_string()) for name, column in cells.items()}))
+
+
+@dataclass(frozen=True)
+class Tables:
+    narrow_recordings: pd.DataFrame
+    narrow_samples: pd.DataFrame
+    spare: list[str]
+    # Gives the Parquet file of the spare columns, which has a row for each recording.
+    read_spare: Callable[[], bytes]
+    # The spare columns that `recordings` and `samples` have, if not all.
+    chosen: list[str] | None = None
+
+    @cached_property
+    def _shown_labels(self) -> pd.DataFrame:
+        table = pq.ParquetFile(io.BytesIO(self.read_spare())).read(self._shown).select(self._shown)
+        return typed(table.to_pandas())
+
+    @property
+    def _shown(self) -> list[str]:
+        return self.spare if self.chosen is None else self.chosen
+
+    @cached_property
+    def recordings(self) -> pd.DataFrame:
+        return self.narrow_recordings.join(self._shown_labels) if self._shown else self.narrow_recordings
+
+    @cached_property
+    def samples(self) -> pd.DataFrame:
+        if not self._shown:
+            return self.narrow_samples
+        labels = self._shown_labels.iloc[self.narrow_samples.recording].reset_index(drop=True)
+        return self.narrow_samples.join(labels)
+
+    def with_labels(self, names: Iterable[str]) -> "Tables":
+        keys = set(map(canonical, names))
+        return replace(self, chosen=[name for name in self.spare if keys and canonical(name) in keys])
+
+    def of_recordings(self, stays: np.ndarray) -> "Tables":
+        samples = self.narrow_samples[stays[self.narrow_samples.recording]].reset_index(drop=True)
+        samples = samples.assign(recording=(stays.cumsum() - 1)[samples.recording])
+        spare = b""
+        if self.spare:
+            spare = _parquet(pq.ParquetFile(io.BytesIO(self.read_spare())).read().filter(stays))
+        recordings = self.narrow_recordings[stays].reset_index(drop=True)
+        return Tables(recordings, samples, self.spare, partial(bytes, spare), self.chosen)
+
+
+class Tabulated:
+    """A plan or a store."""
+
+    tables: Tables
+
+    @property
+    def recordings(self) -> pd.DataFrame:
+        return self.tables.recordings
+
+    @property
+    def samples(self) -> pd.DataFrame:
+        return self.tables.samples
+
+
+# Reading a store: its tables, its cleaned recordings, and single samples by byte range.
+
+FORMAT, FORMAT_VERSION = "brainscale-store", 2
+# The columns that are ours. All others are the user's labels.
+RECORDING_COLUMNS = ["time_points", "array", "missing_units"]
+SAMPLE_COLUMNS = ["key", "recording", "start", "length", "shard", "offset", "size", "checksum"]
+# In bytes. A request costs a server more than sending this gap does, and more data is worth another thread.
+_LONGEST_GAP, _LARGEST_BUNDLE = 2**19, 2**21
+
+
+def version_url(store_url: str, fingerprint: str) -> str:
+    return storage.join(store_url, f"versions/{fingerprint}.json")
+
+
+def _table_bytes(store_url: str, entry: dict[str, str]) -> bytes:
+    return storage.read_checked(storage.join(store_url, entry["path"]), entry["checksum"])
+
+
+def read_manifest(url: str) -> dict[str, Any]:
+    return storage.read_versioned(url, FORMAT, FORMAT_VERSION, oldest=1)
+
+
+class Store(Tabulated):
+    """One version of a store, which later sharding does not disturb."""
+
+    def __init__(self, url: str, manifest: dict[str, Any]) -> None:
+        self.url, self.manifest = url, manifest
+        self.fingerprint: str = manifest["fingerprint"]
+        self.spec: dict[str, Any] = manifest["spec"]
+        self.modality: str = manifest["modality"]
+        self.participant_columns: list[str] = manifest["participant_columns"]
+        self.units, recordings, samples = map(self._table, ("units", "recordings", "samples"))
+        read_spare = partial(_table_bytes, url, manifest["tables"].get("labels"))
+        self.tables = Tables(recordings, samples, manifest.get("spare_columns", []), read_spare)
+        # pandas takes ten times as long to give one value.
+        self._keys, self._shards, self._checksums = map(
+            pyarrow.array, (samples.key, samples.shard, samples.checksum)
+        )
+        self._starts = samples.offset.to_numpy()
+        self._ends = self._starts + samples["size"].to_numpy()
+        self._seconds = recordings.repetition_time.to_numpy(float)[samples.recording.to_numpy()]
+
+    def with_labels(self, names: Iterable[str] = ()) -> "Store":
+        """The same store, whose tables have only these of a wide participants table's spare columns.
+
+        The other spare columns then cost nothing. Names that are not among them are passed over.
+        """
+        narrowed = copy.copy(self)
+        narrowed.tables = self.tables.with_labels(names)
+        return narrowed
+
+    def table_bytes(self, name: str) -> bytes:
+        return _table_bytes(self.url, self.manifest["tables"][name])
+
+    def _table(self, name: str) -> pd.DataFrame:
+        return pd.read_parquet(io.BytesIO(self.table_bytes(name)))
+
+    def __len__(self) -> int:
+        return len(self.tables.narrow_samples)
+
+    def _shard_url(self, index: int) -> str:
+        return storage.join(self.url, self._shards[index].as_py())
+
+    def __getitem__(self, index: int) -> Sample:
+        key, start, end = self._keys[index].as_py(), int(self._starts[index]), int(self._ends[index])
+        try:
+            data = storage.read_checked(self._shard_url(index), self._checksums[index].as_py(), start, end)
+        except DamagedError as error:
+            raise DamagedError(
+                f"Sample {key} cannot be read: {error}. Restore that shard, or delete it and shard again."
+            ) from error
+        return decode(key, data, float(self._seconds[index]))
+
+    def bundles(self, indices: Iterable[int]) -> list[list[int]]:
+        """The indices, rising, in bundles for a thread each to read. Small samples cost less in company."""
+        bundles: list[list[int]] = []
+        requests = size = 0
+        for run in self._runs(sorted(indices)):
+            own = self._ends[run[-1]] - self._starts[run[0]]
+            requests, size = requests + 1, size + own
+            if not bundles or requests > storage.side_by_side(self.url) or size > _LARGEST_BUNDLE:
+                bundles.append([])
+                requests, size = 1, own
+            bundles[-1] += run
+        return bundles
+
+    def _runs(self, indices: list[int]) -> list[list[int]]:
+        """Of samples that lie close enough in one shard to share a request."""
+        runs: list[list[int]] = []
+        for index in indices:
+            if runs and self._is_in_reach(runs[-1], index):
+                runs[-1].append(index)
+            else:
+                runs.append([index])
+        return runs
+
+    def _is_in_reach(self, run: list[int], index: int) -> bool:
+        return bool(
+            0 <= self._starts[index] - self._ends[run[-1]] <= _LONGEST_GAP
+            and self._ends[index] - self._starts[run[0]] <= _LARGEST_BUNDLE
+            and self._shards[index] == self._shards[run[0]]
+        )
+
+    def read_bundle(self, bundle: list[int]) -> list[Sample]:
+        """Of one of `bundles`. A damaged sample is read again alone, which names the fault."""
+        runs, samples = self._runs(bundle), []
+        ranges = [
+            (self._shards[run[0]].as_py(), int(self._starts[run[0]]), int(self._ends[run[-1]]))
+            for run in runs
+        ]
+        for run, (_, first, _), data in zip(runs, ranges, storage.read_ranges(self.url, ranges), strict=True):
+            for index in run:
+                own = memoryview(data)[self._starts[index] - first : self._ends[index] - first]
+                if storage.checksum(own) == self._checksums[index].as_py():
+                    samples.append(decode(self._keys[index].as_py(), own, float(self._seconds[index])))
+                else:
+                    samples.append(self[index])
+        return samples
+
+    def recording(self, index: int) -> np.ndarray:
+        """The cleaned signal, units × time. Missing units are zero."""
+        if pd.isna(name := self.tables.narrow_recordings["array"].iloc[index]):
+            raise UserError(f"{self.url} was built with `zarr: false`, so it holds only samples.")
+        return read_array(self.url, name).astype(np.float32)
+
+
+def open_store(url: Any, fingerprint: str | None = None) -> Store:
+    """Opens a store for reading.
+
+    Parameters
+    ----------
+    url : str or path
+        The store's folder or URL.
+    fingerprint : str, optional
+        The version to open. By default it is the newest.
+
+    Returns
+    -------
+    Store
+        `units`, `recordings` and `samples` are its tables, as data frames with the labels. `store[i]` is a
+        sample, with `signal` (windows × units × time), `neighbours` (windows × units × k) and `present`
+        (units). `store.recording(i)` is a whole cleaned recording (units × time).
+
+    Examples
+    --------
+    >>> store = brainscale.open_store("stores/haxby")
+    >>> windows, units, time_points = store[0].signal.shape
+    """
+    url = storage.absolute(str(url))
+    name = f"versions/{fingerprint}.json" if fingerprint else "manifest.json"
+    try:
+        return Store(url, read_manifest(storage.join(url, name)))
+    except FileNotFoundError:
+        raise UserError(
+            f"There is no store at {url}: {name} does not exist. Check the folder or bucket, "
+            "or build it with `brainscale shard`."
+        ) from None

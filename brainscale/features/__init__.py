@@ -1,1 +1,0 @@
-"""Windows, graphs, components and connectivity: arrays in, arrays out."""

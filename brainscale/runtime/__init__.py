@@ -1,0 +1,1 @@
+"""What all other folders stand on: storage, Ray, signals, progress and compilation."""

@@ -1,1 +1,0 @@
-"""The store: its plan, writer, reader and stream."""
