@@ -141,7 +141,7 @@ def coverage(study, count, seed=0):
 def main(count=500):
     for number, (name, study) in enumerate(STUDIES.items()):
         for effect in (0, EFFECT):
-            found = coverage(replace(study, effect=effect), int(count), [number, bool(effect)])
+            found = coverage(replace(study, effect=effect), int(count), [bool(effect), number])
             print(f"{name}, effect {effect}\n{found.unstack('of').round(3).to_string()}\n", flush=True)
 
 

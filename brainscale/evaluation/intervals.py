@@ -119,6 +119,7 @@ class Estimate:
     influences: np.ndarray  # of the groups of all folds
     shares: Shares  # of all folds together
     folds: int
+    bias: float  # by the jackknife; AUC-PR's is upward, the more so the smaller the folds
 
     @classmethod
     def of(
@@ -155,14 +156,22 @@ class Estimate:
         freedoms = freedoms.clip(max(1 - 1 / count, 1e-9))
         freedom = _satterthwaite(variances, freedoms)
         shares = Shares(variances.sum() / count**2, freedom, _typical(rows) / count, _typical(cells) / count)
-        return cls(metric, np.nanmean(scores[seeds], 1), influences, shares, len(designs))
+        biases = [
+            (len(resampled[seed][fold]) - 1) * np.mean(resampled[seed][fold] - scores[seed, fold])
+            for seed in seeds
+            for fold in folds
+        ]
+        bias = float(np.nan_to_num(biases).mean())
+        return cls(metric, np.nanmean(scores[seeds], 1), influences, shares, len(designs), bias)
 
     @property
     def lowest(self) -> int | None:
         """The lowest value of a bounded metric. A user's task may give one of the same name in percent."""
         return _LOWEST.get(self.metric) if self.by_seed.max() < 1 + 1e-9 else None
 
-    def _noise(self, influences: np.ndarray, seeds: list[np.ndarray]) -> tuple[float, float] | None:
+    def _noise(
+        self, influences: np.ndarray, seeds: list[np.ndarray], paired: bool = False
+    ) -> tuple[float, float] | None:
         """Gives the standard error and Student's quantile, or None where too few groups allow neither."""
         if self.shares.freedom < _LEAST_FREEDOM:
             return None
@@ -170,9 +179,10 @@ class Estimate:
         if self.lowest is not None:
             # A few rows that are all right, or on which two methods agree, do not show that all would.
             width = 1 - self.lowest
-            variance = np.maximum(
-                variance + (width * self.shares.row) ** 2, (width * self.shares.cell / 2) ** 2
-            )
+            row, cell = (width * self.shares.row) ** 2, (width * self.shares.cell / 2) ** 2
+            # Wilson's interval allows for that at the ends of the range. In these two it can be anywhere.
+            hides_agreement = paired or self.metric == "balanced_accuracy"
+            variance = np.max([variance + hides_agreement * row, row, cell])
         else:
             variance *= 1 + _TAIL / self.shares.freedom
         # Groups that all score alike show nothing of how others would.
@@ -190,17 +200,22 @@ class Estimate:
             return None
         error, quantile = noise
         if (lowest := self.lowest) is not None:
-            share = np.clip((score - lowest) / (1 - lowest), 0, 1)
+            share = np.clip((score - self.bias - lowest) / (1 - lowest), 0, 1)
             ends = lowest + (1 - lowest) * _wilson(share, error / (1 - lowest), quantile)
             return ends.clip([lowest, score], [score, 1]).tolist()
         reach = np.array([-1, 1]) * quantile * error
-        return (score * np.exp(reach / score) if self.metric in _ERRORS else score + reach).tolist()
+        if self.metric in _ERRORS:
+            return (score * np.exp(reach / score)).tolist()
+        # Johnson's correction for skew, which here only lengthens the side of the long tail.
+        skew = (self.influences**3).sum() / (self.influences**2).sum() ** 1.5
+        shift = error * skew * (2 * quantile**2 + 1) / 6
+        return (score + reach + np.sort([0, shift])).tolist()
 
     def difference(self, other: "Estimate") -> list[float] | None:
         """Gives the interval of this score minus another method's on the same groups."""
         ours, theirs = self.by_seed, other.by_seed
         seeds = [ours - theirs] if len(ours) == len(theirs) else [ours, theirs]
-        if not (noise := self._noise(self.influences - other.influences, seeds)):
+        if not (noise := self._noise(self.influences - other.influences, seeds, paired=True)):
             return None
         most = np.inf if self.lowest is None else 1 - self.lowest
         return (ours.mean() - theirs.mean() + np.array([-1, 1]) * np.prod(noise)).clip(-most, most).tolist()
