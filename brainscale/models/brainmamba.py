@@ -67,6 +67,8 @@ _MIXING_GAIN = 1.4
 _MIXING_VALUES, _FEWEST_TO_MIX = 2**23, 8
 # Long fMRI that starts at no event trains on a stretch of this many time points, which is new at each step.
 _RESTING_CROP = 96
+# The same on the log amplitude of EEG and MEG, which skulls and electrodes change. This one does not fade.
+_GAIN_NOISE = 0.3
 # Beyond this many training samples for each source, a head's noise falls with the root of their number.
 _SAMPLES_OF_A_SOURCE = 20
 # Only trials up to this many seconds have peaks. In longer windows, those mostly told people apart.
@@ -579,7 +581,11 @@ class BrainMambaHead(BrainHead):
             shape = self.spec.shape
             if shape.is_resting and shape.longest > _RESTING_CROP:
                 batch = batch.cropped(_RESTING_CROP)
-            batch = replace(batch, signal=self._augmented(batch))
+            signal = self._augmented(batch)
+            if self.encoder.spectrogram:
+                gains = Noise(batch, self.encoder.config.feature_noise)
+                signal = signal * gains(signal.new_zeros(len(signal), 1, 1, 1), "gain", _GAIN_NOISE).exp()
+            batch = replace(batch, signal=signal)
         noise = Noise(batch, self.noise_level * self.encoder.training)
         _, analysis, brain = self.encoder.summarise(batch, noise)
         if self.peaks:
