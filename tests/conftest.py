@@ -33,7 +33,7 @@ SLOWEST = (
     "data/test_shipped_specs.py",
     "data/test_upkeep.py",
     "launch/test_kuberay.py",
-    "test_storage.py",
+    "runtime/test_storage.py",
 )
 
 
