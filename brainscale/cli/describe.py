@@ -25,6 +25,7 @@ from brainscale.inference.model_config import (
     spelled_rates,
 )
 from brainscale.inference.provenance import Provenance
+from brainscale.migrations.model_folders import upgraded_scores
 from brainscale.report.summaries import counts, label_counts
 from brainscale.report.text import answer_of, score_lines
 from brainscale.runtime import storage
@@ -110,7 +111,7 @@ def _scores(url: str, config: Config) -> Iterator[str]:
     if config["format_version"] == 1 and url.endswith("/model") and storage.exists(in_run):
         scores = storage.read_json(in_run)
     if scores:
-        yield from score_lines("scores when it was trained", scores)
+        yield from score_lines("scores when it was trained", upgraded_scores(scores))
     elif config["architecture"]["outputs"]:
         yield "scores: none are recorded"
 

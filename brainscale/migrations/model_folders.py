@@ -76,3 +76,17 @@ def earlier_names(name: str) -> Iterator[str]:
     for start, earlier in _MOVED.items():
         if name.startswith(start):
             yield from (each + name.removeprefix(start) for each in earlier)
+
+
+def upgraded_scores(scores: Values) -> Values:
+    """Takes the intervals out of scores from before version 0.3, since they were too narrow."""
+
+    def without(values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        return {
+            key: dict.fromkeys(each) if key in ("interval", "difference") else without(each)
+            for key, each in values.items()
+        }
+
+    return scores if "members" in scores else without(scores) | {"outdated": True}

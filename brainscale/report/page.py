@@ -14,6 +14,7 @@ from brainscale.data.store import Store, open_store
 from brainscale.errors import BrainscaleError, UserError
 from brainscale.evaluation.splits import COLUMNS, partition
 from brainscale.inference.model_config import Config, read_config
+from brainscale.migrations.model_folders import upgraded_scores
 from brainscale.recordings.simulate import SIMULATED
 from brainscale.recordings.tables import from_tsv
 from brainscale.report import maps, pictures, plots, text
@@ -117,7 +118,9 @@ def _results(url: str, folders: list[str], stage: str, data: Cohorts | None) -> 
         return {}
     first = heads[0]
     overall = len(heads) == len(folders) and storage.exists(f"{url}/{stage}/scores.json")
-    scores = storage.read_json(f"{url}/{stage}/scores.json" if overall else f"{first}/scores.json")
+    scores = upgraded_scores(
+        storage.read_json(f"{url}/{stage}/scores.json" if overall else f"{first}/scores.json")
+    )
     scores.setdefault("metric", text.headline(scores, config["positive"] is not None))
     found = {
         "scores": scores,

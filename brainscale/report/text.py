@@ -123,6 +123,8 @@ def _finding(scores: Scores, other: Scores, against: str, verdicts: tuple[str, s
     own, ends = other.get("reference", scores)["test"][metric], other["difference"][metric]
     facts = f"{label} {number(own)} against {number(other['test'][metric])} for {against}"
     facts += f", a difference of {number(change, '+', own)}"
+    if "outdated" in scores:
+        return f"No verdict: {facts}. An earlier version scored this. Run its job again for an interval."
     if ends is None:
         return (
             f"No verdict: {facts}. There are too few test groups, or too few of one class, for an interval."

@@ -1,5 +1,6 @@
 import pytest
 
+from brainscale.migrations.model_folders import upgraded_scores
 from brainscale.report.text import NO_INTERVAL, findings, number, score_lines, skill_finding
 
 
@@ -42,3 +43,16 @@ def test_a_finding_follows_its_interval(metric, ends, words):
     found = findings(scores | {"controls": {"random_encoder": control}})
     assert words in found[0]
     assert found[0].startswith("No verdict") == (NO_INTERVAL in found) == (ends is None)
+
+
+def test_an_earlier_versions_narrow_interval_gives_no_verdict():
+    baseline = {"test": {"auroc": 0.7}, "difference": {"auroc": [0.05, 0.15]}}
+    old = {
+        "metric": "auroc",
+        "test": {"auroc": 0.8},
+        "interval": {"auroc": [0.79, 0.81]},
+        "baseline": baseline,
+    }
+    scores = upgraded_scores(old)
+    assert scores["interval"] == {"auroc": None} and findings(scores)[0].startswith("No verdict")
+    assert upgraded_scores(old | {"members": {}})["interval"] == old["interval"]
