@@ -172,7 +172,7 @@ def describe_plan(plan: Plan) -> Iterator[str]:
 
 
 def describe(url: str, verify: bool) -> Iterator[str]:
-    """Of a store, run, checkpoint or model. Raises DamagedError after the last line."""
+    """Describes a store, run, checkpoint or model. Raises DamagedError after the last line."""
     url, problems = storage.absolute(url), list[str]()
     if (stage := url.rpartition("/checkpoints/step-"))[2].isdigit():
         yield from _checkpoint(CheckpointFolder(stage[0]), int(stage[2]), verify, problems)

@@ -366,7 +366,7 @@ class Job(Section):
 
     @property
     def training_seed(self) -> int:
-        """Of the job of one run, which has one seed."""
+        """Gives the seed of the job of one run, which has one seed."""
         return self.seeds[0]
 
     @property
@@ -394,7 +394,7 @@ class Job(Section):
         return values
 
     def with_absolute_locations(self) -> Self:
-        """Of the output, and of the models that stages start from."""
+        """Makes absolute the locations of the output, and of the models that stages start from."""
         heads = {
             name: head.model_copy(update={"init": storage.absolute(head.init)}) if head.init_url else head
             for name, head in self.finetune.items()

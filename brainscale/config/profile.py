@@ -31,7 +31,7 @@ _OWN_DIRECTIVES = (
 
 
 def is_secret(name: str) -> bool:
-    """Of an environment variable."""
+    """Tells a secret by the name of an environment variable."""
     return bool(_SECRET_NAME.search(name))
 
 
@@ -271,13 +271,14 @@ class KubeRayProfile(Allocation):
     capabilities: Annotated[list[Line], BeforeValidator(_as_list)] = Field(default_factory=list)
     """Added to the worker pods, such as `IPC_LOCK` for RDMA. They take effect only with `user: 0`."""
     annotations: dict[Text, Value] = Field(default_factory=dict)
-    """Of the worker pods, such as the networks that Multus attaches, except under `--stage shard`."""
+    """The annotations of the worker pods, such as the networks that Multus attaches, except under `--stage
+    shard`."""
     node_selector: dict[Text, Value] = Field(default_factory=dict)
-    """Of the worker pods, except under `--stage shard`."""
+    """The node selector of the worker pods, except under `--stage shard`."""
     tolerations: list[Toleration] = Field(default_factory=list)
-    """Of the worker pods, except under `--stage shard`."""
+    """The tolerations of the worker pods, except under `--stage shard`."""
     labels: dict[Text, Value] = Field(default_factory=dict)
-    """Of the RayJob. `kueue.x-k8s.io/queue-name` puts it in a Kueue queue."""
+    """The labels of the RayJob. `kueue.x-k8s.io/queue-name` puts it in a Kueue queue."""
 
     @field_validator("resources")
     @classmethod

@@ -191,7 +191,7 @@ class Windows(Section):
     `5s`."""
 
     length: Duration | None = None
-    """Of a window. Unset, the whole recording or the event's duration."""
+    """The length of a window. Unset, the whole recording or the event's duration."""
     stride: Duration | None = None
     """From one window to the next. Unset, `length`."""
     delay: Duration = 0

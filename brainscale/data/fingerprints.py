@@ -22,7 +22,7 @@ _BLOCK_VALUES = 2**20
 
 
 def of_values(series: np.ndarray) -> str:
-    """Of time × units, in float32. Units that are missing or constant do not count."""
+    """Takes a fingerprint of time × units, in float32. Units that are missing or constant do not count."""
     # The stream of the bit generator itself is one that NumPy promises to keep.
     weights = np.random.PCG64(0).random_raw(len(series)) | np.uint64(1)
     width = max(1, _BLOCK_VALUES // len(series))

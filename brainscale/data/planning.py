@@ -118,7 +118,7 @@ def _json(value: Any) -> str:
 
 
 def save_plan(plan: Plan) -> None:
-    """Of a plan that has its `sources`."""
+    """Saves a plan that has its `sources`."""
     units, tables = plan.units, plan.tables
     frames = {"units": units.table, "recordings": tables.narrow_recordings, "samples": tables.narrow_samples}
     about = {name: getattr(plan, name) for name in _PLAIN}

@@ -78,7 +78,7 @@ class ShardTask:
         return storage.checksum(f"{self.array_key(entry)} {spans} {self._cutting}".encode())
 
     def expected_bytes(self, entry: Entry) -> tuple[int, int]:
-        """Of the array before compression, and of the tars."""
+        """Estimates the size of the array before compression, and of the tars."""
         spec, units = self.spec, len(self.units.table)
         width = 2 if spec.float16 and spec.clean.standardize else 4
         payload = sum(

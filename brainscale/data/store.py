@@ -78,7 +78,7 @@ def _array(data: memoryview) -> np.ndarray:
 
 
 def decode(key: str, data: bytes | memoryview, repetition_time: float = math.nan) -> Sample:
-    """Of bytes that have passed their checksum. Runs and unpickles nothing."""
+    """Makes a sample of bytes that have passed their checksum. Runs and unpickles nothing."""
     members, rest = [], memoryview(data)
     while rest:
         size = int(bytes(rest[_SIZE_FIELD]), 8)
@@ -329,7 +329,7 @@ class Store(Tabulated):
         return bundles
 
     def _runs(self, indices: list[int]) -> list[list[int]]:
-        """Of samples that lie close enough in one shard to share a request."""
+        """Forms runs of samples that lie close enough in one shard to share a request."""
         runs: list[list[int]] = []
         for index in indices:
             if runs and self._is_in_reach(runs[-1], index):
@@ -346,7 +346,7 @@ class Store(Tabulated):
         )
 
     def read_bundle(self, bundle: list[int]) -> list[Sample]:
-        """Of one of `bundles`. A damaged sample is read again alone, which names the fault."""
+        """Reads one of `bundles`. A damaged sample is read again alone, which names the fault."""
         runs, samples = self._runs(bundle), []
         ranges = [
             (self._shards[run[0]].as_py(), int(self._starts[run[0]]), int(self._ends[run[-1]]))

@@ -138,7 +138,8 @@ class Changes:
 
 
 def changes(old: Store, new: Store) -> Changes:
-    """Of a wide table's spare columns, it compares those that `with_labels` has left."""
+    """Compares two versions. Of a wide table's spare columns, it compares those that `with_labels` has
+    left."""
     before, after = _contents(old.with_labels()), _contents(new.with_labels())
     kept = {path for path in before if before[path] == after.get(path)}
     return Changes(

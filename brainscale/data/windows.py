@@ -112,7 +112,7 @@ class _Cutter:
         return [span for span in spans if span.length >= SHORTEST]
 
     def grids(self) -> list[tuple[int, Span]]:
-        """Of each unbroken stretch: its end, and its first sample."""
+        """Gives, for each unbroken stretch: its end, and its first sample."""
         stretches = zip(self.offsets.tolist(), self.counts.tolist(), self._leads(), strict=True)
         return [(offset + count, self._span(offset + lead, 0)) for offset, count, lead in stretches]
 

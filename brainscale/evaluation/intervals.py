@@ -285,7 +285,7 @@ class Trials:
 
     @property
     def folds(self) -> dict[str, Tested]:
-        """Of the first seed. All seeds have the same rows."""
+        """The tests of the first seed. All seeds have the same rows."""
         return next(iter(self.tests.values()))
 
     @cached_property

@@ -124,7 +124,7 @@ def fit_bytes(samples: int, widths: Sequence[int]) -> int:
     return samples * (12 * sum(widths) + 40 * min(samples, max(widths)))
 
 
-def evidence(groups: np.ndarray) -> float:
+def effective_sample_size(groups: np.ndarray) -> float:
     """A group's samples are alike, so they count for more than one and less than their number."""
     return np.sqrt(len(groups) * len(np.unique(groups)))
 
@@ -258,7 +258,7 @@ def _fit_narrow(x: np.ndarray, y: np.ndarray, classes: int, groups: np.ndarray) 
     # With little evidence, the penalty stays near the middle.
     losses = np.nansum(shares, axis=1)
     losses = losses if classes else losses / (losses.min() or 1.0)  # which makes errors a log loss
-    best = (losses + _PRIOR * np.log10(PENALTIES) ** 2 / evidence(groups)).argmin()
+    best = (losses + _PRIOR * np.log10(PENALTIES) ** 2 / effective_sample_size(groups)).argmin()
     factor, losses = factors[best], group_losses(shares[best], groups)
     return LinearFit(
         factor * weights[best], factor * bias[best], PENALTIES[best], losses, factor * held_out[best]
@@ -329,7 +329,9 @@ def chances_to_be_best(predictions: np.ndarray, labels: Labels, odds: np.ndarray
     losses = np.stack([labels.losses(each) for each in predictions], 1) / _unit(predictions, labels)
     by_group = pd.DataFrame(losses).groupby(labels.groups).sum().to_numpy()
     draws = np.random.default_rng(0).dirichlet(np.ones(len(by_group)), _DRAWS) * len(by_group)
-    chances = odds * scipy.special.softmax(-evidence(labels.groups) * draws @ by_group, axis=1).mean(0)
+    chances = odds * scipy.special.softmax(
+        -effective_sample_size(labels.groups) * draws @ by_group, axis=1
+    ).mean(0)
     return chances / chances.sum()
 
 
@@ -338,7 +340,7 @@ def mixing_weights(predictions: np.ndarray, labels: Labels, prior: np.ndarray) -
     predictions, labels = _comparable(predictions, labels)
     if len(predictions) == 1 or len(np.unique(labels.values)) < 2:
         return prior
-    unit, strength = _unit(predictions, labels), _WEIGHT_PRIOR / evidence(labels.groups)
+    unit, strength = _unit(predictions, labels), _WEIGHT_PRIOR / effective_sample_size(labels.groups)
 
     def loss(weights: np.ndarray) -> float:
         fit = labels.losses(np.tensordot(weights, predictions, 1)).sum() / unit

@@ -208,7 +208,7 @@ def _given_folds(column: str, samples: pd.DataFrame, own: pd.Series, groups: pd.
 
 
 def _drawn_validation(classes: np.ndarray) -> np.ndarray:
-    """Of the groups that are not tested, in dealing order: whether each validates."""
+    """Says, for the groups that are not tested, in dealing order: whether each validates."""
     groups = len(classes)
     # Evenly spaced in dealing order, and two where possible, so that both ends of the labels occur.
     count = max(round(groups / _VALIDATION_EVERY), min(2, groups // 2))

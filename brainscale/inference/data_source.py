@@ -242,7 +242,8 @@ class DataSource:
         return self.reader.read(indices)
 
     def fingerprints(self, numbers: np.ndarray) -> Fingerprints:
-        """Of the recordings with these numbers. Raw recordings have to be read for it."""
+        """Gives the fingerprints of the recordings with these numbers. Raw recordings have to be read for
+        it."""
         return self.reader.fingerprints(numbers)
 
     def learnt(self, indices: np.ndarray) -> dict[int, frozenset[str]]:

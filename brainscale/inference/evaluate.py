@@ -153,7 +153,7 @@ def _linked(source: DataSource, groups: np.ndarray, indices: np.ndarray) -> np.n
 
 
 class _Tested(NamedTuple):
-    """Of a batch."""
+    """The results of a batch."""
 
     truth: list[np.ndarray]
     outputs: np.ndarray

@@ -175,7 +175,7 @@ def _encodings(inference: Inference, indices: np.ndarray) -> Iterator[tuple[int,
 
 
 def _shapes(inference: Inference) -> Pass[list[tuple[int, ...]]]:
-    """Of one sample's two encodings."""
+    """Makes a pass that gives the shapes of one sample's two encodings."""
     return lambda indices: (
         [brain.shape[1:], tuple(units.shape[1:])] for _, brain, units in _encodings(inference, indices)
     )

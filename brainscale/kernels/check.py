@@ -54,7 +54,7 @@ def results(
 
 
 def errors(block: Block, x: Tensor, weights: Weights, device: torch.device | str) -> dict[str, float]:
-    """Of each of `results`, relative to its largest value in the reference in float64."""
+    """Gives the error of each of `results`, relative to its largest value in the reference in float64."""
     ours, exact = (
         results(block, x, weights, device),
         results(reference.block, x, weights, "cpu", torch.float64),

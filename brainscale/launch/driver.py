@@ -72,7 +72,7 @@ def _resources(gpus: int) -> dict[str, Any]:
 
 @contextmanager
 def head_node(size: int, gpus: int, interface: str | None) -> Iterator[ray_runtime.HeadNode]:
-    """Of `size` nodes. The others leave when this ends."""
+    """Starts the head of `size` nodes. The others leave when this ends."""
     ray_runtime.configure(ray_runtime.SETTINGS | (ray_runtime.LOOPBACK if size == 1 else {}))
     os.environ["RAY_AUTH_TOKEN"] = token = secrets.token_hex(32)
     options = _resources(gpus) | ({"node_ip_address": _address(interface)} if size > 1 else {})

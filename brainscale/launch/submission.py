@@ -56,7 +56,7 @@ class Sighting:
 
     @property
     def exit_code(self) -> int:
-        """Of a job that has ended. It is 0 only if the job finished."""
+        """The exit code of a job that has ended. It is 0 only if the job finished."""
         own = self.report.exit_code if self.report else None
         # An interruption may be that of an earlier start, before a requeue.
         if self.report and own is not None and self.report.state != "interrupted":

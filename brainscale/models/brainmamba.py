@@ -254,7 +254,7 @@ class UnitView(NamedTuple):
 
 
 def _statistics(values: Tensor, visible: Tensor) -> Tensor:
-    """Of each unit's visible values: their count, their mean, and the log of their spread."""
+    """Gives, of each unit's visible values: their count, their mean, and the log of their spread."""
     count = visible.sum(2, keepdim=True)
     points = count + 1
     power = torch.linalg.vecdot(values, values)[..., None] / points

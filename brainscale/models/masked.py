@@ -399,7 +399,8 @@ class Masked(Objective):
 
 
 def _comparison(actual: Tensor, predicted: Tensor, mask: Tensor) -> list[Tensor]:
-    """Of each unit: the log power of the signal, the prediction and the error, and how well they agree."""
+    """Gives, for each unit: the log power of the signal, the prediction and the error, and how well they
+    agree."""
     powers = [masked_mean(each.square(), mask, (1, 3)) for each in (actual, predicted, actual - predicted)]
     powers = [each + 1e-4 for each in powers]
     correlation = masked_mean(actual * predicted, mask, (1, 3)) / (powers[0] * powers[1]).sqrt()

@@ -302,7 +302,7 @@ def bare_numbers(url: str) -> np.ndarray | None:
 
 
 def columns_matching(table: pd.DataFrame, pattern: str) -> list[str]:
-    """Of a table of text, those with a cell in which RE2 finds the pattern.
+    """Names the columns of a table of text, those with a cell in which RE2 finds the pattern.
 
     Many columns are searched at once, since each search takes as long to begin as a thousand cells do.
     """

@@ -64,7 +64,7 @@ def _traces(
 
 @torch.no_grad()
 def hidden_signal(model: Trained, source: DataSource, index: int) -> Figure | None:
-    """Of the start of one sample. None where that is too large, or has nothing to hide."""
+    """Draws the start of one sample. None where that is too large, or has nothing to hide."""
     assert isinstance(model.module, Masked)
     table, rng = source.units.table, np.random.default_rng(0)
     time = min(span_of(source.units.modality), _MOST_VALUES // len(table))

@@ -101,7 +101,7 @@ def _make_attribution(head: str, data: Cohorts) -> None:
 
 
 def _predictions_picture(heads: list[str], scores: dict[str, Any], config: Config) -> str:
-    """Of the rows of these folds together."""
+    """Draws the rows of these folds together."""
     pooled = {
         method: pd.concat([from_tsv(storage.read(f"{head}/{name}")) for head in heads], ignore_index=True)
         for method, name in _TABLES.items()
@@ -111,7 +111,8 @@ def _predictions_picture(heads: list[str], scores: dict[str, Any], config: Confi
 
 
 def _results(url: str, folders: list[str], stage: str, data: Cohorts | None) -> dict[str, Any]:
-    """Of a head. Until every fold and seed is scored, they are those of the first run that is."""
+    """Gathers the results of a head. Until every fold and seed is scored, they are those of the first run
+    that is."""
     heads = [f"{folder}/{stage}" for folder in folders if storage.exists(f"{folder}/{stage}/scores.json")]
     config = read_config(f"{heads[0]}/model") if heads else None
     if config is None:
@@ -155,7 +156,7 @@ def _skill(curves: list[list[Line]]) -> dict[str, float] | None:
 
 
 def _make_hidden_signal(folder: str, data: Cohorts, split: Split | None) -> None:
-    """Of a sample that a finished `masked` pretraining has not trained on."""
+    """Draws the hidden signal of a sample that a finished `masked` pretraining has not trained on."""
     url = storage.join(folder, PRETRAIN, "model")
     config = read_config(url)
     if config is None or config["architecture"]["objective"] != "masked":

@@ -114,7 +114,7 @@ class FoldComparisons:
         by_column: dict[bytes, list[Baseline]] = {}
 
         def comparison(features: str | None) -> Comparison:
-            """Of these features, or else of the best for each of the target's columns."""
+            """Makes the baseline of these features, or else of the best for each of the target's columns."""
             used = []
 
             def method(target: Target) -> tuple[str, np.ndarray]:
@@ -406,7 +406,7 @@ def _candidates(folds: dict[str, Scores]) -> Scores:
 
 
 def job_scores(job: Job, runs: list[Run], data: Cohorts) -> dict[str, Scores]:
-    """Of the heads that are finished in every fold and seed."""
+    """Scores the heads that are finished in every fold and seed."""
     if job.split is None or not job.finetune:
         return {}
     groups = linked_groups(job.split, data).to_numpy()

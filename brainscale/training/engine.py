@@ -268,7 +268,8 @@ class Engine:
                 self._norm_copied.record()
 
     def gradient_norm(self) -> float:
-        """Of the last update, before clipping. ZeRO skips an update whose norm is not finite."""
+        """Gives the gradient's norm in the last update, before clipping. ZeRO skips an update whose norm is
+        not finite."""
         if self._norm_copied is not None and not self._norm_copied.query():
             self._norm_copied.synchronize()
         return float(self._norm)

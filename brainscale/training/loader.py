@@ -206,7 +206,8 @@ class Passes:
     def mean(
         self, indices: np.ndarray, function: Callable[[int, Batch], Tensor], most: int | None = None
     ) -> Tensor:
-        """Of what a function gives for a sample's index and its batch of one. The samples are of one kind."""
+        """Takes the mean of what a function gives for a sample's index and its batch of one. The samples are
+        of one kind."""
         chosen = np.random.default_rng(self.seed).permutation(indices)[: most or self._affordable(indices)]
         own = chosen[self.ranks.rank :: self.ranks.size].tolist()
         total: Tensor | float = 0.0

@@ -38,7 +38,7 @@ class Criterion(Protocol):
 
 
 class _Means:
-    """Of terms, over the samples of several global batches."""
+    """The means of terms, over the samples of several global batches."""
 
     def __init__(self) -> None:
         self._totals: Terms = {}

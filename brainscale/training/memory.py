@@ -240,7 +240,7 @@ def _trial_bytes(
 
 
 def _memory(ranks: Ranks) -> int:
-    """Of the smallest worker."""
+    """Finds the memory of the smallest worker."""
     on_this_machine = ranks.exchange(socket.gethostname()).count(socket.gethostname())
     return min(ranks.exchange(worker_memory(ranks.device, on_this_machine)))
 

@@ -36,7 +36,8 @@ def return_freed_memory() -> None:
 
 
 def drop_pages(storage: torch.UntypedStorage) -> None:
-    """Of a shared mapping of a file, which keeps what was written. Any other memory would be zeroed."""
+    """Frees the pages of a shared mapping of a file, which keeps what was written. Any other memory would be
+    zeroed."""
     _LIBC.madvise(ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes()), mmap.MADV_DONTNEED)
 
 

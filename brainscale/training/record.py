@@ -96,7 +96,7 @@ def has_begun(output: str) -> bool:
 
 
 def read_record(output: str) -> Record | None:
-    """Of a run that has begun to train. Until then, anything may change."""
+    """Reads the record of a run that has begun to train. Until then, anything may change."""
     values = written_job(output)
     if values is None or not any(map(has_begun, [output, *fold_folders(output)])):
         return None
@@ -190,7 +190,8 @@ def split_columns(job: Job) -> list[str]:
 
 
 def narrowed(job: Job, part: Part) -> Part:
-    """Of a wide participants table, only the columns that the job names. A user's task may read any."""
+    """Keeps, of a wide participants table, only the columns that the job names. A user's task may read
+    any."""
     names = split_columns(job)
     for head in job.finetune.values():
         if head.task not in TASKS:
@@ -213,7 +214,8 @@ def labelled_data(
 
 
 def _checksum(job: Job, name: str, data: Cohorts) -> str | None:
-    """Of all that a head takes from the labels. None where these labels would not do for it."""
+    """Takes a checksum of all that a head takes from the labels. None where these labels would not do for
+    it."""
     try:
         target = read_task(name, job.head(name), data.samples, data.participant_columns).target
     except UserError:

@@ -120,7 +120,7 @@ class StagePlan:
 
 
 def shape_of(data: Cohorts, indices: np.ndarray) -> Shape:
-    """Of samples of one kind."""
+    """Finds the shape of samples of one kind."""
     kind = data.kind_of(indices[0])
     lengths = data.samples.length.iloc[indices]
     seconds = data.repetition_times(indices)

@@ -86,7 +86,7 @@ def _group(plan: Plan) -> Draft:
 
 
 def _family_column(recordings: pd.DataFrame) -> str | None:
-    """Of several, the one that makes the largest families."""
+    """Chooses, of several, the one that makes the largest families."""
     names = [name for name in recordings.columns if is_named(name, FAMILY) and recordings[name].nunique() > 1]
     if not names:
         return None
@@ -114,7 +114,7 @@ _NEGATIVE = r"(healthy[ _]?)?controls?|healthy|hc|td|cn|normal|rest|baseline|bac
 
 
 def with_likely_labels(plan: Plan, split: Draft) -> Plan:
-    """Of a table with thousands of columns, the first few and those whose names say what they are."""
+    """Keeps, of a table with thousands of columns, the first few and those whose names say what they are."""
     known = "|".join((FOLD, FAMILY, SIGNS_OF_RELATIVES, _SITE, _SEX, _AGE, _DIAGNOSIS))
     named = [str(value) for value, _ in split.entries.values()]
     return plan.with_labels([*named, *(name for name in plan.participant_columns if is_named(name, known))])

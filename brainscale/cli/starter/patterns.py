@@ -106,7 +106,7 @@ class People:
 
     @cached_property
     def keys(self) -> set[str]:
-        """Of everybody in a column whose name says that it holds people."""
+        """The ids of everybody in a column whose name says that it holds people."""
         return set().union(*(each.keys for each in self._listings if each.names_people))
 
     @cached_property

@@ -61,7 +61,7 @@ class Transposed(NamedTuple):
 
 
 class Activations(NamedTuple):
-    """Of one tile. Each slope is the derivative of a SiLU."""
+    """The activations of one tile. Each slope is the derivative of a SiLU."""
 
     zero: Matrix
     decays: Matrix  # of one vector of channels
@@ -77,7 +77,7 @@ class Activations(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """Of one tile's activations, with the work space of `stages.scan_backward`."""
+    """The gradients of one tile's activations, with the work space of `stages.scan_backward`."""
 
     xz: Matrix
     selection: Matrix

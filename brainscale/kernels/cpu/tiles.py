@@ -94,7 +94,8 @@ def step_sizes_backward(dt: Matrix, d_delta: Matrix) -> None:
 
 @kernel
 def _decay(delta: Matrix, A: Matrix, g: int, position: int, length: int, decays: Matrix) -> None:
-    """Of one vector of channels. Apart from the recurrence, this loop keeps its constants in registers."""
+    """Computes the decay of one vector of channels. Apart from the recurrence, this loop keeps its constants
+    in registers."""
     for start in range(0, len(delta), length):
         # A sequence's first step has no state to decay.
         for i in range(start + (position == 0), min(start + length, len(delta))):

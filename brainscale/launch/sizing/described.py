@@ -35,13 +35,13 @@ class Cohort(Section):
     units: int = Field(ge=2)
     """Voxels, vertices, parcels, components or channels."""
     time_points: int = Field(ge=2)
-    """Of a recording, after any resampling."""
+    """The time points of a recording, after any resampling."""
     recordings: PositiveInt = 1
-    """Of each person."""
+    """The recordings of each person."""
     events: PositiveInt | None = None
     """In each recording. It is needed where `windows.at` is `events`."""
     classes: int = Field(default=2, ge=2, le=100_000)
-    """Of each head that classifies."""
+    """The classes of each head that classifies."""
     repetition_time: PositiveFloat | None = None
     """In seconds. Unset, it follows from `rate`, or from the spec."""
     rate: PositiveFloat | None = None
@@ -76,7 +76,8 @@ _SYSTEMS, _BRAIN_MM = 7, 140
 
 
 def spec_of(job: Job) -> Spec:
-    """Of the job's first data. A store that is not there yet is taken to have the default settings."""
+    """Finds the spec of the job's first data. A store that is not there yet is taken to have the default
+    settings."""
     first = job.sources[0]
     if isinstance(first, Spec):
         return first
@@ -150,7 +151,7 @@ def _entry(spec: Spec, cohort: Cohort, recording: Recording) -> Entry:
 
 
 def plan_of(spec: Spec, units: Units, entries: list[Entry], subjects: np.ndarray, classes: int) -> Plan:
-    """Of recordings that are all cut as the first is. `subjects` has each one's number."""
+    """Makes a plan of recordings that are all cut as the first is. `subjects` has each one's number."""
     first, count = entries[0], len(entries)
     recordings = pd.DataFrame({"subject": subjects.astype(str), "path": np.arange(count).astype(str)})
     if spec.source.dataset:

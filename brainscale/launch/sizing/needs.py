@@ -183,7 +183,7 @@ class SizedStage:
 
     @property
     def host_memory(self) -> int:
-        """Of a GPU worker's process."""
+        """The memory of a GPU worker's process."""
         return self.footprint.host + self._solving_bytes
 
     def memory(self, samples: int) -> int:
@@ -223,7 +223,7 @@ class SizedJob:
             self.device = "cuda" if torch.cuda.is_available() else "cpu"
 
     def stages(self) -> Iterator[SizedStage]:
-        """Of the first seed and fold."""
+        """Plans the stages of the first seed and fold."""
         job = self.job
         parts = partition(job.split, self.runs[0].split, self.data.samples)
         for name in stage_names(job):

@@ -39,7 +39,7 @@ def threads_of(stage: SizedStage) -> int:
 
 
 def device_name(stage: SizedStage) -> str | None:
-    """Of this machine's device for the stage, if it has one."""
+    """Names this machine's device for the stage, if it has one."""
     if stage.device == "cuda":
         return torch.cuda.get_device_name() if torch.cuda.is_available() else None
     return f"{torch.cpu.get_capabilities()['cpu_name']} with {threads_of(stage)} thread(s)"

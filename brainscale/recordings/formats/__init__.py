@@ -89,7 +89,7 @@ class Units:
 
     @cached_property
     def digest(self) -> str:
-        """Of what decides a recording's values, which systems do not."""
+        """Takes a digest of what decides a recording's values, which systems do not."""
         arrays = {
             name: [array.shape, storage.checksum(array.tobytes())] for name, array in self.lookup.items()
         }

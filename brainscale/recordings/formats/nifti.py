@@ -78,7 +78,7 @@ class Grid:
         return apply_affine(np.linalg.inv(self.affine), positions)
 
     def positions(self) -> np.ndarray:
-        """Of every voxel, in file order."""
+        """Gives the position of every voxel, in file order."""
         return apply_affine(self.affine, np.indices(self.shape).reshape(3, -1, order="F").T)
 
     def nearest(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -162,7 +162,7 @@ def _fixed_start(part: str) -> str:
 
 
 def matching(names: list[str], part: str) -> list[str]:
-    """Of sorted names. As in a shell, a wildcard does not match a leading dot."""
+    """Picks the matches among sorted names. As in a shell, a wildcard does not match a leading dot."""
     start = _fixed_start(part)
     alike = names[bisect_left(names, start) : bisect_left(names, start + chr(sys.maxunicode))]
     return [name for name in alike if (start or not name.startswith(".")) and fnmatchcase(name, part)]
