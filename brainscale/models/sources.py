@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from brainscale.config.model import BrainMambaConfig
 from brainscale.data.units import UnitSet
+from brainscale.kernels import simulated
 from brainscale.models.blocks import Affine, for_each_unit, summed_over_units, takes_blocks
 from brainscale.models.edges import weighted_rows
 from brainscale.models.geometry import Geometry, anchors_of, geometry_of
@@ -198,6 +199,8 @@ def _error_by_masks(
     Voxels are hidden in a few patterns, and those with one pattern act through one sources × sources matrix.
     """
     units, count = weights.loadings.shape
+    if simulated.device.get():  # fake tensors have no patterns to find
+        return None
     numbers = [_mask_numbers(row) for row in visible_rows]
     if max(int(each.max()) for each in numbers) * count > units:
         return None

@@ -49,7 +49,11 @@ def test_a_step_is_measured_by_its_tensors_without_the_weights_and_their_gradien
     assert all(parameter.grad is None for parameter in layers.parameters())
 
 
-def test_fake_tensors_take_about_the_memory_of_real_ones(tmp_path, monkeypatch):
+@pytest.mark.parametrize("in_blocks", [False, True])
+def test_fake_tensors_take_about_the_memory_of_real_ones(tmp_path, monkeypatch, in_blocks):
+    if in_blocks:  # as a whole brain is
+        for name, value in {"WHOLE_UNITS": 0, "WHOLE_VALUES": 0, "BLOCK_VALUES": 2**14}.items():
+            monkeypatch.setattr(f"brainscale.models.blocks.{name}", value)
     spec = series_cohort(tmp_path, units=300)
     job = small_job(spec, tmp_path / "run", model={"width": 64, "sources": 32}) | {"finetune": {}}
     real, trial_bytes = [], memory._trial_bytes
