@@ -142,8 +142,6 @@ class Supervised:
 # The training loop of every stage. It knows no objective or task by name.
 
 _SECONDS_BETWEEN_SEGMENTS = 20
-# Consecutive samples are alike, so a batch needs several runs of them.
-_FEWEST_RUNS = 4
 
 
 class Engine(Learner, Protocol):
@@ -183,7 +181,7 @@ def train(
 ) -> int:
     """Takes `steps`, or fewer if it is stopped, and checkpoints the last one. Returns its number."""
     stage, ranks = plan.config, engine.ranks
-    run = min(plan.architecture.context, -(-stage.samples_per_step // _FEWEST_RUNS))
+    run = plan.run_length
     batches = loader(training_batches(plan.train_by_kind, stage.samples_per_step, plan.seed, steps, run))
     lines: list[Line] = []
     step = steps.start - 1

@@ -215,17 +215,22 @@ def _is_out_of_memory(error: Exception) -> bool:
 def _trial_bytes(
     plan: StagePlan, model: nn.Module, criterion: Criterion, loader: Loader, bf16: bool, size: int
 ) -> float:
-    """Measures a step on `size` copies of the longest sample of each kind. Infinite where that does not fit.
+    """Measures a step on `size` samples of each kind, with its longest. Infinite where that does not fit.
 
     The model is left as it was.
     """
     device = loader.ranks.device
     trial = Trial(device, bf16)
     alone = replace(loader, layout=Layout(size, 1), ranks=replace(loader.ranks, rank=0, size=1))
-    longest = [indices[plan.data.samples.length.iloc[indices].argmax()] for indices in plan.train_by_kind]
+
+    def chosen(indices: np.ndarray) -> GlobalBatch:
+        # They lie far apart, where a head with context reads the most windows.
+        places = np.linspace(0, len(indices) - 1, size).astype(int)
+        places[0] = plan.data.samples.length.iloc[indices].argmax()
+        return GlobalBatch(indices[places], 0)
 
     def step() -> None:
-        for _, micro_batches in alone(GlobalBatch(np.full(size, index), 0) for index in longest):
+        for _, micro_batches in alone(map(chosen, plan.train_by_kind)):
             criterion.step(trial, micro_batches)
 
     try:

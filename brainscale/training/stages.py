@@ -80,6 +80,9 @@ def usable_extra_samples(job: Job, data: Cohorts, pretraining: Cohorts, parts: P
 
 # What one stage of a run trains: its model, its samples and its schedule.
 
+# Consecutive samples are alike, so a batch needs several runs of them.
+_FEWEST_RUNS = 4
+
 # Pretraining's validation is only logged, so it need not read a large split whole.
 _PRETRAIN_VALIDATION_BATCHES = 16
 
@@ -104,6 +107,11 @@ class StagePlan:
     @property
     def validate_every(self) -> int:
         return self.config.schedule(len(self.parts["train"]))[1]
+
+    @property
+    def run_length(self) -> int:
+        """How many consecutive samples a batch takes together, so that they share their context."""
+        return min(self.architecture.context, -(-self.config.samples_per_step // _FEWEST_RUNS))
 
     @property
     def train_by_kind(self) -> list[np.ndarray]:

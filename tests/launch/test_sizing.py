@@ -117,3 +117,14 @@ def test_a_heads_memory_grows_with_the_samples_that_it_is_solved_on_up_to_their_
 
     # The linear path reads 8,256 connections, of at most 4,096 samples.
     assert memory(100) < 4 * 4096 * 8256 < memory(8000) == memory(9000) < 2**31
+
+
+def test_a_head_with_context_needs_the_memory_of_the_windows_that_it_reads(job):
+    from brainscale.config.job import load_job
+
+    def step_bytes(context, samples):
+        arguments = ["pretrain=null", "finetune.ill.controls=false", f"finetune.ill.context={context}"]
+        (stage,) = SizedJob(load_job(job, arguments), Cohort(people=50, units=12, time_points=160)).stages()
+        return stage._peak(samples)
+
+    assert step_bytes(8, 1) >= step_bytes(1, 8) > step_bytes(1, 1)

@@ -161,7 +161,9 @@ class SizedStage:
     @cached_property
     def _peak(self) -> Callable[[int], int]:
         bf16 = self.job.compute.precision == "bf16"
-        return cache(FakeStep(self._network, self.plan.specs, self.device, bf16).peak)
+        step, run = FakeStep(self._network, self.plan.specs, self.device, bf16), self.plan.run_length
+        # With context, each run of samples brings the windows around it.
+        return cache(lambda size: step.peak(size + -(-size // run) * (self.plan.architecture.context - 1)))
 
     @cached_property
     def micro_batch_size(self) -> int:
