@@ -123,9 +123,9 @@ class BrainMambaConfig(ModelConfig):
     each frequency band, and a head a trial's spectral peaks. Unset, true for EEG and MEG."""
     feature_noise: NonNegativeFloat = 1.0
     """The strength of the noise on what a head's layers read in training. 0 adds none."""
-    unit_lr: PositiveFloat = 0.1
-    """The share of a head's rate at which the units' weights step, where windows have at least 16 time
-    points. Shorter windows have their class in a pattern, and take the whole rate to learn it."""
+    unit_lr: PositiveFloat | None = None
+    """The multiple of a head's rate at which the units' weights step. Unset, 0.1. It rises to 4 with the
+    number of units, except in resting fMRI, and to 1 with the number of windows of under 16 time points."""
     states: NonNegativeInt | None = None
     """The most prototypes that pretraining looks for in windows at events. It takes one for every 40 samples.
     Unset, 256."""

@@ -71,6 +71,8 @@ _RESTING_CROP = 96
 _GAIN_NOISE = 0.3
 # Beyond this many training samples for each source, a head's noise falls with the root of their number.
 _SAMPLES_OF_A_SOURCE = 20
+# A head's units step at its whole rate with this many units or samples for each source, within these bounds.
+_MANY_FOR_A_SOURCE, _SLOWEST_UNITS, _FASTEST_UNITS = 125, 0.1, 4.0
 # Only trials up to this many seconds have peaks. In longer windows, those mostly told people apart.
 _LONGEST_TRIAL = 16
 
@@ -536,8 +538,6 @@ class BrainMambaHead(BrainHead):
     def __init__(self, architecture: Architecture, spec: InputSpec) -> None:
         super().__init__(architecture, spec)
         self.encoder.unit_view.requires_grad_(False)  # the answer does not depend on it
-        if spec.shape.has_connectivity:
-            self.encoder.places.lr_factor = self.encoder.config.unit_lr  # type: ignore[assignment]
         self.register_buffer("to_mix", torch.empty(0), persistent=False)
         # Trained on the prototypes as well, the layers learn less beside them. The probe reads them.
         width = self.brain_width - self.encoder.state_width
@@ -549,8 +549,20 @@ class BrainMambaHead(BrainHead):
             width += self.peaks.width
         self.output = zeroed(nn.Linear(width, architecture.outputs))
 
+    def _unit_lr(self, samples: int) -> float:
+        """Chooses the share of the rate for the units' weights, which overfit if they step fast.
+
+        A pattern among many units needs more, since a source averages over all of them. Many short windows
+        can afford more.
+        """
+        shape, many = self.spec.shape, _MANY_FOR_A_SOURCE * self.encoder.config.sources
+        by_units = 0 if shape.is_resting else min(len(self.spec.units) / many, _FASTEST_UNITS)
+        by_samples = 0 if shape.has_connectivity else min(samples / many, 1)
+        return max(_SLOWEST_UNITS, by_units, by_samples)
+
     def prepare(self, average: Average, rows: SampleRows) -> None:
         shape, config = self.spec.shape, self.encoder.config
+        self.encoder.places.lr_factor = config.unit_lr or self._unit_lr(average.count)  # type: ignore[assignment]
         share = min(1.0, _SAMPLES_OF_A_SOURCE * config.sources / average.count)
         self.noise_level = config.feature_noise * math.sqrt(share)
         if self.is_frozen or shape.has_connectivity:
