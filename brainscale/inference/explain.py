@@ -97,8 +97,12 @@ def _integrate(
         given = iter(values)
         return [next(given) if each.numel() else torch.zeros_like(each) for each in inputs]
 
-    found = IntegratedGradients(lambda *values: touching_all(*filled(values))).attribute(
-        tuple(each for each in inputs if each.numel()), n_steps=steps, internal_batch_size=1
+    def along_path(*shares: Tensor) -> Tensor:
+        # The path is straight, but its points crowd at the start, where logarithms and whitening change most.
+        return touching_all(*(share**3 * each for share, each in zip(filled(shares), inputs, strict=True)))
+
+    found = IntegratedGradients(along_path).attribute(
+        tuple(torch.ones_like(each) for each in inputs if each.numel()), n_steps=steps, internal_batch_size=1
     )
     with torch.no_grad():
         change = function(*inputs) - function(*map(torch.zeros_like, inputs))

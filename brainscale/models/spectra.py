@@ -165,8 +165,8 @@ class SpectralPeaks(nn.Module):
         spectra = torch.view_as_real(torch.fft.rfft(frames, norm="ortho"))[:, :, :, 1 : self.width + 1]
         spectra = F.pad(spectra, (0, 0, 0, -self.width % self.band)).unflatten(3, (-1, self.band))
         bands = spectra.permute(0, 3, 1, 4, 2, 5).flatten(3)  # rows × bands × channels × coefficients
-        covariance, power = _with_ridge(bands @ bands.mT, _PEAK_RIDGE)
-        beams = (torch.linalg.inv_ex(covariance).inverse @ self.patterns).mT @ bands * power.rsqrt()
+        covariance, _ = _with_ridge(bands @ bands.mT, _PEAK_RIDGE)
+        beams = (torch.linalg.inv_ex(covariance).inverse @ self.patterns).mT @ bands
         heights = beams.square().unflatten(3, (self.band, -1)).sum(4)
         exists = (torch.arange(heights.shape[1] * self.band, device=steps.device) < self.width).view(
             1, -1, 1, self.band

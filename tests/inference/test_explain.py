@@ -8,13 +8,22 @@ import torch
 from matplotlib.image import imread
 
 from brainscale.inference.explain import attribute
+from brainscale.models.building import build_model
 from brainscale.report.maps import write_maps
 from brainscale.report.pictures import scalp_positions
 from tests.support.cohorts import merged, plan, small_job
 from tests.support.commands import invoke, run
 from tests.support.formats import cortex, save_cifti, save_edf, spec_for
-from tests.support.models import UNITS, average_of, batch, built, sample
+from tests.support.models import UNITS, average_of, batch, built, randomised, sample, unit_set
 from tests.support.studies import study
+
+
+def test_attributions_follow_features_that_ignore_the_signals_scale():
+    architecture = built("brainmamba", "sources", rate=8).architecture
+    trials = replace(architecture, shape=replace(architecture.shape, at_events=True))
+    head = randomised(build_model(trials, [unit_set()])).eval()
+    found = attribute(head, batch([sample(0, 20)], seconds=1 / 8), 1, 32)
+    assert head.network.peaks and found.values.sum() == pytest.approx(found.change, rel=0.02)
 
 
 @pytest.mark.parametrize(
