@@ -123,7 +123,7 @@ def _results(url: str, folders: list[str], stage: str, data: Cohorts | None) -> 
         storage.read_json(f"{url}/{stage}/scores.json" if overall else f"{first}/scores.json")
     )
     scores.setdefault("metric", text.headline(scores, config["positive"] is not None))
-    found = {
+    found: dict[str, Any] = {
         "scores": scores,
         "only": None if overall else first.removeprefix(f"{url}/").removesuffix(f"/{stage}"),
         "model": config["architecture"],
