@@ -15,11 +15,15 @@ MEMBERS, CONTROLS = ["network", "probe", "linear"], ["random_encoder", "no_scans
 METRICS = {"hand": "accuracy"}
 
 
+def interval(ends, sign=""):
+    return f"({ends[0]:{sign}.3f} to {ends[1]:{sign}.3f})" if ends else "(no interval)"
+
+
 def against(other, metric):
     """The other's score, and the interval of the head's minus it."""
     if other is None:
         return ""
-    return "{:.3f} ({:+.3f} to {:+.3f})".format(other["test"][metric], *other["difference"][metric])
+    return f"{other['test'][metric]:.3f} {interval(other['difference'][metric], '+')}"
 
 
 def table(output, heads):
@@ -27,7 +31,7 @@ def table(output, heads):
     for name in heads:
         scores = storage.read_json(f"{output}/finetune/{name}/scores.json")
         metric = METRICS.get(name, scores["metric"])
-        own = "{:.3f} ({:.3f} to {:.3f})".format(scores["test"][metric], *scores["interval"][metric])
+        own = f"{scores['test'][metric]:.3f} {interval(scores['interval'][metric])}"
         others = [
             scores["baseline"],
             *map(scores["members"].get, MEMBERS),

@@ -50,6 +50,8 @@ _SENSORS = {
 }
 # Readers expect these simpler features too, wherever the finer ones suit.
 _TRIED_WITH = {"correlations": "tangent", "band power": "spectrum"}
+# Small regions are noisy where recordings are short, so a few large ones are tried too.
+_COARSE, _COARSE_REGIONS = "coarse", 32
 _TREES = "trees on the log spectrum"
 # The features of any other block share one scale, in which a large variance is a sign of signal.
 _STANDARDISED = ("correlations", "band power", "time course")
@@ -106,6 +108,8 @@ def _candidate_blocks(spec: InputSpec, store_spec: dict) -> dict[str, str]:
         if store_spec["windows"]["length"] or not (clean["detrend"] or clean["standardize"]):
             suitable.add("means")
     found = {block: name for block, name in names.items() if _TRIED_WITH.get(block, block) in suitable}
+    if "correlations" in found and len(spec.units) > 2 * _COARSE_REGIONS:
+        found[_COARSE] = f"tangent connectivity of {_COARSE_REGIONS} regions"
     return found or {"means": "unit means"}
 
 
@@ -180,27 +184,38 @@ class Baselines:
             yield from (Batch.of([sample]) for sample in samples)
 
     @cached_property
-    def _features(self) -> ClassicalFeatures:
+    def _blocks(self) -> dict[str, tuple[ClassicalFeatures, str]]:
+        """Gives the fitted features that hold each block, and its name there."""
+
         def mean(function: Callable[[Batch], Tensor], most: int | None) -> Tensor:
             chosen = self._reference[:most]
             values = (function(batch).double() for batch in self._batches(chosen))
             return sum(values, torch.zeros(())) / len(chosen)
 
         regions = _MOST_SENSORS if self._spec.shape.rate else _MOST_REGIONS
-        features = ClassicalFeatures(self._spec, regions, list(self._names))
-        features.fit(Average(mean, len(self._reference)))
-        return features
+        fine = ClassicalFeatures(self._spec, regions, [name for name in self._names if name != _COARSE])
+        blocks = {name: (fine, name) for name in fine.sizes}
+        if _COARSE in self._names:
+            blocks[_COARSE] = ClassicalFeatures(self._spec, _COARSE_REGIONS, ["tangent"]), "tangent"
+        for features in {features for features, _ in blocks.values()}:
+            features.fit(Average(mean, len(self._reference)))
+        return blocks
+
+    @cached_property
+    def _sizes(self) -> dict[str, int]:
+        return {block: features.sizes[name] for block, (features, name) in self._blocks.items()}
 
     def _matrix(self, block: str, indices: np.ndarray) -> np.ndarray:
         """Gives samples × the block's features. While there is room, a sample's other blocks are kept too."""
-        features = self._features
-        matrix = np.empty((len(indices), features.sizes[block]), np.float32)
+        matrix = np.empty((len(indices), self._sizes[block]), np.float32)
         is_kept = np.array([index in self._kept for index in indices])
         for row in np.flatnonzero(is_kept):
             matrix[row] = self._kept[indices[row]][block]
         for row, batch in zip(np.flatnonzero(~is_kept), self._batches(indices[~is_kept]), strict=True):
-            wanted = features.sizes if self._room > 0 else [block]
-            found = {name: features.block(name, batch)[0].numpy().copy() for name in wanted}
+            wanted = self._blocks if self._room > 0 else {block: self._blocks[block]}
+            found = {
+                key: features.block(name, batch)[0].numpy().copy() for key, (features, name) in wanted.items()
+            }
             matrix[row] = found[block]
             if self._room > 0:
                 self._kept[indices[row]] = found
@@ -211,7 +226,7 @@ class Baselines:
         self, model: Predictor, block: str, test: np.ndarray, log_priors: np.ndarray | None
     ) -> np.ndarray:
         """Gives the test samples' probabilities or, without `log_priors`, their values."""
-        count = min(len(test), 1 + len(test) * self._features.sizes[block] // _MOST_AT_ONCE)
+        count = min(len(test), 1 + len(test) * self._sizes[block] // _MOST_AT_ONCE)
         outputs = np.concatenate([model(self._matrix(block, each)) for each in np.array_split(test, count)])
         return outputs if log_priors is None else scipy.special.softmax(outputs + log_priors, axis=1)
 
@@ -226,7 +241,7 @@ class Baselines:
     ) -> Baseline:
         classes, features = len(target.classes or []), self._names[block]
         name = f"{'shrunk LDA' if classes else 'ridge regression'} on {features}"
-        fit, note = _at_most(most_samples(self._features.sizes[block], classes), target, fit)
+        fit, note = _at_most(most_samples(self._sizes[block], classes), target, fit)
         x = self._matrix(block, fit)
         centre = x.mean(0, dtype=float).astype(np.float32)
         x -= centre
@@ -251,9 +266,7 @@ class Baselines:
         if "spectrum" not in self._names:
             return None
         classes = len(target.classes or [])
-        fit, note = _at_most(
-            _MOST_BOOSTED // (self._features.sizes["spectrum"] * max(classes, 1)), target, fit
-        )
+        fit, note = _at_most(_MOST_BOOSTED // (self._sizes["spectrum"] * max(classes, 1)), target, fit)
         if len(fit) < _FEWEST_BOOSTED * max(classes, 2):
             return None
         x = self._matrix("spectrum", fit)
@@ -283,7 +296,7 @@ class Baselines:
             sizes = np.bincount(target.values[fit].astype(int), minlength=len(target.classes))
             log_priors = np.zeros(len(sizes)) if balanced else np.log(np.maximum(sizes, 1))
         problem = target, fit, test, groups, log_priors
-        found = [*(self._linear(block, *problem) for block in self._features.sizes), self._trees(*problem)]
+        found = [*(self._linear(block, *problem) for block in self._sizes), self._trees(*problem)]
         return _best_first([each for each in found if each])
 
 

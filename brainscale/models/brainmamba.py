@@ -56,7 +56,8 @@ _SCALE_SAMPLES = 32
 # In seconds. fMRI without a repetition time is taken to have the typical one.
 _FMRI_PATCH, _SENSOR_PATCH, _SPECTRAL_PATCH, _SHORTEST_STEP, _TYPICAL_STEP = 4.5, 0.1, 0.5, 0.004, 2.0
 # The spread of a head's training noise: on a row of the graph's edges in all, and on resting sources.
-_EDGE_NOISE, _RESTING_NOISE = 1.5, 2.0
+# More on the sources would hide how fast they fluctuate.
+_EDGE_NOISE, _RESTING_NOISE = 1.5, 1.0
 _PROTOTYPES = 256
 # The time points that pretraining works on at once, for fMRI and for EEG and MEG.
 _FMRI_SPAN, _SENSOR_SPAN = 64, 512

@@ -85,7 +85,7 @@ class Contrastive(Objective):
         units = take(encoding.units, chosen).unflatten(2, (-1, self.config.width))
         real, summaries = batch.present.gather(1, chosen), self._summaries(encoding, batch)
         own_loss = masked_mean(self.unit_losses(units, chosen, batch), real, 1)
-        return Views(units.transpose(1, 2).float(), summaries.float(), real, own_loss)
+        return Views(units.transpose(1, 2).float(), summaries.float(), real, own_loss.float())
 
     def unit_losses(self, units: Tensor, chosen: Tensor, batch: Batch) -> Tensor:
         """Gives batch × chosen units, for a subclass that adds a loss. The paper has none."""

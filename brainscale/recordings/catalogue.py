@@ -15,7 +15,6 @@ from brainscale.config.spec import Source, Spec
 from brainscale.errors import UserError
 from brainscale.recordings import bids, confounds, joins
 from brainscale.recordings.fetch import fetch_hint
-from brainscale.recordings.formats import nifti
 from brainscale.recordings.joins import VARIANTS, acquisition, fields_of
 from brainscale.recordings.tables import canonical, find_column, label_key, numbers, require_column
 
@@ -218,6 +217,8 @@ def numbered_images(paths: Iterable[str]) -> Iterator[dict[int, str]]:
 
 
 def _is_one_volume(url: str) -> bool:
+    from brainscale.recordings.formats import nifti  # late, so that training needs no reader's library
+
     with suppress(UserError):  # planning reports it
         return nifti.read_header(url).volumes == 1
     return False

@@ -11,7 +11,7 @@ import pandas as pd
 from brainscale.config.spec import Spec
 from brainscale.errors import UserError
 from brainscale.recordings import bids, confounds, markers
-from brainscale.recordings.formats import Files, Header, gaps, nifti
+from brainscale.recordings.formats import Files, Header, gaps
 from brainscale.recordings.tables import find_column, numbers, read_table, require_column
 
 # Anything longer is milliseconds taken for seconds.
@@ -117,6 +117,8 @@ class RawRun(NamedTuple):
 
 
 def raw_run(dataset: bids.Dataset, path: str) -> RawRun:
+    from brainscale.recordings.formats import nifti  # late, so that training needs no reader's library
+
     step = volumes = None
     with suppress(UserError):
         sidecar = bids.merged(dataset.in_raw_data(path, "bold", "json"))

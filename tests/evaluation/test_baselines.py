@@ -193,3 +193,11 @@ def test_memory_does_not_grow_with_the_cohort(monkeypatch):
         tracemalloc.stop()
         assert best.name.endswith("unit means of 62 samples") and best.outputs[:, 1].any()
     assert peaks[2] < 1.3 * peaks[1]
+
+
+def test_large_regions_are_tried_for_fmri_of_many_units():
+    target = Target(np.arange(60) % 2.0, ["a", "b"], "sample", 1)
+    for units, is_tried in ((64, False), (100, True)):
+        signals = np.random.default_rng(0).standard_normal((60, units, RATE))
+        tried = [each.features for each in predict(Recordings(signals, "fmri"), target)]
+        assert ("tangent connectivity of 32 regions" in tried) == is_tried

@@ -163,7 +163,9 @@ def test_a_job_shards_on_all_nodes_takes_one_in_outlives_another_and_gives_the_l
     assert "No module named" in node.run(cluster.python, "-Ic", "import brainscale", check=False).stderr
     assert read_record(output).provenance.versions["brainscale"] is None
     sent = node.run("find", "/mnt/ray/session_latest/", "-path", "*_ray_pkg_*/*", "-type", "f").stdout
-    assert "/brainscale/launch/pipeline.py" in sent and all("/brainscale/" in path for path in sent.splitlines())
+    assert "/brainscale/launch/pipeline.py" in sent and all(
+        "/brainscale/" in path for path in sent.splitlines()
+    )
 
     # From a machine that has the bucket, but no way to the cluster.
     no_route = ["--cluster", profile, "cluster.address=http://127.0.0.1:8265"]

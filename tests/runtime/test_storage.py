@@ -14,7 +14,7 @@ import brainscale
 from brainscale.data.cohorts import Cohorts, Stream
 from brainscale.errors import DamagedError, StorageError, UserError
 from brainscale.runtime import storage
-from tests.support.cohorts import build, merged, series_cohort, small_job, voxel_cohort
+from tests.support.cohorts import TINY_PAPER, build, merged, series_cohort, small_job, voxel_cohort
 from tests.support.commands import assert_same_run, newest_checkpoint, on_ranks, run
 from tests.support.minio import SECRET_KEY
 
@@ -105,7 +105,7 @@ def test_two_workers_fetch_each_sample_once_per_epoch_and_list_no_shards(
     remote_store, proxy, small_store, tmp_path
 ):
     job = small_job(remote_store, tmp_path, split=None, pretrain={"steps": 8}, compute={"cache_mb": 0})
-    job["model"]["preset"] = "paper"  # which makes no passes to fit a whitening
+    job["model"] = TINY_PAPER  # which makes no passes over the samples before it trains
     on_ranks(2, [[job, "pretrain"]])
     shards = [
         (path.split("/store/")[1].split("?")[0], size) for _, path, size in proxy.requests if "shards" in path
