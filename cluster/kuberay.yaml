@@ -1,7 +1,7 @@
 # A RayJob on Kubernetes, with KubeRay 1.6 or later. It is applied with kubectl:
 #   brainscale submit JOB --cluster cluster/kuberay.yaml
 scheduler: kuberay
-image: registry.example.org/brainscale:0.2.0   # built from cluster/Dockerfile
+image: registry.example.org/brainscale:0.3.0   # built from cluster/Dockerfile
 # image_pull_secret: registry-login
 # context: my-cluster            # unset, kubectl's own
 # namespace: research

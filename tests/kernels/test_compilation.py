@@ -23,7 +23,7 @@ def test_the_triton_kernels_compile_without_atomics_or_heavy_spills(tmp_path, ca
     command = [sys.executable, "-m", "tests.kernels.compile_triton", *map(str, (capability, dtype, *sizes))]
     compiled = json.loads(subprocess.check_output(command, env=environment, cwd=ROOT))
     names = {"_convolve", "_spread_back", "summarise", "chain", "forward", "backward"}
-    assert {kernel["name"] for kernel in compiled} == names
+    assert {kernel["name"].removesuffix("_kernel") for kernel in compiled} == names
     for kernel in compiled:
         assert kernel["target"] == f"sm_{capability}" and kernel["atomics"] == 0, kernel
         assert kernel["spilled_bytes"] <= 128 and kernel["shared_bytes"] <= 48 * 1024, kernel

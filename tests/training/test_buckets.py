@@ -22,7 +22,7 @@ class Blocks(nn.Module):
 
     def forward(self, batch):
         mask = torch.ones(2, 1, 1, 3, 1, dtype=torch.bool)
-        units = self.leaf(batch.signal[:, None], None, mask)[:, 0]
+        units = self.leaf(batch.signal[:, None], mask)[:, 0]
         return self.shared(self.shared(units) + self.bare(batch.signal)) + self.shared(batch.signal)
 
 
