@@ -110,7 +110,8 @@ def with_recorded_values(job: Job, record: Record | None) -> Job:
         """A head that has not begun may become another, which its old defaults would not suit."""
         if name not in job.finetune or f"finetune/{name}" in begun:
             return False
-        before, now = stored["finetune"][name], job.finetune[name].model_dump(mode="json")
+        before = stored["finetune"][name]
+        now = released.for_begun_head(job.finetune[name], before).model_dump(mode="json")
         keys = {key for key in now if f"finetune.{name}.{key}" in (written or ())}
         return any(before[key] != now[key] for key in keys | job.finetune[name].model_fields_set)
 
