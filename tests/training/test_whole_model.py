@@ -149,7 +149,7 @@ def wide_run(small_store, tmp_path_factory):
 def test_two_workers_that_page_their_weights_train_as_one_does(small_store, wide_run, tmp_path):
     on_ranks(2, [[wide_job(small_store, tmp_path, zero_stage=3)]])
     folders = sorted(each.parent.relative_to(wide_run) for each in wide_run.rglob("predictions.tsv"))
-    assert len(folders) > 4
+    assert len(folders) == 4  # two heads, and one's two controls
     trained = [str(each) for each in folders if (wide_run / each / "checkpoints").exists()]
     assert_same_run(tmp_path, wide_run, ["pretrain", *trained], tolerance=1e-3)
     for folder in folders:
