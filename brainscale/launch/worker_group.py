@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
 _FETCH_SECONDS = 30
+# Longer than Ray takes to confirm a process's death, and Ray Train to ask again.
+_DEATH_NOTICE_SECONDS = 8
 
 
 class _OwnRendezvous(Backend):
@@ -241,6 +243,9 @@ def _be_rank(config: dict[str, Any]) -> None:
             # Posted before the other ranks lose their connection, so that the cause is what is reported.
             known = error if isinstance(error, BrainscaleError) else None
             ray.get(_post(mailbox, "raised", {rank: known}))
+            if not known and group.size > 1:
+                # If a peer's death caused this, Ray Train must learn of that first, or this rank is blamed.
+                time.sleep(_DEATH_NOTICE_SECONDS)
             raise
     ray.get(_post(mailbox, "done", None))  # so that earlier messages have arrived
 
