@@ -1,5 +1,8 @@
 """Failures that the command line reports as one message, without a traceback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class BrainscaleError(Exception):
     """A failure with a known cause, which running again unchanged would repeat."""
@@ -31,3 +34,12 @@ class StorageError(BrainscaleError):
 
 class InputError(UserError, ValueError):
     """Values that a model cannot take. scikit-learn expects a ValueError for those."""
+
+
+@contextmanager
+def errors_in(place: str) -> Iterator[None]:
+    """Starts a UserError's message with the file or the key that it belongs to."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from error

@@ -7,7 +7,7 @@ import typer
 
 from brainscale.cli import apply, clusters, tools
 from brainscale.cli.console import DryRun, JobFile, MaxSteps, Overrides
-from brainscale.errors import BrainscaleError, UserError
+from brainscale.errors import BrainscaleError, UserError, errors_in
 from brainscale.runtime import signals
 
 app = typer.Typer(
@@ -21,13 +21,13 @@ app = typer.Typer(
 def _run(
     job: str, overrides: list[str] | None, only: str | None = None, max_steps: int | None = None
 ) -> None:
-    from brainscale.cli.console import conclude, explained
+    from brainscale.cli.console import conclude
     from brainscale.config.job import load_job
 
     loaded = load_job(job, overrides or ())
     from brainscale.launch.pipeline import run_job
 
-    with explained(job):
+    with errors_in(job):
         conclude(loaded.output, run_job(loaded, only, max_steps), only is None)
 
 
@@ -48,7 +48,7 @@ def shard(
     dry_run: DryRun = False,
 ) -> None:
     """Build or update a store."""
-    from brainscale.cli.console import explained, print_lines
+    from brainscale.cli.console import print_lines
     from brainscale.config.spec import load_spec
 
     loaded = load_spec(spec, overrides or ())
@@ -56,7 +56,7 @@ def shard(
     from brainscale.data.writer import write_store
     from brainscale.runtime.ray_runtime import RayRuntime
 
-    with explained(spec), RayRuntime() as runtime:
+    with errors_in(spec), RayRuntime() as runtime:
         plan = plan_store(loaded)
         if dry_run:
             from brainscale.cli.describe import describe_plan
@@ -96,7 +96,7 @@ def inspect(
 
     To size a job without its data, add cohort.people=N cohort.units=N cohort.time_points=N.
     """
-    from brainscale.cli.console import explained, print_lines
+    from brainscale.cli.console import print_lines
 
     if url.lower().endswith((".yaml", ".yml")):
         from brainscale.cli.estimate import describe_job
@@ -105,7 +105,7 @@ def inspect(
 
         for_job, cohort = split_cohort(overrides or ())
         job = load_job(url, for_job)
-        with explained(url):
+        with errors_in(url):
             print_lines(describe_job(job, cohort))
     elif overrides:
         raise UserError(f"{url} is not a job file, so {overrides[0]} cannot apply. Remove it.")

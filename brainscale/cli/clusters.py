@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from brainscale.cli.console import JobFile, Overrides
-from brainscale.errors import UserError
+from brainscale.errors import UserError, errors_in
 
 if TYPE_CHECKING:
     from brainscale.config.profile import Profile
@@ -49,7 +49,6 @@ def submit(
     ] = False,
 ) -> None:
     """Run a job on a Ray, Slurm or Kubernetes cluster. The same command resumes."""
-    from brainscale.cli.console import explained
     from brainscale.config.job import load_job
     from brainscale.config.profile import load_profile
     from brainscale.launch import submission
@@ -57,7 +56,7 @@ def submit(
 
     for_job, for_profile = split_overrides(overrides)
     loaded, profile = load_job(job, for_job), load_profile(cluster, for_profile)
-    with explained(f"{job} on {cluster}"):
+    with errors_in(f"{job} on {cluster}"):
         request, profile = prepare(loaded, profile, stage, for_job)
         refuse_secrets(text := submission.SCHEDULERS[profile.scheduler].render(request, profile))
         if dry_run:

@@ -2,13 +2,11 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 import typer
 
-from brainscale.errors import UserError
 from brainscale.report.text import score_lines
 from brainscale.runtime.progress import console
 from brainscale.runtime.storage import redact
@@ -40,15 +38,6 @@ def log_to_console() -> None:
     logger = logging.getLogger("brainscale")
     logger.handlers, logger.propagate = [_ConsoleHandler()], False
     logger.setLevel(logging.INFO)
-
-
-@contextmanager
-def explained(file: str) -> Iterator[None]:
-    """Names the file that the keys in a message belong to."""
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{file}: {error}") from error
 
 
 def print_lines(lines: Iterable[str]) -> None:

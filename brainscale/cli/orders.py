@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from brainscale.cli.console import explained, print_scores
+from brainscale.cli.console import print_scores
 from brainscale.commands import applying, scoring_columns
 from brainscale.config.job import Compute
 from brainscale.config.profile import load_profile
 from brainscale.config.spec import Spec, load_spec
-from brainscale.errors import UserError
+from brainscale.errors import UserError, errors_in
 from brainscale.inference import predict
 from brainscale.inference.evaluate import evaluate_model
 from brainscale.inference.predict import Inference, prediction_tables, write_predictions
@@ -96,7 +96,7 @@ def submit(order: Order, file: str, overrides: list[str], sizes: dict[str, Any])
     order, data = _portable(order, out_folder)
     profile = load_profile(file, overrides)
     places = {"MODEL": order.model, "DATA": data, "--out": out_folder}
-    with explained(file):
+    with errors_in(file):
         details = order.model_dump(mode="json")
         request, profile = prepare_application(details, places, output, profile, sizes)
         refuse_secrets(submission.SCHEDULERS[profile.scheduler].render(request, profile))
@@ -108,7 +108,7 @@ def submit(order: Order, file: str, overrides: list[str], sizes: dict[str, Any])
     else:
         with order.opened("cpu"):
             pass
-    with explained(file):
+    with errors_in(file):
         print(f"Submitted {submission.submit(request, profile).title}")
     log.info(f"Follow it with: brainscale logs --follow {shlex.quote(request.output)}")
 

@@ -11,7 +11,7 @@ import typer
 
 from brainscale.cli.clusters import split_overrides
 from brainscale.cli.console import DryRun
-from brainscale.errors import BrainscaleError, UserError
+from brainscale.errors import BrainscaleError, UserError, errors_in
 from brainscale.recordings.fetch import NAMES
 
 # The command that writes a spec and a job for a data folder.
@@ -202,27 +202,26 @@ def _kernel_cache() -> str:
 
 def _on_cluster(file: str, urls: list[str], overrides: list[str]) -> int:
     """Submits the checks as a job, shows its log, and returns its exit code."""
-    from brainscale.cli.console import explained
     from brainscale.config.profile import load_profile
     from brainscale.launch.job_request import prepare_checkup, refuse_secrets
     from brainscale.launch.submission import SCHEDULERS, see_through
 
     profile = load_profile(file, overrides)
-    with explained(file):
+    with errors_in(file):
         request, profile = prepare_checkup(urls, profile)
         refuse_secrets(SCHEDULERS[profile.scheduler].render(request, profile))
         return see_through(request, profile, lambda text: print(text, end="", flush=True))
 
 
 def _time_job(file: str, overrides: list[str]) -> None:
-    from brainscale.cli.console import explained, print_lines
+    from brainscale.cli.console import print_lines
     from brainscale.cli.estimate import measure_job
     from brainscale.config.job import load_job
     from brainscale.launch.sizing.described import split_cohort
 
     for_job, cohort = split_cohort(overrides)
     job = load_job(file, for_job)
-    with explained(file):
+    with errors_in(file):
         print_lines(measure_job(job, cohort))
 
 

@@ -1,8 +1,6 @@
 """Checking a job, and resolving it into runs."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import pandas as pd
@@ -11,7 +9,7 @@ from brainscale.config.job import Job
 from brainscale.config.loading import differences
 from brainscale.config.model import read_model
 from brainscale.data.cohorts import Cohorts
-from brainscale.errors import UserError
+from brainscale.errors import UserError, errors_in
 from brainscale.evaluation import splits
 from brainscale.evaluation.baselines import read_covariates
 from brainscale.evaluation.tasks import Parts, Task, read_task
@@ -35,18 +33,10 @@ from brainscale.training.run_folder import PRETRAIN, control_stages, fold_folder
 # Whether a stage can start from another run's model, and still be tested fairly.
 
 
-@contextmanager
-def _blamed_on(key: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{key}: {error}") from error
-
-
 def check_starts(job: Job, data: Cohorts, pretraining: Cohorts, parts: Parts) -> None:
     """A finished stage no longer needs the model that it started from."""
     if job.pretrain and job.pretrain.init and not is_finished(storage.join(job.output, PRETRAIN)):
-        with _blamed_on("pretrain.init"):
+        with errors_in("pretrain.init"):
             config = _usable(job.pretrain.init, job, pretraining, PRETRAIN)
             _require_same_encoder(config, job.model.model_dump(mode="json", exclude=job.model.stage_keys))
             if job.split:
@@ -55,7 +45,7 @@ def check_starts(job: Job, data: Cohorts, pretraining: Cohorts, parts: Parts) ->
         url = job.head(name).init_url
         stages = [f"finetune/{name}", *control_stages(job, name).values()]
         if url and not all(is_finished(storage.join(job.output, stage)) for stage in stages):
-            with _blamed_on(f"finetune.{name}.init"):
+            with errors_in(f"finetune.{name}.init"):
                 config = _usable(url, job, data, stages[0])
                 # A setting that no stage would follow is refused, or an ablation would score the whole model.
                 if job.pretrain is None and all(job.head(each).init_url for each in job.finetune):
