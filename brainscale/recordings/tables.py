@@ -459,9 +459,3 @@ def from_tsv(data: bytes) -> pd.DataFrame:
     """Reads what `to_tsv` wrote, as text."""
     table = pd.read_csv(io.BytesIO(data), sep="\t", dtype="str", keep_default_na=False)
     return table.apply(lambda cells: cells.str.replace(r"^'(?=\s*[=@+-])", "", regex=True))
-
-
-def header_of(url: str) -> list[str]:
-    """The columns of a file, if `to_tsv` wrote it. An empty file has none."""
-    start = storage.read(url, 0, 2**16) if storage.info(url)["size"] else b""
-    return start.partition(b"\n")[0].decode(errors="replace").split("\t") if start else []

@@ -237,11 +237,6 @@ def _labels(spec: Spec, table: pd.DataFrame, first: Files) -> list[int] | None:
     return sorted(theirs) if unnumbered and len(theirs) == len(table) and not counting else None
 
 
-def column_names(spec: Spec, url: str) -> list[str] | None:
-    """The names that a file gives its columns, if it gives any."""
-    return next(iter(candidate_headings(_read(spec, url).headings)), None)
-
-
 def read_header(spec: Spec, files: Files, units: Units) -> Header:
     if files.url.lower().endswith(".npy"):
         return _npy_header(spec, files.url, units)
