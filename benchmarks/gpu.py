@@ -20,7 +20,8 @@ import torch
 import torch.distributed as dist
 
 from brainscale import Batch
-from brainscale.config.job import Compute, Stage
+from brainscale.config.compute import Compute
+from brainscale.config.job import Stage
 from brainscale.config.model import PaperConfig
 from brainscale.data.units import UnitSet
 from brainscale.kernels import triton

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from brainscale.config.job import Compute
+from brainscale.config.compute import Compute
 from brainscale.config.loading import validate
 from brainscale.config.spec import Spec, load_spec
 from brainscale.data.store import Store

@@ -175,7 +175,7 @@ def on_cluster(
 
 
 def _check_up(request: "Request") -> None:
-    from brainscale.config.job import Compute
+    from brainscale.config.compute import Compute
     from brainscale.launch.checkup import check_cluster
 
     check_cluster(Compute.model_validate(request.job["compute"]), request.job["data"], request.nodes)

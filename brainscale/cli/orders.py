@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from brainscale.cli.console import print_scores
 from brainscale.commands import applying, scoring_columns
-from brainscale.config.job import Compute
+from brainscale.config.compute import Compute
 from brainscale.config.profile import load_profile
 from brainscale.config.spec import Spec, load_spec
 from brainscale.errors import UserError, errors_in

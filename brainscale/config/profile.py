@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from brainscale.config.job import Device, Workers
+from brainscale.config.compute import Device, Workers
 from brainscale.config.loading import Section, Text, read_yaml, resolve, validate
 from brainscale.errors import UserError
 from brainscale.runtime import storage

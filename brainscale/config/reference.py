@@ -7,7 +7,8 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
-from brainscale.config.job import Compute, Finetune, Job, Pretrain, Split, Stage
+from brainscale.config.compute import Compute
+from brainscale.config.job import Finetune, Job, Pretrain, Split, Stage
 from brainscale.config.loading import Section
 from brainscale.config.model import BrainMambaConfig, FSTMambaConfig, ModelConfig, PaperConfig
 from brainscale.config.profile import (

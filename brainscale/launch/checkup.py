@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from brainscale.config.job import Compute
+from brainscale.config.compute import Compute
 from brainscale.errors import BrainscaleError, DamagedError
 from brainscale.launch.ray_launcher import worker_needs
 from brainscale.launch.worker_group import WorkerGroup

@@ -9,7 +9,7 @@ import joblib
 import torch
 import torch.distributed as dist
 
-from brainscale.config.job import Compute
+from brainscale.config.compute import Compute
 from brainscale.errors import UserError
 from brainscale.launch.display import Display
 from brainscale.runtime import signals

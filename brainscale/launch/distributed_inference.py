@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from brainscale.config.job import Compute
+from brainscale.config.compute import Compute
 from brainscale.errors import BrainscaleError, UserError
 from brainscale.inference.data_source import DataSource, batch_size
 from brainscale.inference.model_folder import Allowed, Trained

@@ -10,7 +10,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from brainscale.config.job import Compute, Job
+from brainscale.config.compute import Compute
+from brainscale.config.job import Job
 from brainscale.config.loading import differences, redacted
 from brainscale.config.profile import Allocation, KubeRayProfile, Profile, RayProfile, SlurmProfile, is_secret
 from brainscale.errors import UserError

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
 
-from brainscale.config.job import Compute, Job
+from brainscale.config.compute import Compute
+from brainscale.config.job import Job
 from brainscale.data.cohorts import Cohorts
 from brainscale.data.planning import Plan
 from brainscale.data.sharding import task_of

@@ -15,7 +15,7 @@ from typing import Any
 
 import ray
 
-from brainscale.config.job import Compute
+from brainscale.config.compute import Compute
 from brainscale.errors import BrainscaleError, UserError
 from brainscale.launch.display import Display
 from brainscale.launch.worker_group import RemoteMonitor, WorkerGroup

@@ -15,7 +15,8 @@ import torch
 from deepspeed.utils import set_z3_leaf_module
 from torch import Tensor, nn
 
-from brainscale.config.job import Compute, Stage
+from brainscale.config.compute import Compute
+from brainscale.config.job import Stage
 from brainscale.training.loader import Layout
 from brainscale.training.optimizer import parameter_groups
 from brainscale.training.paging import Weights, moved, return_freed_memory

@@ -20,7 +20,8 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import assert_all_finite, check_is_fitted
 from torch import Tensor, nn
 
-from brainscale.config.job import Compute, Finetune, Job
+from brainscale.config.compute import Compute
+from brainscale.config.job import Finetune, Job
 from brainscale.config.loading import validate
 from brainscale.config.model import BrainMambaConfig, ModelConfig, validate_model
 from brainscale.config.spec import Spec

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from brainscale.config.job import Compute
+from brainscale.config.compute import Compute
 from brainscale.errors import UserError
 from brainscale.runtime import storage
 from brainscale.training.buffers import restoring_buffers

@@ -21,7 +21,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d
 
-from brainscale.config.job import Compute
+from brainscale.config.compute import Compute
 from brainscale.errors import BrainscaleError, DamagedError, StorageError, UserError
 from brainscale.runtime.jit import prepare_triton_cache
 

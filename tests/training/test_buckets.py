@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 from brainscale import Batch, Mamba
-from brainscale.config.job import Compute, Stage
+from brainscale.config.compute import Compute
+from brainscale.config.job import Stage
 from brainscale.config.model import BrainMambaConfig
 from brainscale.launch.direct_launcher import DirectLauncher
 from brainscale.models.paper import VariateEncoder

@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from brainscale.config.job import Compute, Stage
+from brainscale.config.compute import Compute
+from brainscale.config.job import Stage
 from brainscale.config.model import read_model
 from brainscale.launch.direct_launcher import DirectLauncher
 from brainscale.models.architecture import Architecture, Shape

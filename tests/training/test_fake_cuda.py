@@ -13,7 +13,7 @@ from unittest import mock
 import pytest
 import torch
 
-from brainscale.config.job import Compute
+from brainscale.config.compute import Compute
 from brainscale.launch.direct_launcher import DirectLauncher
 from brainscale.training.loader import GlobalBatch
 from brainscale.training.stages import shape_of

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import brainscale
-from brainscale.config.job import Compute, Stage
+from brainscale.config.compute import Compute
+from brainscale.config.job import Stage
 from brainscale.errors import BrainscaleError
 from brainscale.launch.direct_launcher import DirectLauncher
 from brainscale.training.engine import Engine
