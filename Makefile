@@ -7,7 +7,9 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,mlflow,wandb]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,hub,mlflow,onnx,tune,wandb]'
+	@# braindecode imports torchaudio, whose optional extension does not load beside a CPU build of torch.
+	$(BIN)/python -c 'import torchaudio' 2>/dev/null || rm .venv/lib/*/site-packages/torchaudio/lib/*.so
 	touch $@
 
 test: install
