@@ -225,8 +225,11 @@ def graphs_over(over: str | None, units: int) -> str:
 
 
 class Graph(Section):
-    """The edges between units."""
+    """The edges between units. The default model reads none."""
 
+    stored: bool = True
+    """Makes the graphs while sharding, and keeps them in the store. A spec with no `graph` section stores
+    none, unless its job's encoder reads them. Those that are not stored are made when they are read."""
     neighbours: PositiveInt = 30
     """Each unit's edges go to this many of its most correlated others."""
     search: Literal["exact", "approximate"] = "exact"
@@ -250,8 +253,8 @@ class Spec(Section):
     """Filters, confounds and scaling."""
     windows: Windows = Windows()
     """How recordings are cut into samples."""
-    graph: Graph = Graph()
-    """The edges between units."""
+    graph: Graph = Graph(stored=False)
+    """The edges between units. Unset, none are stored."""
     float16: bool = True
     """Stores standardised signals as float16, unless a unit would not fit its range."""
     zarr: bool = True
@@ -324,7 +327,14 @@ STUDY_KEYS = (
     "units.table",
 )
 # These choose what is trained on and how it is kept. They say nothing about how to apply the model.
-TRAINING_KEYS = ("store", "zarr", "source.where", "source.allow_failures", "windows.max_per_recording")
+TRAINING_KEYS = (
+    "store",
+    "zarr",
+    "graph.stored",
+    "source.where",
+    "source.allow_failures",
+    "windows.max_per_recording",
+)
 
 
 def only_keys(spec: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:

@@ -134,14 +134,18 @@ class Cache:
 
 
 class StoredFiles:
-    """The tars and arrays that a store has when it is first asked."""
+    """The tars, graphs and arrays that a store has when it is first asked."""
 
     def __init__(self, store_url: str) -> None:
         self._store_url = store_url
 
     @cached_property
-    def _tars(self) -> set[str]:
-        return {f"shards/{name}" for name in storage.names(storage.join(self._store_url, "shards"))}
+    def _paths(self) -> set[str]:
+        return {
+            f"{folder}/{name}"
+            for folder in ("shards", "graphs")
+            for name in storage.names(storage.join(self._store_url, folder))
+        }
 
     @cached_property
     def arrays(self) -> set[str]:
@@ -152,4 +156,5 @@ class StoredFiles:
         array = cached.get("array")
         if array and array not in self.arrays:
             return False
-        return all(place["shard"] in self._tars for place in cached.get("samples", ()))
+        tars = (place["shard"] for place in cached.get("samples", ()))
+        return self._paths.issuperset([*tars, *cached.get("graphs", ())])

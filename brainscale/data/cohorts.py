@@ -1,5 +1,6 @@
 """Stores as one set of samples, and streaming those."""
 
+import copy
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -114,7 +115,8 @@ def person_columns(parts: Sequence[Plan | Store], samples: pd.DataFrame, people:
 class Cohorts:
     """Made of plans, it has the tables that the stores will have. Only stores have samples to read.
 
-    `spec`, `modality` and `units` are those of the first store.
+    `spec`, `modality` and `units` are those of the first store. Samples come without their graphs, unless
+    `with_graphs` asks for them.
     """
 
     def __init__(self, parts: Sequence[Plan | Store]) -> None:
@@ -133,6 +135,7 @@ class Cohorts:
         first = self.kinds[0]
         self.spec, self.modality, self.units = first.spec, first.units.modality, first.units.table
         self.stores = [part for part in parts if isinstance(part, Store)]
+        self._readers = [store.with_graphs(False) for store in self.stores]
         self._starts = np.cumsum([0, *(len(part.samples) for part in parts)])
         before = np.cumsum([0, *(len(part.recordings) for part in parts)])
         names = [own.spec["source"]["dataset"] or "" for own in self._each]
@@ -149,6 +152,14 @@ class Cohorts:
         seconds = self.recordings.repetition_time.astype(float)
         seconds = seconds.fillna(seconds.median()) if seconds.notna().any() else seconds
         self._seconds = seconds.to_numpy()[self.samples.recording.to_numpy()]
+
+    def with_graphs(self, wanted: bool | None) -> "Cohorts":
+        """As `Store.with_graphs`. None asks for the graphs only if all the stores hold them."""
+        if wanted is None:
+            wanted = all(store.has_graphs for store in self.stores)
+        changed = copy.copy(self)
+        changed._readers = [store.with_graphs(wanted) for store in self.stores]
+        return changed
 
     def require_alike(self, key: str) -> None:
         if len(self.kinds) > 1:
@@ -197,7 +208,7 @@ class Cohorts:
 
     def __getitem__(self, index: int) -> Sample:
         part = np.searchsorted(self._starts, index, "right") - 1
-        return self.stores[part][index - self._starts[part]]
+        return self._readers[part][index - self._starts[part]]
 
     def bundles(self, indices: Iterable[int]) -> list[list[int]]:
         """As `Store.bundles`."""
@@ -209,7 +220,7 @@ class Cohorts:
 
     def read_bundle(self, bundle: list[int]) -> list[Sample]:
         part = np.searchsorted(self._starts, bundle[0], "right") - 1
-        return self.stores[part].read_bundle([index - self._starts[part] for index in bundle])
+        return self._readers[part].read_bundle([index - self._starts[part] for index in bundle])
 
     def repetition_times(self, indices: np.ndarray) -> np.ndarray:
         """Gives each sample's seconds per time point, which are NaN if no recording has any."""

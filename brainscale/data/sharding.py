@@ -8,7 +8,7 @@ import math
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,9 +20,11 @@ from brainscale.data.planning import Entry, Plan
 from brainscale.data.store import (
     END_OF_ARCHIVE,
     SAMPLE_OVERHEAD,
+    GraphRule,
     Sample,
     array_name,
     encode,
+    no_graphs,
     read_array,
     write_array,
 )
@@ -54,8 +56,10 @@ class ShardTask:
         return graphs_over(self.spec.graph.over, len(self.units.table))
 
     @cached_property
-    def positions(self) -> np.ndarray:
-        return self.units.table[AXES].to_numpy(float)
+    def graphs(self) -> GraphRule:
+        return GraphRule(
+            self.spec.graph, self.units.table[AXES].to_numpy(float), self.spec.windows.per_sample
+        )
 
     def url(self, *names: str) -> str:
         return storage.join(self.spec.store, *names)
@@ -66,7 +70,8 @@ class ShardTask:
 
     @cached_property
     def _cutting(self) -> str:
-        return storage.digest([self.spec.graph.model_dump() | {"over": self.graph_over}, self.spec.zarr])
+        graph = self.spec.graph.model_dump(exclude={"stored"}) | {"over": self.graph_over}
+        return storage.digest([graph, self.spec.zarr])
 
     def array_key(self, entry: Entry) -> str:
         return storage.checksum(
@@ -78,19 +83,18 @@ class ShardTask:
         return storage.checksum(f"{self.array_key(entry)} {spans} {self._cutting}".encode())
 
     def expected_bytes(self, entry: Entry) -> tuple[int, int]:
-        """Estimates the size of the array before compression, and of the tars."""
+        """Estimates the size of the array and the graphs before compression, and that of the tars."""
         spec, units = self.spec, len(self.units.table)
         width = 2 if spec.float16 and spec.clean.standardize else 4
-        payload = sum(
-            span.count * units * (width * span.length + 4 * spec.graph.neighbours) for span in entry.spans
-        )
-        return spec.zarr * width * units * entry.recording.time_points, payload + SAMPLE_OVERHEAD * len(
-            entry.spans
-        )
+        graphs = spec.graph.stored * (1 if self.graphs.is_shared else sum(span.count for span in entry.spans))
+        per_unit = spec.zarr * width * entry.recording.time_points
+        per_unit += graphs * spec.graph.neighbours * self.graphs.dtype.itemsize
+        tars = sum(span.count * units * width * span.length + SAMPLE_OVERHEAD for span in entry.spans)
+        return units * per_unit, tars
 
     def expected_files(self, entry: Entry) -> int:
         tars = min(len(entry.spans), math.ceil(self.expected_bytes(entry)[1] / _TAR_BYTES))
-        return tars + self.spec.zarr
+        return tars + self.spec.zarr + self.spec.graph.stored * len(self.graphs.pieces(len(entry.spans)))
 
     def _values_read(self, entry: Entry) -> int:
         # Volumes are averaged into parcels as they are read, but surfaces are held whole.
@@ -102,7 +106,9 @@ class ShardTask:
         recording, units = entry.recording, len(self.units.table)
         if recording.family == "volumes":  # whose grid may be far larger than the units
             return _WHOLE_BRAIN_VOXELS * recording.header.time_points
-        return self._values_read(entry) + units**2 + self.expected_bytes(entry)[1] // 2
+        return (
+            self._values_read(entry) + self.spec.graph.stored * units**2 + self.expected_bytes(entry)[1] // 2
+        )
 
     def memory(self, entry: Entry) -> int:
         tars = 2 * min(_TAR_BYTES, self.expected_bytes(entry)[1])
@@ -145,11 +151,13 @@ def shard_recording(
     if earlier.published and earlier.published["signal"] == cached["fingerprints"]["signal"]:
         places = earlier.published["samples"]  # its files were only touched, copied or moved
     else:
-        samples = zip(cut_samples(task, entry, signal, device), entry.spans, strict=True)
+        samples = zip(cut_samples(task, entry, signal), entry.spans, strict=True)
         about = {"recording": entry.recording.path}
         parts = (encode(sample, about | {"start": span.start}) for sample, span in samples)
         places = _write_tars(task.spec.store, parts)
-    cached = cached | {"missing_units": int((~signal.any(1)).sum()), "samples": places}
+    files = task.graphs.files(cached["fingerprints"]["signal"], [place["checksum"] for place in places])
+    graphs = _write_graphs(task, entry, signal, files, device) if task.spec.graph.stored else []
+    cached = cached | {"missing_units": int((~signal.any(1)).sum()), "samples": places, "graphs": graphs}
     if not task.spec.zarr:
         cached["array"] = None
     return cached
@@ -214,26 +222,28 @@ def cut_samples(
     task: ShardTask,
     entry: Entry,
     signal: np.ndarray,
-    device: str | None = None,
     only: Container[int] | None = None,
+    graphs: bool = False,
 ) -> Iterator[Sample]:
-    from brainscale.data.graphs import nearest_neighbours
-
-    graph_of = partial(
-        nearest_neighbours,
-        k=task.spec.graph.neighbours,
-        device=device,
-        exact=task.spec.graph.search == "exact",
-        positions=task.positions,
-    )
-    present = np.asarray(signal.any(1))
-    whole = graph_of(signal) if task.graph_over == "recording" else None
+    present, rule = np.asarray(signal.any(1)), task.graphs
+    shared = rule.find(signal[None]).repeat(rule.windows, 0) if graphs and rule.is_shared else None
+    graphs_of = rule.find if graphs else no_graphs
     for index, (key, span) in enumerate(zip(entry.sample_keys(), entry.spans, strict=True)):
-        if only is not None and index not in only:
-            continue
-        windows = span.cut(signal)
-        graphs = [graph_of(each) if whole is None else whole for each in windows]
-        yield Sample(key, windows, np.stack(graphs), present)
+        if only is None or index in only:
+            windows = span.cut(signal)
+            yield Sample(key, windows, graphs_of(windows) if shared is None else shared, present)
+
+
+def _write_graphs(
+    task: ShardTask, entry: Entry, signal: np.ndarray, files: list[tuple[str, range]], device: str | None
+) -> list[str]:
+    """Makes those of a recording's files of graphs that are not there yet. Returns the paths of all."""
+    rule = task.graphs
+    for path, piece in files:
+        if not storage.exists(task.url(path)):
+            samples = [signal[None]] if rule.is_shared else (entry.spans[each].cut(signal) for each in piece)
+            rule.write(task.url(path), np.stack([rule.find(windows, device) for windows in samples]))
+    return [path for path, _ in files]
 
 
 def _write_tars(store_url: str, parts: Iterator[bytes]) -> list[dict[str, Any]]:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,17 +19,18 @@ import pyarrow
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from brainscale.config.spec import Graph, graphs_over
 from brainscale.errors import DamagedError, UserError
 from brainscale.migrations import stores as format_1
 from brainscale.recordings.tables import canonical, typed
 from brainscale.runtime import storage
 from brainscale.runtime.storage import npy
 
-# A sample, and its bytes: three members of a WebDataset tar. A shard is these, joined end to end.
+# A sample, and its bytes: two members of a WebDataset tar. A shard is these, joined end to end.
 
 END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)
-# Three headers, the JSON, and the arrays' headers and padding, on average.
-SAMPLE_OVERHEAD = 11 * tarfile.BLOCKSIZE // 2
+# Two headers, the JSON, and the array's header and padding, on average.
+SAMPLE_OVERHEAD = 15 * tarfile.BLOCKSIZE // 4
 # What `np.save` writes before an array of three axes.
 _NPY_HEADER = 128
 # Of a tar header, in octal. tarfile would take longer over the headers than all the rest of decoding does.
@@ -39,13 +41,18 @@ _SIZE_FIELD = slice(124, 135)
 class Sample:
     key: str
     signal: np.ndarray  # windows × units × time
-    neighbours: np.ndarray  # windows × units × k, -1 where there is none
+    neighbours: np.ndarray  # windows × units × k, -1 where there is none; k is 0 without graphs
     present: np.ndarray  # units; False where the recording has no signal
     repetition_time: float = field(default=math.nan, kw_only=True)  # in seconds, where it is known
 
     @property
     def nbytes(self) -> int:
         return self.signal.nbytes + self.neighbours.nbytes + self.present.nbytes
+
+
+def no_graphs(signal: np.ndarray) -> np.ndarray:
+    """The `neighbours` of a sample that comes without graphs."""
+    return np.empty((*signal.shape[:2], 0), np.int32)
 
 
 def _npy(array: np.ndarray) -> bytes:
@@ -57,7 +64,6 @@ def _npy(array: np.ndarray) -> bytes:
 def encode(sample: Sample, about: dict[str, Any]) -> bytes:
     members = {
         "signal.npy": _npy(sample.signal),
-        "neighbours.npy": _npy(sample.neighbours),
         "json": json.dumps(about | {"missing_units": np.flatnonzero(~sample.present).tolist()}).encode(),
     }
     blocks = []
@@ -74,19 +80,24 @@ _layout = lru_cache(1024)(npy.layout)
 
 def _array(data: memoryview) -> np.ndarray:
     shape, dtype = _layout(bytes(data[:_NPY_HEADER]))
-    return np.frombuffer(data[_NPY_HEADER:], dtype).reshape(shape).copy()
+    return np.frombuffer(data[_NPY_HEADER:], dtype).reshape(shape)
 
 
 def decode(key: str, data: bytes | memoryview, repetition_time: float = math.nan) -> Sample:
-    """Makes a sample of bytes that have passed their checksum. Runs and unpickles nothing."""
-    members, rest = [], memoryview(data)
+    """Makes a sample of bytes that have passed their checksum. Runs and unpickles nothing.
+
+    Its arrays are read-only views of those bytes.
+    """
+    members, rest = [], memoryview(data).toreadonly()
     while rest:
         size = int(bytes(rest[_SIZE_FIELD]), 8)
         members.append(rest[tarfile.BLOCKSIZE :][:size])
         rest = rest[tarfile.BLOCKSIZE + size + -size % tarfile.BLOCKSIZE :]
-    signal, neighbours = map(_array, members[:2])
+    signal = _array(members[0])
+    # Before format 3, each sample held its graphs, as its second member.
+    neighbours = _array(members[1]) if len(members) == 3 else no_graphs(signal)
     present = np.ones(signal.shape[1], bool)
-    present[json.loads(bytes(members[2]))["missing_units"]] = False
+    present[json.loads(bytes(members[-1]))["missing_units"]] = False
     return Sample(key, signal, neighbours, present, repetition_time=repetition_time)
 
 
@@ -113,41 +124,37 @@ def stored_arrays(store_url: str) -> set[str]:
     return {name.removesuffix(".zip") for name in zips} | format_1.stored_arrays(store_url)
 
 
-def _files_of(store_url: str, name: str) -> dict[str, bytes]:
-    zipped = storage.join(store_url, array_paths(name)[0])
-    with suppress(FileNotFoundError), zipfile.ZipFile(io.BytesIO(storage.read(zipped))) as archive:
+def _zipped_files(url: str) -> dict[str, bytes]:
+    with zipfile.ZipFile(io.BytesIO(storage.read(url))) as archive:
         return {key: archive.read(key) for key in archive.namelist()}
+
+
+def _files_of(store_url: str, name: str) -> dict[str, bytes]:
+    with suppress(FileNotFoundError):
+        return _zipped_files(storage.join(store_url, array_paths(name)[0]))
     return format_1.array_files(store_url, name)
 
 
-def read_array(store_url: str, name: str) -> np.ndarray:
-    """The values are checked against the array's name."""
+def _read_zarr(read_files: Callable[[], dict[str, bytes]], subject: str) -> np.ndarray:
     import zarr
     from zarr.buffer.cpu import Buffer
 
-    subject = f"The array {name} of {store_url}"
     try:
-        files: dict[str, Any] = {
-            key: Buffer.from_bytes(data) for key, data in _files_of(store_url, name).items()
-        }
-        signal = np.asarray(zarr.open_array(zarr.storage.MemoryStore(files), mode="r")[:])
+        files: dict[str, Any] = {key: Buffer.from_bytes(data) for key, data in read_files().items()}
+        return np.asarray(zarr.open_array(zarr.storage.MemoryStore(files), mode="r")[:])
     except (FileNotFoundError, KeyError, ValueError, RuntimeError, EOFError, zipfile.BadZipFile) as error:
         raise DamagedError(f"{subject} cannot be decoded: {error}") from error
-    if array_name(signal) != name:
-        raise DamagedError(f"{subject} fails its checksum")
-    return signal
 
 
-def write_array(store_url: str, name: str, signal: np.ndarray) -> None:
-    """Writes units × time, in chunks of whole units."""
+def _write_zarr(url: str, values: np.ndarray, chunks: tuple[int, ...], dimensions: list[str]) -> None:
     import zarr
 
     files: dict[str, Any] = {}
     zarr.create_array(
         zarr.storage.MemoryStore(files),
-        data=signal,
-        chunks=(min(len(signal), max(1, _CHUNK_VALUES // signal.shape[1])), signal.shape[1]),
-        dimension_names=["unit", "time"],
+        data=values,
+        chunks=chunks,
+        dimension_names=dimensions,
         config={"write_empty_chunks": True},  # looking for them costs more than they do
     )
     buffer = io.BytesIO()
@@ -155,7 +162,88 @@ def write_array(store_url: str, name: str, signal: np.ndarray) -> None:
     with zipfile.ZipFile(buffer, "w") as archive:
         for key in sorted(files):
             archive.writestr(zipfile.ZipInfo(key), files[key].to_bytes())
-    storage.write_immutable(storage.join(store_url, array_paths(name)[0]), buffer.getvalue())
+    storage.write_immutable(url, buffer.getvalue())
+
+
+def read_array(store_url: str, name: str) -> np.ndarray:
+    """The values are checked against the array's name."""
+    subject = f"The array {name} of {store_url}"
+    signal = _read_zarr(partial(_files_of, store_url, name), subject)
+    if array_name(signal) != name:
+        raise DamagedError(f"{subject} fails its checksum")
+    return signal
+
+
+def write_array(store_url: str, name: str, signal: np.ndarray) -> None:
+    """Writes units × time, in chunks of whole units."""
+    chunks = min(len(signal), max(1, _CHUNK_VALUES // signal.shape[1])), signal.shape[1]
+    _write_zarr(storage.join(store_url, array_paths(name)[0]), signal, chunks, ["unit", "time"])
+
+
+# Graphs, as Zarr arrays beside the samples. They are named by what they were made from, so a version of a
+# store is the same with and without them.
+
+# A file is read whole, so it holds the graphs of only as many samples as have this many edges.
+_EDGES_PER_FILE = 2**20
+_KEPT_GRAPH_FILES = 16
+
+
+@dataclass(frozen=True, eq=False)
+class GraphRule:
+    """How the graphs of a store are made, and where they lie."""
+
+    settings: Graph
+    positions: np.ndarray  # units × 3
+    windows: int  # in a sample
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether all the windows of a recording have one graph."""
+        return graphs_over(self.settings.over, len(self.positions)) == "recording"
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The type of the stored indices."""
+        return np.dtype(np.int16 if len(self.positions) <= 2**15 else np.int32)
+
+    def find(self, windows: np.ndarray, device: str | None = None) -> np.ndarray:
+        """From windows × units × time to windows × units × k."""
+        from brainscale.data.graphs import nearest_neighbours
+
+        k, exact = self.settings.neighbours, self.settings.search == "exact"
+        return np.stack(
+            [nearest_neighbours(each, k, device, exact=exact, positions=self.positions) for each in windows]
+        )
+
+    def pieces(self, samples: int) -> list[range]:
+        """For each file of a recording with so many samples, those that it serves."""
+        edges = self.windows * len(self.positions) * self.settings.neighbours
+        step = samples if self.is_shared else max(1, _EDGES_PER_FILE // edges)
+        return [range(start, min(start + step, samples)) for start in range(0, samples, step)]
+
+    def files(self, signal_name: str | None, checksums: list[str]) -> list[tuple[str, range]]:
+        """The `pieces` of a recording with their paths, from its array's name and its samples' checksums."""
+
+        def path(piece: range) -> str:
+            source = signal_name if self.is_shared else checksums[piece.start : piece.stop]
+            return f"graphs/{storage.digest([source, self.settings.neighbours, self.settings.search])}.zip"
+
+        return [(path(piece), piece) for piece in self.pieces(len(checksums))]
+
+    def write(self, url: str, graphs: np.ndarray) -> None:
+        """Writes samples × windows × units × k. A shared graph is one window of one sample."""
+        _write_zarr(url, graphs.astype(self.dtype), graphs.shape, ["sample", "window", "unit", "neighbour"])
+
+
+@lru_cache(_KEPT_GRAPH_FILES)
+def _read_graphs(url: str) -> np.ndarray:
+    """The zip's own checksums cover the values."""
+    return _read_zarr(partial(_zipped_files, url), f"The graphs in {url}").astype(np.int32)
+
+
+@lru_cache(_KEPT_GRAPH_FILES)
+def _shared_graph(store_url: str, array: str, rule: GraphRule) -> np.ndarray:
+    return rule.find(read_array(store_url, array)[None])
 
 
 # The tables of recordings and samples, with the columns of a wide participants table kept apart.
@@ -244,7 +332,7 @@ class Tabulated:
 
 # Reading a store: its tables, its cleaned recordings, and single samples by byte range.
 
-FORMAT, FORMAT_VERSION = "brainscale-store", 2
+FORMAT, FORMAT_VERSION = "brainscale-store", 3
 # The columns that are ours. All others are the user's labels.
 RECORDING_COLUMNS = ["time_points", "array", "missing_units"]
 SAMPLE_COLUMNS = ["key", "recording", "start", "length", "shard", "offset", "size", "checksum"]
@@ -262,6 +350,11 @@ def _table_bytes(store_url: str, entry: dict[str, str]) -> bytes:
 
 def read_manifest(url: str) -> dict[str, Any]:
     return storage.read_versioned(url, FORMAT, FORMAT_VERSION, oldest=1)
+
+
+def has_graphs(manifest: dict[str, Any]) -> bool:
+    """Before format 3, every store had them."""
+    return manifest.get("graphs", True)
 
 
 class Store(Tabulated):
@@ -282,7 +375,60 @@ class Store(Tabulated):
         )
         self._starts = samples.offset.to_numpy()
         self._ends = self._starts + samples["size"].to_numpy()
-        self._seconds = recordings.repetition_time.to_numpy(float)[samples.recording.to_numpy()]
+        self._recordings = samples.recording.to_numpy()
+        self._seconds = recordings.repetition_time.to_numpy(float)[self._recordings]
+        self.has_graphs = self.gives_graphs = has_graphs(manifest)
+        positions = self.units[["x", "y", "z"]].to_numpy(float)
+        self._rule = GraphRule(Graph(**self.spec["graph"]), positions, self.spec["windows"]["per_sample"])
+
+    def with_graphs(self, wanted: bool = True) -> "Store":
+        """The same store, whose samples come with their graphs, or without.
+
+        Graphs that the store does not hold are made as they are read.
+        """
+        lacks_source = self._rule.is_shared and self.tables.narrow_recordings["array"].isna().any()
+        if wanted and not self.has_graphs and lacks_source:
+            raise UserError(
+                f"{self.url} holds neither graphs nor, with `zarr: false`, the recordings to make them from. "
+                "Shard it again with graph.stored: true."
+            )
+        changed = copy.copy(self)
+        changed.gives_graphs = wanted
+        return changed
+
+    @cached_property
+    def graph_files(self) -> list[tuple[str, int]]:
+        """Each sample's file of graphs, and its place there."""
+        names = [None] * len(self.tables.narrow_recordings)
+        if "fingerprints" in self.manifest["tables"]:
+            names = self._table("fingerprints").signal.tolist()
+        starts = np.searchsorted(self._recordings, np.arange(len(names) + 1)).tolist()
+        checksums = self._checksums.to_pylist()
+        return [
+            (path, 0 if self._rule.is_shared else place)
+            for name, (start, stop) in zip(names, pairwise(starts), strict=True)
+            for path, piece in self._rule.files(name, checksums[start:stop])
+            for place in range(len(piece))
+        ]
+
+    def graphs_of(self, index: int, signal: np.ndarray) -> np.ndarray:
+        """Reads or makes the graphs of the sample at `index`, which has that signal."""
+        if self.has_graphs:
+            path, place = self.graph_files[index]
+            graphs = _read_graphs(storage.join(self.url, path))[place]
+        elif self._rule.is_shared:
+            array = self.tables.narrow_recordings["array"].iloc[self._recordings[index]]
+            graphs = _shared_graph(self.url, array, self._rule)
+        else:
+            graphs = self._rule.find(signal)
+        return np.broadcast_to(graphs, (len(signal), *graphs.shape[1:]))
+
+    def _sample(self, index: int, data: bytes | memoryview) -> Sample:
+        sample = decode(self._keys[index].as_py(), data, float(self._seconds[index]))
+        if self.gives_graphs == bool(sample.neighbours.size):
+            return sample
+        graphs = self.graphs_of(index, sample.signal) if self.gives_graphs else no_graphs(sample.signal)
+        return replace(sample, neighbours=graphs)
 
     def with_labels(self, names: Iterable[str] = ()) -> "Store":
         """The same store, whose tables have only these of a wide participants table's spare columns.
@@ -313,7 +459,8 @@ class Store(Tabulated):
             raise DamagedError(
                 f"Sample {key} cannot be read: {error}. Restore that shard, or delete it and shard again."
             ) from error
-        return decode(key, data, float(self._seconds[index]))
+        sample = self._sample(index, data)
+        return replace(sample, signal=sample.signal.copy(), neighbours=sample.neighbours.copy())
 
     def bundles(self, indices: Iterable[int]) -> list[list[int]]:
         """The indices, rising, in bundles for a thread each to read. Small samples cost less in company."""
@@ -356,7 +503,7 @@ class Store(Tabulated):
             for index in run:
                 own = memoryview(data)[self._starts[index] - first : self._ends[index] - first]
                 if storage.checksum(own) == self._checksums[index].as_py():
-                    samples.append(decode(self._keys[index].as_py(), own, float(self._seconds[index])))
+                    samples.append(self._sample(index, own))
                 else:
                     samples.append(self[index])
         return samples
@@ -383,7 +530,8 @@ def open_store(url: Any, fingerprint: str | None = None) -> Store:
     Store
         `units`, `recordings` and `samples` are its tables, as data frames with the labels. `store[i]` is a
         sample, with `signal` (windows × units × time), `neighbours` (windows × units × k) and `present`
-        (units). `store.recording(i)` is a whole cleaned recording (units × time).
+        (units). k is 0 where the store holds no graphs, and `store.with_graphs()` then makes them.
+        `store.recording(i)` is a whole cleaned recording (units × time).
 
     Examples
     --------

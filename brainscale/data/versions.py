@@ -224,9 +224,10 @@ _REMOVALS_PER_CHECK = 64
 
 
 def contents(store: Store) -> set[str]:
-    """The tables and tars of one version, and the places where its arrays may lie."""
+    """The tables and tars of one version, and the places where its arrays and graphs may lie."""
     store = store.with_labels()
     arrays = {path for name in store.recordings["array"].dropna() for path in array_paths(name)}
+    arrays |= {path for path, _ in store.graph_files} if store.has_graphs else set()
     return {entry["path"] for entry in store.manifest["tables"].values()} | set(store.samples.shard) | arrays
 
 
@@ -251,7 +252,7 @@ def versions(url: str) -> list[str]:
 
 
 def damage(store: Store) -> list[str]:
-    """Reads every sample and array, and says what fails."""
+    """Reads every sample with its graphs, and every array, and says what fails."""
     store = store.with_labels()
 
     def problem(item: tuple[bool, int]) -> str | None:
@@ -264,7 +265,7 @@ def damage(store: Store) -> list[str]:
     arrays = store.recordings.index[store.recordings["array"].notna()]
     with ThreadPoolExecutor(_THREADS) as pool:
         items = [(True, index) for index in range(len(store))] + [(False, index) for index in arrays]
-        return [found for found in pool.map(problem, items) if found]
+        return list(dict.fromkeys(filter(None, pool.map(problem, items))))
 
 
 @dataclass(frozen=True)

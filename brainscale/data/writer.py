@@ -18,7 +18,15 @@ from brainscale.data.cache import Cache, CacheEntry, Journal, StoredFiles
 from brainscale.data.fingerprints import KINDS, signal_names
 from brainscale.data.planning import Entry, Plan
 from brainscale.data.sharding import Earlier, ShardTask, entries_by_kind, shard_recording, task_of
-from brainscale.data.store import FORMAT, FORMAT_VERSION, Store, open_store, read_manifest, version_url
+from brainscale.data.store import (
+    FORMAT,
+    FORMAT_VERSION,
+    Store,
+    has_graphs,
+    open_store,
+    read_manifest,
+    version_url,
+)
 from brainscale.data.versions import exclusively, pin, write_pin
 from brainscale.errors import BrainscaleError, DamagedError, StorageError, UserError
 from brainscale.runtime import storage
@@ -39,10 +47,10 @@ def publish(
     """Writes nothing where the newest version is this one. Returns None if some of its files have gone."""
     url = storage.absolute(plan.spec.store)
     tables = _tables(plan, cache_entries)
-    manifest = _manifest(plan, tables)
+    manifest = _manifest(plan, tables) | {"graphs": all(map(_lists_graphs, cache_entries))}
     newest = _read(storage.join(url, "manifest.json"))
     is_newest = newest and all(newest[key] == manifest[key] for key in ("fingerprint", "tables"))
-    if is_newest and not has_new_work:
+    if is_newest and not has_new_work and has_graphs(newest) >= has_graphs(manifest):
         with suppress(DamagedError):
             store = Store(url, newest)
             if _read(version_url(url, store.fingerprint)):
@@ -55,10 +63,11 @@ def publish(
         Cache(url).gather(entries_by_kind(task_of(plan), zip(plan.entries, cache_entries, strict=True)))
         for name, data in tables.items():
             storage.write(storage.join(url, manifest["tables"][name]["path"]), data)
-        # A version that is there already keeps what it says of itself.
-        manifest = (_read(version_url(url, manifest["fingerprint"])) or manifest) | {
-            key: manifest[key] for key in ("tables", "bad_stretches_excluded")
-        }
+        # A version that is there already keeps what it says of itself, and its graphs.
+        known = _read(version_url(url, manifest["fingerprint"])) or manifest
+        graphs = has_graphs(known) or has_graphs(manifest)
+        manifest = known | {key: manifest[key] for key in ("tables", "bad_stretches_excluded")}
+        manifest["graphs"] = graphs
         held.check()
         storage.write_json(version_url(url, manifest["fingerprint"]), manifest)
         store = Store(url, manifest)
@@ -68,9 +77,15 @@ def publish(
     return store
 
 
+def _lists_graphs(cached: CacheEntry) -> bool:
+    """An entry from before format 3 lacks the key, and its samples hold their graphs."""
+    return cached.get("graphs") != []
+
+
 def sample_settings(spec: dict[str, Any]) -> dict[str, Any]:
     """The sections that shape the samples. Older manifests name no search, and mean the exact one."""
     graph = {key: value for key, value in spec["graph"].items() if (key, value) != ("search", "exact")}
+    graph.pop("stored", None)
     return {"clean": spec["clean"], "windows": spec["windows"], "graph": graph}
 
 
@@ -215,10 +230,14 @@ def _check_destination(url: str) -> None:
 
 
 def finished(task: ShardTask, entries: list[Entry]) -> dict[str, CacheEntry]:
-    """The cache entries of the recordings whose array and tars are there already, by path."""
+    """The cache entries of the recordings whose array, tars and graphs are there already, by path."""
     known, files = Cache(task.url()).of("tars"), StoredFiles(task.url())
     cache_entries = (known.get(task.tars_key(entry)) for entry in entries)
-    return {cached["path"]: cached for cached in cache_entries if cached and files.has(cached)}
+    return {
+        cached["path"]: cached
+        for cached in cache_entries
+        if cached and files.has(cached) and (_lists_graphs(cached) or not task.spec.graph.stored)
+    }
 
 
 def _earlier(task: ShardTask, entries: list[Entry]) -> dict[str, Earlier]:
@@ -302,7 +321,7 @@ def _by_needs(task: ShardTask, entries: list[Entry]) -> Iterator[tuple[dict[str,
 
     needs = {"CPU": 1.0}
     may_use_gpus = attached.gpus if (attached := cluster()) else True
-    is_for_gpus = task.is_large and task.spec.graph.search == "exact"
+    is_for_gpus = task.is_large and task.spec.graph.stored and task.spec.graph.search == "exact"
     if is_for_gpus and may_use_gpus and ray_workers.room(needs | {"GPU": _GPU_SHARE}):
         needs["GPU"] = _GPU_SHARE
     while not (nodes := [node for node in ray_workers.nodes().values() if ray_workers.room(needs, [node])]):

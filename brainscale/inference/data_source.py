@@ -191,7 +191,8 @@ class _StoredSamples:
 class _RawRecordings:
     """Reads, cleans and cuts one recording at a time, as sharding would."""
 
-    def __init__(self, readings: list[Reading]) -> None:
+    def __init__(self, readings: list[Reading], graphs: bool) -> None:
+        self._graphs = graphs
         self._entries = [(reading, entry) for reading in readings for entry in reading.plan.entries]
         counts = [len(entry.spans) for _, entry in self._entries]
         self.numbers = np.repeat(np.arange(len(counts)), counts)  # each sample's recording
@@ -208,7 +209,7 @@ class _RawRecordings:
         for number, own in groupby(indices, lambda index: int(self.numbers[index])):
             reading, entry = self._entries[number]
             wanted = {index - self._starts[number] for index in own}
-            yield from cut_samples(task_of(reading.plan), entry, self._signal(number), only=wanted)
+            yield from cut_samples(task_of(reading.plan), entry, self._signal(number), wanted, self._graphs)
 
     def fingerprints(self, numbers: np.ndarray) -> Fingerprints:
         for number in set(numbers.tolist()) - self.known.keys():
@@ -228,7 +229,9 @@ class DataSource:
     namesakes: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, data: Cohorts) -> "DataSource":
+    def of(cls, data: Cohorts, model: Trained | None = None) -> "DataSource":
+        """The samples have graphs if the `model` reads them. Without one, they have any that are stored."""
+        data = data.with_graphs(model.architecture.config.reads_graphs if model else None)
         seconds = data.repetition_times(np.arange(len(data)))
         spec = _input_spec(data.kinds[0].units, data.spec, data.samples, seconds)
         return cls(data.samples, data.people(), seconds, spec, data.participant_columns, _StoredSamples(data))
@@ -395,7 +398,7 @@ def from_store(model: Trained, store: Store, embeds: bool, labels: Labels) -> Da
             )
     columns = model.columns(labels)
     store = store if columns is None else store.with_labels(columns)
-    source = DataSource.of(Cohorts([store]))
+    source = DataSource.of(Cohorts([store]), model)
     if like_its_arrays:
         source = replace(source, spec=replace(source.spec, units=model.unit_set))
     _check(model, store.url, store.spec, store, source.units, embeds)
@@ -424,7 +427,8 @@ def _from_plans(
 ) -> DataSource:
     if (columns := model.columns(labels)) is not None:
         readings = [replace(each, plan=each.plan.with_labels(columns)) for each in readings]
-    plans, raw = [reading.plan for reading in readings], _RawRecordings(readings)
+    plans = [reading.plan for reading in readings]
+    raw = _RawRecordings(readings, model.architecture.config.reads_graphs)
     specs = [plan.spec.model_dump(mode="json") for plan in plans]
     plan_numbers = np.repeat(np.arange(len(plans)), [len(plan.samples) for plan in plans])
     samples = pd.concat([plan.samples for plan in plans], ignore_index=True).assign(recording=raw.numbers)

@@ -5,6 +5,7 @@ import operator
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -79,6 +80,9 @@ class Dataset(torch.utils.data.Dataset):
         Keeps the samples that meet these conditions, written as a head's `where` is.
     merge : dict, optional
         Joins labels into classes, as a head's `merge` does.
+    graphs : bool, optional
+        True gives each sample its graphs, and makes them if the store holds none. False reads none, which is
+        quicker for the default model. Unset, samples have those that the store holds.
 
     Attributes
     ----------
@@ -106,8 +110,11 @@ class Dataset(torch.utils.data.Dataset):
         task: Literal["classification", "regression"] | None = None,
         where: dict[str, Any] | None = None,
         merge: dict[str, Any] | None = None,
+        graphs: bool | None = None,
     ) -> None:
         self.store = store if isinstance(store, Store) else open_store(store)
+        if graphs is not None:
+            self.store = self.store.with_graphs(graphs)
         self.classes: list[str] | None = None
         self.labels: Tensor | None = None
         samples = self.store.samples
@@ -136,6 +143,10 @@ class Dataset(torch.utils.data.Dataset):
         item = Item(**vars(sample), units=self._units)
         return item if self.labels is None else (item, self.labels[index])
 
+    @cached_property
+    def _with_graphs(self) -> Store:
+        return self.store.with_graphs()
+
     def graph(self, index: int, window: int = 0) -> "Data":
         """One window of an item as a torch-geometric graph, with an edge to each unit from its neighbours.
 
@@ -153,7 +164,7 @@ class Dataset(torch.utils.data.Dataset):
         """
         from torch_geometric.data import Data
 
-        sample = self.store[self.indices[index]]
+        sample = self._with_graphs[self.indices[index]]
         neighbours = sample.neighbours[window]
         units, places = np.nonzero(neighbours >= 0)
         return Data(
@@ -175,8 +186,8 @@ class Dataset(torch.utils.data.Dataset):
         Returns
         -------
         WebDataset
-            Of dicts with `signal.npy` (windows × units × time), `neighbours.npy` (windows × units × k),
-            `json` and, with a target, `label`.
+            Of dicts with `signal.npy` (windows × units × time), `json`, with graphs `neighbours.npy`
+            (windows × units × k), and with a target `label`.
 
         Examples
         --------
@@ -192,9 +203,14 @@ class Dataset(torch.utils.data.Dataset):
         return stock.decode().compose(self._labelled)
 
     def _labelled(self, decoded: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-        """A shard holds no labels, and may hold samples that were left out."""
+        """A shard holds no labels or graphs, and may hold samples that were left out."""
         index_of = {key: index for index, key in enumerate(self.samples.key)}
         for sample in decoded:
             index = index_of.get(sample["__key__"])
             if index is not None:
+                if not self.store.gives_graphs:
+                    sample.pop("neighbours.npy", None)
+                elif "neighbours.npy" not in sample:
+                    graphs = self.store.graphs_of(self.indices[index], sample["signal.npy"])
+                    sample["neighbours.npy"] = graphs.copy()
                 yield sample if self.labels is None else sample | {"label": self.labels[index].item()}

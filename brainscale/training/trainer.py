@@ -6,9 +6,14 @@ from contextlib import AbstractContextManager, closing, contextmanager, nullcont
 from dataclasses import dataclass
 from typing import Any
 
+from brainscale.config.job import Job
+from brainscale.config.model import read_model
 from brainscale.data.cohorts import Cohorts, Stream
+from brainscale.evaluation.tasks import TASKS
+from brainscale.inference.model_config import read_config
 from brainscale.inference.model_folder import Trained, export_model
 from brainscale.models.inputs import Features
+from brainscale.models.objective import OBJECTIVES
 from brainscale.runtime import storage
 from brainscale.training import run_folder
 from brainscale.training.checkpoints import Checkpoints
@@ -24,20 +29,31 @@ from brainscale.training.stages import StagePlan
 log = logging.getLogger(__name__)
 
 
+def _wants_graphs(job: Job) -> bool | None:
+    """A user's objective or task may read graphs, so it gets those that are stored, which None stands for."""
+    starts = (read_config(url) for name in job.finetune if (url := job.head(name).init_url))
+    models = [job.model, *(read_model(config["architecture"]["config"]) for config in starts if config)]
+    if any(model.reads_graphs for model in models):
+        return True
+    has_own_objective = job.pretrain is not None and job.pretrain.objective not in (None, *OBJECTIVES)
+    has_own_task = any(head.task not in TASKS for head in job.finetune.values())
+    return None if has_own_objective or has_own_task else False
+
+
 @dataclass
 class Trainer:
     run: Run
     ranks: Ranks
     monitor: Monitor
     max_steps: int | None
-    _stream: Stream | None = None
+    _stream: tuple[Cohorts, Stream] | None = None
 
     def stream(self, data: Cohorts) -> Stream:
         """Stages on the same data share its cache."""
-        if self._stream is None or self._stream.store is not data:
-            compute = self.run.job.compute
-            self._stream = Stream(data, compute.read_ahead, compute.cache_mb * 2**20)
-        return self._stream
+        if self._stream is None or self._stream[0] is not data:
+            compute, samples = self.run.job.compute, data.with_graphs(_wants_graphs(self.run.job))
+            self._stream = data, Stream(samples, compute.read_ahead, compute.cache_mb * 2**20)
+        return self._stream[1]
 
     def passes(self, data: Cohorts) -> Passes:
         job = self.run.job

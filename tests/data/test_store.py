@@ -7,12 +7,12 @@ import pytest
 import webdataset
 import zarr
 
-from brainscale import open_store
-from brainscale.data import sharding, writer
+from brainscale import Dataset, open_store
+from brainscale.data import sharding, versions, writer
 from brainscale.data.graphs import nearest_neighbours
 from brainscale.errors import DamagedError, UserError
 from brainscale.recordings.recording import Recording
-from tests.support.cohorts import build, series_cohort, write
+from tests.support.cohorts import build, merged, series_cohort, write
 
 WINDOWS = {"length": 6, "stride": 4, "per_sample": 2}
 
@@ -38,6 +38,7 @@ def files(store, folder):
 def test_stock_zarr_and_webdataset_read_the_same_values(spec, monkeypatch, tar_bytes):
     monkeypatch.setattr(sharding, "_TAR_BYTES", tar_bytes)
     monkeypatch.setattr("brainscale.data.store._CHUNK_VALUES", 120)  # so the last chunk is partly empty
+    monkeypatch.setattr("brainscale.data.store._EDGES_PER_FILE", tar_bytes)
     store = build(spec, windows=WINDOWS)
     arrays = [
         zarr.open_array(zarr.storage.ZipStore(f"{store.url}/recordings/{name}.zip"), mode="r")
@@ -45,18 +46,24 @@ def test_stock_zarr_and_webdataset_read_the_same_values(spec, monkeypatch, tar_b
     ]
     urls = [f"{store.url}/{shard}" for shard in store.samples.shard.unique()]
     stock = list(webdataset.WebDataset(urls, shardshuffle=False).decode())
+    with_graphs = list(Dataset(store).webdataset())
     assert [sample["__key__"] for sample in stock] == store.samples.key.tolist() and len(stock) == 8
     for index, (sample, row) in enumerate(zip(stock, store.samples.itertuples(), strict=True)):
         second = arrays[row.recording][:, row.start + 4 : row.start + 10]
         np.testing.assert_array_equal(sample["signal.npy"][1], second)
-        np.testing.assert_array_equal(sample["neighbours.npy"][1], nearest_neighbours(second, 3))
+        path, place = store.graph_files[index]
+        graphs = zarr.open_array(zarr.storage.ZipStore(f"{store.url}/{path}"), mode="r")[place]
+        np.testing.assert_array_equal(graphs[1], nearest_neighbours(second, 3))
+        np.testing.assert_array_equal(with_graphs[index]["neighbours.npy"], graphs)
         np.testing.assert_array_equal(sample["signal.npy"], store[index].signal)
         assert sample["json"].keys() == {"recording", "start", "missing_units"}
 
 
 def test_a_recording_costs_two_inodes_even_before_it_is_published(tmp_path, monkeypatch):
     def inodes(subjects):
-        url = build(series_cohort(tmp_path / str(subjects), subjects), windows=WINDOWS).url
+        url = build(
+            series_cohort(tmp_path / str(subjects), subjects), windows=WINDOWS, graph={"stored": False}
+        ).url
         return len(list(Path(url).rglob("*")))
 
     publish, before_publishing = writer.publish, []
@@ -72,6 +79,39 @@ def test_a_recording_costs_two_inodes_even_before_it_is_published(tmp_path, monk
 def test_a_graph_over_the_recording_serves_all_its_windows(spec):
     store = build(spec, windows=WINDOWS, graph={"over": "recording"})
     assert (store[1].neighbours == nearest_neighbours(store.recording(0), 3)).all()
+    assert store[1].neighbours.shape == (2, 13, 3) and len(files(store, "graphs")) == 4
+
+
+@pytest.mark.parametrize("over", ["window", "recording"])
+def test_graphs_are_made_when_they_are_read_and_can_be_added_to_the_same_version(spec, reads, over):
+    spec = merged(spec, windows=WINDOWS, graph={"over": over})
+    bare = build(spec, graph={"stored": False})
+    assert bare[1].neighbours.shape == (2, 13, 0) and not files(bare, "graphs")
+    shards, stored = files(bare, "shards"), build(spec)
+    assert stored.fingerprint == bare.fingerprint and files(stored, "shards") == shards and len(reads) == 4
+    assert build(spec, graph={"stored": False}).has_graphs
+    assert stored.with_graphs(False)[1].neighbours.size == 0 and stored[1].neighbours.dtype == np.int32
+    for index in range(len(bare)):
+        np.testing.assert_array_equal(bare.with_graphs()[index].neighbours, stored[index].neighbours)
+    assert Dataset(bare).graph(1).edge_index.equal(Dataset(stored).graph(1).edge_index)
+
+
+def test_a_spec_without_a_graph_section_stores_none_and_a_lean_store_says_how_to_get_them(spec):
+    assert not build({key: spec[key] for key in spec.keys() - {"graph"}}).has_graphs
+    with pytest.raises(UserError, match=r"graph\.stored: true"):
+        build(spec, zarr=False, graph={"stored": False, "over": "recording"}).with_graphs()
+
+
+def test_graphs_are_verified_rebuilt_and_pruned(spec):
+    store = build(spec)
+    flip(damaged := Path(store.url, store.graph_files[1][0]))
+    (problem,) = versions.damage(store)
+    assert damaged.name in problem
+    damaged.unlink()
+    assert not versions.damage(build(spec))
+    newest = build(spec, graph={"neighbours": 2})
+    versions.prune(store.url)
+    assert set(files(newest, "graphs")) == {Path(store.url, path) for path, _ in newest.graph_files}
 
 
 def test_only_what_changed_is_done_again_and_old_versions_stay(spec, reads):

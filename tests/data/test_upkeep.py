@@ -56,13 +56,14 @@ def test_failures_are_all_listed_and_publish_nothing_unless_allowed(tmp_path, sp
     assert len((tmp_path / "run/split.tsv").read_text().splitlines()) == 1 + 22
 
 
-def test_a_dry_run_writes_nothing_and_foresees_the_size(tmp_path, spec, cli):
+def test_a_dry_run_writes_nothing_and_foresees_the_size(tmp_path, cli):
+    spec = series_cohort(tmp_path, units=2000)
     write(tmp_path / "raw/sub-01.npy", "text")
     spec = merged(
         spec,
         source={"where": {"subject": "!= 5"}, "allow_failures": 1},
         windows={"length": 5},
-        graph={"neighbours": 300},
+        graph={"neighbours": 2},
     )
     text = cli("shard", save_yaml(tmp_path / "spec.yaml", spec), "--dry-run")
     assert (
@@ -72,7 +73,7 @@ def test_a_dry_run_writes_nothing_and_foresees_the_size(tmp_path, spec, cli):
     megabytes, files = re.search(r"expected size: about ([\d.]+) MB in (\d+) files", text).groups()
     sizes = storage.sizes(build(spec).url)
     assert float(megabytes) * 1e6 == pytest.approx(sum(sizes.values()), rel=0.1)
-    assert int(files) == len([name for name in sizes if re.match(r"shards/|recordings/", name)])
+    assert int(files) == len([name for name in sizes if re.match(r"shards/|recordings/|graphs/", name)])
 
 
 def test_a_leaner_store_caps_windows_and_leaves_out_the_arrays(tmp_path, spec):

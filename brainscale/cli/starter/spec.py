@@ -223,6 +223,7 @@ def _completed(folder: Folder, draft: Draft, given: Draft, catalogue: pd.DataFra
     settings = _for_fmri if survey.units.modality == "fmri" else _for_sensors
     neighbours = 6 if survey.units.modality != "fmri" else max(1, min(30, len(survey.units.table) // 5))
     graph = Draft().set("graph.neighbours", neighbours, "Each unit's edges go to its most correlated others.")
+    graph = graph.set("graph.stored", False, "The default model reads no graphs.")
     return best_plan((units | each | graph for each in settings(folder, survey)), given)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 import torch
@@ -74,7 +74,9 @@ def _core_seconds(task: ShardTask, entry: Entry) -> float:
     if recording.family == "volumes":
         voxels = math.prod(task.units.lookup.get("shape", _USUAL_GRID))
         reading += _PER_VOXEL * voxels * recording.header.time_points
-    if task.graph_over == "recording":
+    if not task.spec.graph.stored:
+        graphs = 0.0
+    elif task.graph_over == "recording":
         graphs = _graph_seconds(task, recording.time_points)
     else:
         graphs = sum(span.count * _graph_seconds(task, span.length) for span in entry.spans)
@@ -161,7 +163,10 @@ class SizedStage:
     @cached_property
     def _peak(self) -> Callable[[int], int]:
         bf16 = self.job.compute.precision == "bf16"
-        step, run = FakeStep(self._network, self.plan.specs, self.device, bf16), self.plan.run_length
+        specs, run = self.plan.specs, self.plan.run_length
+        if not self.plan.architecture.config.reads_graphs:
+            specs = [replace(spec, shape=replace(spec.shape, neighbours=0)) for spec in specs]
+        step = FakeStep(self._network, specs, self.device, bf16)
         # With context, each run of samples brings the windows around it.
         return cache(lambda size: step.peak(size + -(-size // run) * (self.plan.architecture.context - 1)))
 
