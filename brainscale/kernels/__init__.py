@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from brainscale.errors import UserError
-from brainscale.kernels import check, simulated
+from brainscale.kernels import check, reference, simulated
 from brainscale.kernels.reference import Weights
 
 log = logging.getLogger(__name__)
@@ -106,6 +106,8 @@ def block(x: Tensor, weights: Weights) -> Tensor:
     width = 2 * len(weights.D) if weights.in_proj is None else weights.in_proj.shape[1]
     if x.ndim != 3 or x.shape[1] == 0 or x.shape[2] != width:
         raise ValueError(f"Expected batch × length × {width} with a length above 0, not {tuple(x.shape)}.")
+    if torch.compiler.is_exporting():
+        return reference.block(x, weights, scan=reference.parallel_scan)
     if simulated.device.get():
         return simulated.block(x, weights)
     return _load(backend_name(x.device, weights.A.shape[1]) if len(x) else "reference")(x, weights)

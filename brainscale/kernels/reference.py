@@ -48,6 +48,16 @@ def selective_scan(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Te
     return (torch.stack(outputs, 1) + D * x) * F.silu(z)
 
 
+def parallel_scan(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, z: Tensor) -> Tensor:
+    """`selective_scan` in log2(length) steps (Hillis and Steele), which keeps an exported graph small."""
+    delta, length = F.softplus(dt), x.shape[1]
+    decay, states = torch.exp(delta[..., None] * A), (delta * x)[..., None] * B[:, :, None]
+    for level in range((length - 1).bit_length()):
+        delay = (0, 0, 0, 0, 2**level, -(2**level))
+        states, decay = states + decay * F.pad(states, delay), decay * F.pad(decay, delay)
+    return ((states * C[:, :, None]).sum(-1) + D * x) * F.silu(z)
+
+
 def block(
     x: Tensor,
     weights: Weights,

@@ -160,6 +160,8 @@ class Batch:
         The units' names, positions and systems. Unset, they are the model's own.
     context : optional
         The windows around the samples, for a head with `context`. See `in_sequence`.
+    traced_time : Tensor of shape (batch,), optional
+        Only `export` sets it, to make the repetition times an input. `repetition_time` then has their bounds.
 
     Examples
     --------
@@ -176,6 +178,7 @@ class Batch:
     repetition_time: np.ndarray | None = None
     units: UnitSet | None = None
     context: Context | None = None
+    traced_time: Tensor | None = None
 
     @classmethod
     def of(
