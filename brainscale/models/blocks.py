@@ -126,6 +126,8 @@ class _InBlocks(torch.autograd.Function):
 
 
 def takes_blocks(units: int, values_per_unit: int, device: str) -> bool:
+    if torch.compiler.is_exporting():  # for any batch size
+        return False
     values = units * max(values_per_unit, _LEAST_WIDTH)
     return (simulated.device.get() or device) == "cpu" and units > WHOLE_UNITS and values > WHOLE_VALUES
 

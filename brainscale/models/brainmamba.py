@@ -38,6 +38,7 @@ from brainscale.models.sources import (
     resampled_lengths,
     row_products,
     step_ratio,
+    traced_ratio,
 )
 from brainscale.models.spectra import SensorTokens, SpectralPeaks, Spectrogram
 from brainscale.models.whitening import soft_log
@@ -122,11 +123,12 @@ class Patches(NamedTuple):
 
 def in_patches(sources: Tensor, series: Series, patch: int) -> Patches:
     """Brings rows × sources × time to the model's rate."""
-    steps = resampled_lengths(series.lengths, series.ratio)
+    steps = resampled_lengths(series.lengths, series.ratio, series.traced_ratio)
     count = math.ceil((int((sources.shape[-1] - 1) / series.ratio.min()) + 1) / patch)
     inside = torch.arange(count * patch, device=steps.device) < steps[:, None]
     sources, seen = (
-        resample(each.mT, series.lengths, series.ratio, count * patch).mT * inside[:, None]
+        resample(each.mT, series.lengths, series.ratio, count * patch, series.traced_ratio).mT
+        * inside[:, None]
         for each in (sources, series.visible.mean(1, keepdim=True))
     )
     return Patches(sources, seen.view(-1, count, patch), steps, inside[:, ::patch])
@@ -466,6 +468,7 @@ class BrainMamba(Encoder):
             step_ratio(self.config.time_step, seconds, typical).repeat(windows),
             units,
             scale,
+            traced_ratio(self.config.time_step, batch.traced_time, windows),
         )
 
     def analyse(self, series: Series, windows: int, refine: bool, noise: Noise = NO_NOISE) -> Analysis:

@@ -13,6 +13,8 @@ from torch import Tensor
 
 def weighted_rows(table: Tensor, index: Tensor, weights: Tensor) -> Tensor:
     """Row i is the sum of `weights[i, j] * table[index[i, j]]` over j. The terms are never held in memory."""
+    if torch.compiler.is_exporting():  # ONNX would loop over the rows
+        return (table[index] * weights.to(table.dtype)[..., None]).sum(1)
     with torch.autocast(table.device.type, enabled=False):
         table = table.to(torch.promote_types(table.dtype, torch.float32))
         return F.embedding_bag(index, table, per_sample_weights=weights.to(table.dtype), mode="sum")

@@ -193,6 +193,8 @@ class VariateEncoder(nn.Module):
     def forward(self, series: Tensor, mask: Tensor, identity: Tensor | None = None) -> Tensor:
         """Gives the mean of the scan's outputs that `mask` marks. `identity` is added to a unit's tokens."""
         weights = mask / mask.sum(3, keepdim=True).to(series.dtype)
+        if torch.compiler.is_exporting():  # for any batch size
+            return self._encode(series, identity, weights)
         per_unit = series.shape[:2].numel() * mask.shape[3] * self.token_values
         size = max(1, _block_values(series.device) // per_unit)
         blocks = series.split(size, 2)

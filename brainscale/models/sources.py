@@ -48,6 +48,7 @@ class Series:
     ratio: np.ndarray  # rows: the model's time step over the row's own
     units: UnitSet
     scale: Tensor  # what the signal was divided by
+    traced_ratio: Tensor | None = None  # in an export, where `ratio` has only its bounds
 
 
 def step_ratio(time_step: float | None, seconds: np.ndarray, typical: float | None) -> np.ndarray:
@@ -63,18 +64,29 @@ def step_ratio(time_step: float | None, seconds: np.ndarray, typical: float | No
     return np.where(np.abs(ratio - 1) < SAME_RATE, 1.0, ratio)
 
 
+def traced_ratio(time_step: float | None, seconds: Tensor | None, windows: int) -> Tensor | None:
+    """`step_ratio` for each window, where the repetition times are an input of an exported graph."""
+    if time_step is None or seconds is None:
+        return None
+    ratio = (seconds.new_tensor(time_step) / seconds).repeat_interleave(windows)
+    return ratio.where((ratio - 1).abs() >= SAME_RATE, 1)
+
+
 def row_products(matrix: Tensor, rows: Tensor) -> Tensor:
     """`matrix @ rows`. Left to broadcast, torch would copy the rows or the result to put time first."""
     return torch.bmm(matrix.expand(len(rows), -1, -1), rows)
 
 
-def resampled_lengths(lengths: Tensor, ratio: np.ndarray) -> Tensor:
+def resampled_lengths(lengths: Tensor, ratio: np.ndarray, traced: Tensor | None = None) -> Tensor:
     if (ratio == 1).all():
         return lengths
-    return ((lengths - 1) / sent(torch.from_numpy(ratio), lengths.device)).long() + 1
+    steps = sent(torch.from_numpy(ratio), lengths.device) if traced is None else traced
+    return ((lengths - 1) / steps).long() + 1
 
 
-def resample(values: Tensor, lengths: Tensor, ratio: np.ndarray, count: int) -> Tensor:
+def resample(
+    values: Tensor, lengths: Tensor, ratio: np.ndarray, count: int, traced: Tensor | None = None
+) -> Tensor:
     """Rows × time × channels at `count` points that are `ratio` of the old steps apart.
 
     It interpolates linearly, and toward a lower rate widens that triangle so that every point counts.
@@ -84,7 +96,7 @@ def resample(values: Tensor, lengths: Tensor, ratio: np.ndarray, count: int) -> 
         return values if count == time else F.pad(values, (0, 0, 0, count - time))
     device = values.device
     reach = math.ceil(max(1, ratio.max()))
-    steps = sent(torch.from_numpy(ratio), device)[:, None, None]
+    steps = (sent(torch.from_numpy(ratio), device) if traced is None else traced)[:, None, None]
     centres = torch.arange(count, device=device)[:, None] * steps
     taps = centres.long() + torch.arange(1 - reach, reach + 1, device=device)
     weights = (1 - (taps - centres).abs() / steps.clamp(min=1)).clamp(min=0)
