@@ -73,7 +73,8 @@ class Stage(Section):
     keep_every: PositiveInt | None = None
     """Checkpoints at multiples of this step are kept for good."""
     options: dict[str, Any] = Field(default_factory=dict)
-    """The settings of the stage's objective or task, which its class declares."""
+    """The settings of the stage's objective or task, which its class declares. Any others are the arguments
+    of a head's `model`, if that is a class."""
     disjoint: bool = False
     """Declares that the model in `init` was trained on none of this job's test subjects, where that cannot be
     checked: it has left its run and saw a data set of the same name, or one has no name."""
@@ -126,8 +127,10 @@ class Pretrain(Stage):
 class Finetune(Stage):
     """A model that is trained on labels, and scored on the test fold."""
 
-    model: Literal["brainmamba", "fst-mamba"] = "brainmamba"
-    """FST-Mamba's sizes are under `fst`."""
+    model: Text = "brainmamba"
+    """`brainmamba`, `fst-mamba` with its sizes under `fst`, or another library's model as
+    `package.module:Class` or `FILE.py:Class`. That class takes `n_chans`, `n_outputs`, `n_times` and the
+    head's `options`, and trains from scratch."""
     task: Text = "classification"
     """`classification`, `regression`, `unit-anomaly`, or your own subclass of `brainscale.Task` as
     `package.module:Class` or `FILE.py:Class`. Regression scales the target on the training samples.
@@ -187,6 +190,15 @@ class Finetune(Stage):
             )
         if self.task in ("classification", "regression") and not self.target:
             raise ValueError("target is required. Name the column to predict.")
+        if self.is_external and not {".", ":"} & set(self.model):
+            raise ValueError(
+                f"there is no model {self.model}. Use brainmamba or fst-mamba, or name a class as "
+                "package.module:Class or FILE.py:Class."
+            )
+        if self.is_external and (
+            self.init_url or self.mode not in (None, "full") or self.controls or self.context > 1
+        ):
+            raise ValueError(f"init, mode, controls and context are not for {self.model}. Remove them.")
         if self.mode == "probe" and self.model != "brainmamba":
             raise ValueError("a probe has no FST-Mamba layers. Use mode: frozen, or model: brainmamba.")
         if self.context > 1 and (
@@ -201,6 +213,11 @@ class Finetune(Stage):
         assert self.epochs is not None
         epoch = -(-samples // self.samples_per_step)
         return self.epochs * epoch, epoch
+
+    @property
+    def is_external(self) -> bool:
+        """Whether the model is a class of another library, or of the user's."""
+        return self.model not in ("brainmamba", "fst-mamba")
 
     @property
     def init_url(self) -> str | None:
@@ -333,7 +350,9 @@ class Job(Section):
     def head(self, name: str) -> Finetune:
         """With the defaults that depend on the rest of the job filled in."""
         head = self.finetune[name]
-        scratch = head.init == "scratch" or (head.init == "pretrained" and self.pretrain is None)
+        scratch = (
+            head.is_external or head.init == "scratch" or (head.init == "pretrained" and not self.pretrain)
+        )
         loss = "squared" if head.mode == "probe" else "cross-entropy"
         defaults = {
             "init": "scratch" if scratch else head.init,

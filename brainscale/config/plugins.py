@@ -79,5 +79,6 @@ def find_class(name: str, built_in: Mapping[str, str], base: type[C], key: str) 
             "PYTHONPATH, or name its file as FILE.py:Class."
         ) from error
     if not (isinstance(found, type) and issubclass(found, base)):
-        raise UserError(f"{key}: {name} is not a subclass of brainscale.{base.__name__}.")
+        package = "brainscale" if issubclass(base, Configurable) else "torch.nn"
+        raise UserError(f"{key}: {name} is not a subclass of {package}.{base.__name__}.")
     return found

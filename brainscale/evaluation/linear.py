@@ -102,6 +102,7 @@ class LinearFit:
     # It is empty where too few groups allow none.
     losses: pd.Series
     held_out: np.ndarray  # samples × outputs, each from a fit without its group
+    slopes: np.ndarray  # confounds × outputs: what the confounds add to the outputs, and is to be taken off
 
     @property
     def loss(self) -> float:
@@ -234,15 +235,28 @@ def _inflation(held_out: np.ndarray, fitted: np.ndarray, y: np.ndarray, classes:
     return 1 - common - departures * real / (real + noise).clip(min=_TINY)
 
 
-def _fit_narrow(x: np.ndarray, y: np.ndarray, classes: int, groups: np.ndarray) -> LinearFit:
+def _deconfounded(x: np.ndarray, confounds: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Gives all of `x` less its regression on the confounds within `rows`, and that regression's slopes."""
+    if not confounds.size:
+        return x, np.zeros((0, x.shape[1]))
+    slopes = np.linalg.pinv(confounds[rows] - confounds[rows].mean(0), 1e-8) @ x[rows]
+    return x - confounds @ slopes, slopes
+
+
+def _fit_narrow(
+    raw: np.ndarray, y: np.ndarray, classes: int, groups: np.ndarray, confounds: np.ndarray
+) -> LinearFit:
+    x, slopes = _deconfounded(raw, confounds, np.arange(len(y)))
     weights, bias, typical = penalty_path(x, y, classes)
     folds = inner_folds(y, groups)
     held_out = np.empty((len(PENALTIES), len(y), max(classes, 1)))
     own = np.empty((len(PENALTIES), folds.max() + 1, max(classes, 1)))
     for fold in np.unique(folds):
-        inside = x[folds != fold]
+        # Residuals of all samples together sum to zero, which would set a fold against the others.
+        inner = _deconfounded(raw, confounds, folds != fold)[0]
+        inside = inner[folds != fold]
         inner_weights, inner_bias, _ = penalty_path(inside, y[folds != fold], classes, typical)
-        held_out[:, folds == fold] = x[folds == fold] @ inner_weights + inner_bias[:, None]
+        held_out[:, folds == fold] = inner[folds == fold] @ inner_weights + inner_bias[:, None]
         own[:, fold] = _own_logits(inside, inner_weights, inner_bias)
     if classes:
         truth = y.astype(int)
@@ -260,22 +274,26 @@ def _fit_narrow(x: np.ndarray, y: np.ndarray, classes: int, groups: np.ndarray) 
     losses = losses if classes else losses / (losses.min() or 1.0)  # which makes errors a log loss
     best = (losses + _PRIOR * np.log10(PENALTIES) ** 2 / effective_sample_size(groups)).argmin()
     factor, losses = factors[best], group_losses(shares[best], groups)
-    return LinearFit(
-        factor * weights[best], factor * bias[best], PENALTIES[best], losses, factor * held_out[best]
-    )
+    weights, bias, held_out = (factor * each[best] for each in (weights, bias, held_out))
+    return LinearFit(weights, bias, PENALTIES[best], losses, held_out, slopes @ weights)
 
 
-def fit_linear(x: np.ndarray, y: np.ndarray, classes: int, groups: np.ndarray) -> LinearFit:
-    """From centred features. It gives values, or the logits of classes under equal priors."""
-    groups = inner_groups(groups)
+def fit_linear(
+    x: np.ndarray, y: np.ndarray, classes: int, groups: np.ndarray, confounds: np.ndarray | None = None
+) -> LinearFit:
+    """From centred features. It gives values, or the logits of classes under equal priors.
+
+    `confounds` (samples × columns) are regressed out of the features.
+    """
+    problem = y, classes, inner_groups(groups), np.empty((len(x), 0)) if confounds is None else confounds
     if x.shape[1] <= len(x):
-        return _fit_narrow(x.astype(float), y, classes, groups)
+        return _fit_narrow(x.astype(float), *problem)
     # The weights lie in the span of the samples, so the search runs on their coordinates there.
     coordinates, on_features = sample_coordinates(x)
     if not coordinates.size:  # constant features
-        model = _fit_narrow(np.zeros((len(x), 1)), y, classes, groups)
+        model = _fit_narrow(np.zeros((len(x), 1)), *problem)
         return replace(model, weights=np.zeros((x.shape[1], len(model.bias))))
-    model = _fit_narrow(coordinates, y, classes, groups)
+    model = _fit_narrow(coordinates, *problem)
     return replace(model, weights=on_features(model.weights))
 
 

@@ -71,7 +71,10 @@ class Task(plugins.Configurable):
         self.name = name
         self.head = head
         self.target = target
-        self.options = self.read_options(head.options, f"finetune.{name}.options")
+        # The options that a task does not declare are for the head's model, if that is a class.
+        keys = self.Options.model_fields if head.is_external else head.options
+        own = {key: value for key, value in head.options.items() if key in keys}
+        self.options = self.read_options(own, f"finetune.{name}.options")
 
     def check(self, data: Cohorts, model: ModelConfig) -> None:
         """Raises UserError for data that it cannot train on, before the job does any work."""

@@ -216,10 +216,12 @@ class Trained:
 
     @classmethod
     def load(cls, url: str, allow_code: Allowed = False, member: str | None = None) -> "Trained":
-        """A user's encoder needs `allow_code`. Without it, a user's objective is left out."""
+        """A user's encoder or model needs `allow_code`. Without it, a user's objective is left out."""
         url = storage.absolute(url)
         config = require_config(url)
         architecture = _ARCHITECTURE.validate_python(config["architecture"])
+        if architecture.is_external:
+            _require_allowed(url, architecture.model, allow_code)
         if architecture.has_encoder:
             _require_allowed(url, architecture.config.encoder, allow_code)
 
@@ -261,7 +263,7 @@ def load_model(url: str | os.PathLike, allow_code: bool = False) -> nn.Module:
     url : str or path
         A model folder, such as `RUN/pretrain/model` or `RUN/finetune/NAME/model`.
     allow_code : bool
-        Imports the encoder, objective or task of someone's own that the folder names, which runs its code.
+        Imports the model, encoder, objective or task that the folder names, which runs its code.
 
     Returns
     -------

@@ -67,7 +67,8 @@ def _plugin_slots(job: Values) -> Iterator[tuple[str, Values, str]]:
     """Those that name a class of the user's as FILE.py:Class."""
     slots = [("model.encoder", job.get("model", {}), "encoder")]
     slots += [("pretrain.objective", _pretrain(job), "objective")]
-    slots += [(f"finetune.{name}.task", head, "task") for name, head in job["finetune"].items()]
+    for name, head in job["finetune"].items():
+        slots += [(f"finetune.{name}.{key}", head, key) for key in ("task", "model")]
     return ((key, holder, place) for key, holder, place in slots if ".py:" in (holder.get(place) or ""))
 
 

@@ -63,8 +63,8 @@ class InputSpec:
 
 @dataclass(frozen=True)
 class Architecture:
-    # `pretrained` is an encoder with its objective. The others are heads.
-    model: Literal["pretrained", "brainmamba", "fst-mamba", "unit-anomaly", "linear"]
+    # `pretrained` is an encoder with its objective. Any other is a head: ours, or a class by its import path.
+    model: str
     shape: Shape
     config: AnyModelConfig
     mode: Literal["full", "frozen", "probe"] = "full"
@@ -89,8 +89,18 @@ class Architecture:
     members: dict[str, float] = field(default_factory=lambda: {NETWORK: 1.0})
     # The blocks of classical features that the `linear` member reads.
     blocks: tuple[str, ...] = ()
+    # Whether another library's model takes the samples' graphs. It is None for our own models.
+    graphs: bool | None = None
     # Only a head from before version 0.3 has these: see `migrations/heads.py`.
     joint_readouts: tuple[str, ...] = ()
+
+    @property
+    def is_external(self) -> bool:
+        return self.model not in ("pretrained", "brainmamba", "fst-mamba", "unit-anomaly", "linear")
+
+    @property
+    def reads_graphs(self) -> bool:
+        return self.config.reads_graphs if self.graphs is None else self.graphs
 
     def specs(self, unit_sets: Sequence[UnitSet]) -> list[InputSpec]:
         shapes = self.shape, *self.other_shapes

@@ -12,6 +12,7 @@ from brainscale.models.architecture import Architecture, InputSpec
 from brainscale.models.classical import ClassicalFeatures
 from brainscale.models.encoder import encoder_class
 from brainscale.models.ensemble import Ensemble, FrozenEncoder, LinearModel
+from brainscale.models.external import ExternalHead
 from brainscale.models.heads import BrainHead, FSTMambaHead, Head, LinearHead, UnitHead
 from brainscale.models.mamba import remove_scans
 from brainscale.models.objective import Objective, objective_class
@@ -27,6 +28,8 @@ def _variant(architecture: Architecture, name: str, general: type) -> Any:
 
 
 def _network(architecture: Architecture, spec: InputSpec) -> Head:
+    if architecture.is_external:
+        return ExternalHead(architecture, spec)
     if architecture.joint_readouts:
         return JOINT_HEADS[architecture.model](architecture, spec)
     if architecture.model == "brainmamba" and architecture.mode == "probe":

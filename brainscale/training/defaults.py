@@ -4,6 +4,7 @@ A run that has begun keeps the values that it began with, whatever the defaults 
 a model takes that model's. The rest follow from the preset and the amount of data.
 """
 
+import math
 from typing import Any, TypeVar
 
 from brainscale.config.job import Job
@@ -15,6 +16,7 @@ from brainscale.evaluation.tasks import Task, read_task
 from brainscale.inference.model_config import read_config, require_config
 from brainscale.migrations import settings as released
 from brainscale.models.encoder import ENCODERS, Amount, TargetKind, encoder_class
+from brainscale.models.external import external_class, with_numbers
 from brainscale.models.objective import OBJECTIVES, objective_class
 from brainscale.runtime import storage
 from brainscale.training.record import Record, begun_stages
@@ -22,10 +24,15 @@ from brainscale.training.run_folder import fold_folders
 
 Values = dict[str, Any]
 S = TypeVar("S", bound=Section)
+# Another library's model sees about this many samples, as in the 800 steps of 32 that suit EEGNet.
+_EXTERNAL_SAMPLES = 25_600
 
 
 def head_defaults(model: ModelConfig, task: Task, amount: Amount) -> Values:
     """Asks the head's own encoder, which may be that of the model that it starts from."""
+    if task.head.is_external:
+        epochs = math.ceil(_EXTERNAL_SAMPLES / max(amount.samples, 1))
+        return {"epochs": min(max(epochs, 10), 100), "lr": 0.003, "batch_size": 32}
     kind: TargetKind = (
         "units" if task.target.level == "unit" else "classes" if task.target.classes else "numbers"
     )
@@ -153,7 +160,8 @@ def with_values_of_start(job: Job) -> Job:
 def _completed(section: S, values: Values, options: Section) -> S:
     """Options are stored as their class reads them, so that `1e-3` and `0.001` are one value."""
     unset = {name: value for name, value in values.items() if getattr(section, name) is None}
-    completed = section.model_copy(update=unset | {"options": options.model_dump(mode="json")})
+    read = with_numbers(getattr(section, "options", {})) | options.model_dump(mode="json")
+    completed = section.model_copy(update=unset | {"options": read})
     object.__setattr__(completed, "__pydantic_fields_set__", set(section.model_fields_set))
     return completed
 
@@ -178,6 +186,8 @@ def with_defaults(job: Job, data: Cohorts, pretraining: Cohorts) -> Job:
             objective.read_options(job.pretrain.options, "pretrain.options"),
         )
     for name, head in job.finetune.items():
+        if head.is_external:
+            external_class(head.model, f"finetune.{name}.model")
         task = read_task(name, job.head(name), data.samples, data.participant_columns)
         lengths = data.samples.length[task.target.is_labelled]
         amount = Amount(round(head.labels * len(lengths)), round(head.labels * lengths.sum()), data.modality)

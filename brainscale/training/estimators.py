@@ -311,6 +311,8 @@ class _HeadEstimator(ArrayEstimator):
             "merge",
             "labels",
             "covariates",
+            "confounds",
+            "permutations",
             "controls",
             "patience",
             "context",
@@ -323,6 +325,8 @@ class _HeadEstimator(ArrayEstimator):
         job = validate(
             Job, values | {"model": {"preset": self.preset} | (self.model or {})}, type(self).__name__
         )
+        if job.finetune["head"].is_external:
+            raise InputError("head: another library's model trains in a job. Remove model.")
         model = start.architecture.config if start else job.model
         task = task_class(self._task)("head", job.head("head"), target)
         defaults = head_defaults(

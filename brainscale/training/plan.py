@@ -1,7 +1,7 @@
 """Checking a job, and resolving it into runs."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pandas as pd
 
@@ -22,6 +22,8 @@ from brainscale.inference.model_config import (
     require_config,
 )
 from brainscale.inference.provenance import require_fair_test
+from brainscale.models.architecture import NETWORK
+from brainscale.models.building import build_model
 from brainscale.models.encoder import encoder_class
 from brainscale.runtime import storage
 from brainscale.training import defaults
@@ -29,6 +31,7 @@ from brainscale.training.defaults import require_trusted
 from brainscale.training.record import Record, begun_stages, recorded_split, refuse_changes
 from brainscale.training.run import stage_names, stage_settings
 from brainscale.training.run_folder import PRETRAIN, control_stages, fold_folders, is_finished
+from brainscale.training.stages import plan_head
 
 # Whether a stage can start from another run's model, and still be tested fairly.
 
@@ -131,6 +134,7 @@ def plan_job(
             splits.head_parts(run.job, task.name, task.target, parts, data.samples)
         _check_settings(run.job)
         check_starts(run.job, data, pretraining, parts)
+        _check_external_models(run.job, data, parts)
     return JobPlan(job, runs)
 
 
@@ -181,6 +185,15 @@ def _check_context(task: Task, data: Cohorts) -> None:
         raise UserError(f"{key}: each recording is one sample. Cut it into several with windows.length.")
     if any(kind.spec["windows"]["max_per_recording"] for kind in data.kinds):
         raise UserError(f"{key}: the samples must be consecutive. Remove windows.max_per_recording.")
+
+
+def _check_external_models(job: Job, data: Cohorts, parts: Parts) -> None:
+    """Only building one shows whether it takes its options and these samples."""
+    for name, head in job.finetune.items():
+        if head.is_external:
+            with errors_in(f"finetune.{name}.model"):
+                plan = plan_head(job, f"finetune/{name}", data, parts, None)
+                build_model(replace(plan.architecture, members={NETWORK: 1.0}), plan.unit_sets)
 
 
 def _seed_job(job: Job, seed: int) -> Job:

@@ -20,6 +20,7 @@ from brainscale.models.architecture import NETWORK, Architecture, InputSpec, Sha
 from brainscale.models.classical import suitable_blocks
 from brainscale.models.context import Neighbours
 from brainscale.models.encoder import sized
+from brainscale.models.external import takes_graphs
 from brainscale.recordings.bids import subject_key
 from brainscale.recordings.tables import canonical, find_column, label_key, labels
 from brainscale.runtime.seeds import derived_seed
@@ -196,7 +197,10 @@ def head_architecture(
     """Lays out a head and its members. `Task.fit` then sets its outputs."""
     head = task.head
     is_fst = head.model == "fst-mamba"
-    has_encoder = not (is_fst and head.init == "scratch")
+    has_encoder = not (head.is_external or (is_fst and head.init == "scratch"))
+    options = head.options
+    if head.is_external:
+        options = {key: value for key, value in options.items() if key not in task.Options.model_fields}
     is_ensemble = task.suits_linear_models and config.linear_path and not joint
     others = ["probe"] * has_encoder + ["linear"] if is_ensemble else []
     return Architecture(
@@ -207,11 +211,12 @@ def head_architecture(
         has_encoder=has_encoder,
         fst=head.fst if is_fst else None,
         task=head.task,
-        options=head.options,
+        options=options,
         context=head.context,
         causal=head.causal,
         members={NETWORK: 1.0} | dict.fromkeys(others, 0.0),
         blocks=tuple(suitable_blocks(spec)) if is_ensemble else (),
+        graphs=takes_graphs(head.model) if head.is_external else None,
         joint_readouts=joint,
     )
 
