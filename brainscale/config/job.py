@@ -7,6 +7,7 @@ from pydantic import (
     BeforeValidator,
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     StringConstraints,
@@ -156,6 +157,11 @@ class Finetune(Stage):
     covariates: OneOrMore = Field(default_factory=list)
     """Columns, such as site and age. A linear model of these alone is scored beside the head, which does not
     see them."""
+    confounds: OneOrMore = Field(default_factory=list)
+    """Columns, such as site, age and head motion, whose linear effect is taken out of every member and of the
+    baseline. It is fitted without the test groups."""
+    permutations: NonNegativeInt = 0
+    """Trains the head this many more times on shuffled labels, for a p-value. They share the pretraining."""
     init: Text = "pretrained"
     """`pretrained` (by this job), `scratch`, or the URL of a model. Without a `pretrain` section,
     `pretrained` means `scratch`."""
@@ -190,6 +196,8 @@ class Finetune(Stage):
             )
         if self.task in ("classification", "regression") and not self.target:
             raise ValueError("target is required. Name the column to predict.")
+        if self.task not in ("classification", "regression") and (self.confounds or self.permutations):
+            raise ValueError("confounds and permutations are for classification and regression. Remove them.")
         if self.is_external and not {".", ":"} & set(self.model):
             raise ValueError(
                 f"there is no model {self.model}. Use brainmamba or fst-mamba, or name a class as "
@@ -226,7 +234,8 @@ class Finetune(Stage):
     def settings(self) -> dict[str, Any]:
         """They are saved with the model, so what may name a participant is hashed."""
         settings = super().settings()
-        del settings["covariates"], settings["controls"]  # which change only the scores
+        for key in ("covariates", "controls", "permutations"):  # which change only the scores
+            del settings[key]
         where = storage.digest(self.where) if self.where else None
         return settings | {"where": where, "init": "model" if self.init_url else self.init}
 
@@ -292,6 +301,8 @@ class Job(Section):
             raise ValueError(
                 f"finetune.{patient[0]}.patience needs validation groups. Remove it, or change split."
             )
+        if not self.split and (tested := [name for name, head in self.finetune.items() if head.permutations]):
+            raise ValueError(f"finetune.{tested[0]}.permutations needs test groups. Remove it, or add split.")
         return self
 
     @property

@@ -1,9 +1,12 @@
 """What a head is scored against: classical models, and its covariates alone."""
 
+import io
+import json
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,19 +17,12 @@ from torch import Tensor
 
 from brainscale.config.job import Finetune
 from brainscale.data.cohorts import Cohorts, Stream
+from brainscale.data.units import UnitSet
 from brainscale.errors import UserError
-from brainscale.evaluation.linear import (
-    calibrated,
-    clearly_better,
-    fit_linear,
-    group_losses,
-    inner_folds,
-    inner_groups,
-    most_samples,
-    subsample,
-)
+from brainscale.evaluation.linear import clearly_better, fit_linear, most_samples, subsample
 from brainscale.evaluation.targets import Target, label_column
-from brainscale.models.architecture import InputSpec
+from brainscale.evaluation.trees import Arrays, fit_trees, tree_outputs
+from brainscale.models.architecture import InputSpec, Shape
 from brainscale.models.classical import ClassicalFeatures, suitable_blocks
 from brainscale.models.inputs import Average, Batch, affordable_samples
 from brainscale.recordings.tables import canonical, labels, numbers
@@ -65,10 +61,6 @@ _ENTRY_VALUES = 64
 _READ_VALUES, _READ_SAMPLES = 2**22, 16
 # Boosting's time grows with feature values × classes. It needs this many samples of each class to be of use.
 _MOST_BOOSTED, _FEWEST_BOOSTED = 2**24, 200
-_BOOSTING = {"max_features": 0.1, "max_bins": 32, "early_stopping": False, "random_state": 0}
-
-# From samples × features to samples × outputs.
-Predictor = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -78,10 +70,48 @@ class Baseline:
     penalty: float | None  # of a linear model
     losses: pd.Series  # of each held-out training group: log loss, or the absolute error
     outputs: np.ndarray  # the test samples' probabilities or values
+    block: str
+    arrays: Arrays  # the fitted model, for `_answers`
 
     @property
     def loss(self) -> float:
         return float(self.losses.mean())
+
+
+def _answers(arrays: Arrays, x: np.ndarray, confounds: np.ndarray) -> np.ndarray:
+    """Gives a fitted baseline's probabilities or values, from samples × features."""
+    if "weights" in arrays:
+        standardised = (x - arrays["centre"]) / arrays["scale"]
+        outputs = standardised @ arrays["weights"] + arrays["bias"] - confounds @ arrays["slopes"]
+    else:
+        outputs = tree_outputs(arrays, x)
+    return scipy.special.softmax(outputs + arrays["priors"], axis=1) if "priors" in arrays else outputs
+
+
+class SavedBaseline:
+    """What `Baselines.saved` wrote, for a model's `units`. Called on a batch, it answers as in its run."""
+
+    def __init__(self, data: bytes, units: UnitSet) -> None:
+        self._arrays = dict(np.load(io.BytesIO(data), allow_pickle=False))
+        shape, regions, block = json.loads(self._arrays["about"].item())
+        self._features = ClassicalFeatures(InputSpec(units, Shape(**shape)), regions, [block])
+        state = {
+            key: torch.from_numpy(self._arrays[f"features.{key}"]) for key in self._features.state_dict()
+        }
+        self._features.load_state_dict(state)
+
+    def __call__(self, batch: Batch, confounds: np.ndarray) -> np.ndarray:
+        return _answers(self._arrays, self._features(batch).numpy(), confounds)
+
+
+@dataclass(frozen=True)
+class _Problem:
+    target: Target
+    fit: np.ndarray
+    test: np.ndarray
+    groups: np.ndarray
+    confounds: np.ndarray
+    priors: dict[str, np.ndarray]  # empty for numbers
 
 
 def _best_first(found: list[Baseline]) -> list[Baseline]:
@@ -113,48 +143,6 @@ def _candidate_blocks(spec: InputSpec, store_spec: dict) -> dict[str, str]:
     return found or {"means": "unit means"}
 
 
-def fit_trees(x: np.ndarray, y: np.ndarray, classes: int, groups: np.ndarray) -> tuple[Predictor, pd.Series]:
-    """Fits gradient-boosted trees without each fold of the groups in turn. With no classes, `y` is regressed.
-
-    Returns the mean of those models, which gives values or the logits of classes under equal priors, and each
-    group's loss while it was held out.
-    """
-    from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
-
-    def fitted(rows: np.ndarray) -> Predictor:
-        if not classes:
-            trees = HistGradientBoostingRegressor("absolute_error", max_iter=200, **_BOOSTING)
-            trees.fit(x[rows], y[rows])
-            return lambda features: trees.predict(features)[:, None]
-        trees = HistGradientBoostingClassifier(**_BOOSTING).fit(x[rows], y[rows])
-        seen, sizes = np.unique(y[rows].astype(int), return_counts=True)
-
-        def probabilities(features: np.ndarray) -> np.ndarray:
-            # Dividing by the sizes balances the classes. Class weights would make the fit ten times slower.
-            odds = np.zeros((len(features), classes))
-            odds[:, seen] = trees.predict_proba(features)[:, : len(seen)] / sizes  # one class has two columns
-            return odds / odds.sum(1, keepdims=True)
-
-        return probabilities
-
-    def outputs(models: list[Predictor], features: np.ndarray) -> np.ndarray:
-        mean = np.mean([model(features) for model in models], 0)
-        with np.errstate(divide="ignore"):
-            return np.log(mean) if classes else mean
-
-    groups = inner_groups(groups)
-    folds = inner_folds(y, groups)
-    models = [fitted(folds != fold) for fold in np.unique(folds)]
-    held_out = np.empty((len(y), max(classes, 1)))
-    for fold, model in enumerate(models):
-        held_out[folds == fold] = outputs([model], x[folds == fold])
-    if classes:
-        shares, factor = calibrated(held_out, y.astype(int))
-    else:
-        shares, factor = np.abs(held_out[:, 0] - y) / len(y), 1.0
-    return lambda features: factor * outputs(models, features), group_losses(shares, groups)
-
-
 class Baselines:
     """The classical models of one fold. Its heads share the features.
 
@@ -173,6 +161,7 @@ class Baselines:
         self._names = _candidate_blocks(spec, data.spec)
         self._values = len(spec.units) * spec.shape.windows * spec.shape.longest  # in a sample
         self._reference = np.random.default_rng(0).permutation(reference)[: affordable_samples(self._values)]
+        self._regions = _MOST_SENSORS if spec.shape.rate else _MOST_REGIONS
         self._kept: dict[int, dict[str, np.ndarray]] = {}
         self._room = _MOST_KEPT
 
@@ -192,8 +181,7 @@ class Baselines:
             values = (function(batch).double() for batch in self._batches(chosen))
             return sum(values, torch.zeros(())) / len(chosen)
 
-        regions = _MOST_SENSORS if self._spec.shape.rate else _MOST_REGIONS
-        fine = ClassicalFeatures(self._spec, regions, [name for name in self._names if name != _COARSE])
+        fine = ClassicalFeatures(self._spec, self._regions, [name for name in self._names if name != _COARSE])
         blocks = {name: (fine, name) for name in fine.sizes}
         if _COARSE in self._names:
             blocks[_COARSE] = ClassicalFeatures(self._spec, _COARSE_REGIONS, ["tangent"]), "tangent"
@@ -222,26 +210,18 @@ class Baselines:
                 self._room -= sum(each.size + _ENTRY_VALUES for each in found.values())
         return matrix
 
-    def _outputs(
-        self, model: Predictor, block: str, test: np.ndarray, log_priors: np.ndarray | None
-    ) -> np.ndarray:
-        """Gives the test samples' probabilities or, without `log_priors`, their values."""
-        count = min(len(test), 1 + len(test) * self._sizes[block] // _MOST_AT_ONCE)
-        outputs = np.concatenate([model(self._matrix(block, each)) for each in np.array_split(test, count)])
-        return outputs if log_priors is None else scipy.special.softmax(outputs + log_priors, axis=1)
+    def _outputs(self, arrays: Arrays, block: str, problem: _Problem) -> np.ndarray:
+        test = problem.test
+        pieces = np.array_split(test, min(len(test), 1 + len(test) * self._sizes[block] // _MOST_AT_ONCE))
+        return np.concatenate(
+            [_answers(arrays, self._matrix(block, each), problem.confounds[each]) for each in pieces]
+        )
 
-    def _linear(
-        self,
-        block: str,
-        target: Target,
-        fit: np.ndarray,
-        test: np.ndarray,
-        groups: np.ndarray,
-        log_priors: np.ndarray | None,
-    ) -> Baseline:
-        classes, features = len(target.classes or []), self._names[block]
+    def _linear(self, block: str, problem: _Problem) -> Baseline:
+        target, features = problem.target, self._names[block]
+        classes = len(target.classes or [])
         name = f"{'shrunk LDA' if classes else 'ridge regression'} on {features}"
-        fit, note = _at_most(most_samples(self._sizes[block], classes), target, fit)
+        fit, note = _at_most(most_samples(self._sizes[block], classes), target, problem.fit)
         x = self._matrix(block, fit)
         centre = x.mean(0, dtype=float).astype(np.float32)
         x -= centre
@@ -250,33 +230,49 @@ class Baselines:
             variance = np.einsum("ij,ij->j", x, x, dtype=float) / len(x)
             scale[:] = np.where(variance > 0, np.sqrt(variance), np.inf)
             x /= scale
-        model = fit_linear(x, target.values[fit], classes, groups[fit])
-        outputs = self._outputs(lambda rows: model((rows - centre) / scale), block, test, log_priors)
-        return Baseline(features, name + note, float(model.penalty), model.losses, outputs)
+        model = fit_linear(x, target.values[fit], classes, problem.groups[fit], problem.confounds[fit])
+        arrays = {"centre": centre, "scale": scale, **problem.priors}
+        arrays |= {"weights": model.weights, "bias": model.bias, "slopes": model.slopes}
+        outputs = self._outputs(arrays, block, problem)
+        return Baseline(features, name + note, float(model.penalty), model.losses, outputs, block, arrays)
 
-    def _trees(
+    def _trees(self, problem: _Problem) -> Baseline | None:
+        """Gives None where there is no spectrum, or too few samples of it."""
+        # Trees would find the confounds again in what a linear regression leaves of them.
+        if "spectrum" not in self._names or problem.confounds.size:
+            return None
+        target, classes = problem.target, len(problem.target.classes or [])
+        fit, note = _at_most(
+            _MOST_BOOSTED // (self._sizes["spectrum"] * max(classes, 1)), target, problem.fit
+        )
+        if len(fit) < _FEWEST_BOOSTED * max(classes, 2):
+            return None
+        x = self._matrix("spectrum", fit)
+        with threadpool_limits(1):  # on shared cores, OpenMP's threads spend far longer waiting than working
+            trees, losses = fit_trees(x, target.values[fit], classes, problem.groups[fit])
+            arrays = {**trees, **problem.priors}
+            outputs = self._outputs(arrays, "spectrum", problem)
+        return Baseline(_TREES, f"gradient-boosted {_TREES}{note}", None, losses, outputs, "spectrum", arrays)
+
+    def saved(self, baseline: Baseline) -> bytes:
+        """Gives all that `SavedBaseline` needs, as a .npz file."""
+        features, block = self._blocks[baseline.block]
+        regions = _COARSE_REGIONS if baseline.block == _COARSE else self._regions
+        state = features.state_dict()
+        needed = ClassicalFeatures(self._spec, regions, [block]).state_dict()
+        arrays: dict[str, Any] = {f"features.{key}": state[key].numpy() for key in needed}
+        arrays["about"] = json.dumps([asdict(self._spec.shape), regions, block])
+        np.savez(file := io.BytesIO(), **arrays | dict(baseline.arrays))
+        return file.getvalue()
+
+    def predict(
         self,
         target: Target,
         fit: np.ndarray,
         test: np.ndarray,
         groups: np.ndarray,
-        log_priors: np.ndarray | None,
-    ) -> Baseline | None:
-        """Gives None where there is no spectrum, or too few samples of it."""
-        if "spectrum" not in self._names:
-            return None
-        classes = len(target.classes or [])
-        fit, note = _at_most(_MOST_BOOSTED // (self._sizes["spectrum"] * max(classes, 1)), target, fit)
-        if len(fit) < _FEWEST_BOOSTED * max(classes, 2):
-            return None
-        x = self._matrix("spectrum", fit)
-        with threadpool_limits(1):  # on shared cores, OpenMP's threads spend far longer waiting than working
-            model, losses = fit_trees(x, target.values[fit], classes, groups[fit])
-            outputs = self._outputs(model, "spectrum", test, log_priors)
-        return Baseline(_TREES, f"gradient-boosted {_TREES}{note}", None, losses, outputs)
-
-    def predict(
-        self, target: Target, fit: np.ndarray, test: np.ndarray, groups: np.ndarray, balanced: bool = True
+        balanced: bool = True,
+        confounds: np.ndarray | None = None,
     ) -> list[Baseline]:
         """Fits every baseline that suits the data, and gives them with the best first.
 
@@ -290,13 +286,16 @@ class Baselines:
             Each sample's group. The choice among the baselines holds out whole groups of `fit`.
         balanced : bool
             Whether classes count as equally likely, whatever their sizes.
+        confounds : ndarray of shape (samples, columns), optional
+            They are regressed out of the features.
         """
-        log_priors = None
+        priors = {}
         if target.classes:
             sizes = np.bincount(target.values[fit].astype(int), minlength=len(target.classes))
-            log_priors = np.zeros(len(sizes)) if balanced else np.log(np.maximum(sizes, 1))
-        problem = target, fit, test, groups, log_priors
-        found = [*(self._linear(block, *problem) for block in self._sizes), self._trees(*problem)]
+            priors["priors"] = np.zeros(len(sizes)) if balanced else np.log(np.maximum(sizes, 1))
+        confounds = np.empty((len(target.values), 0)) if confounds is None else confounds
+        problem = _Problem(target, fit, test, groups, confounds, priors)
+        found = [*(self._linear(block, problem) for block in self._sizes), self._trees(problem)]
         return _best_first([each for each in found if each])
 
 
@@ -324,10 +323,12 @@ def _holds_numbers(cells: pd.Series) -> bool:
     return bool(max(_MOST_CODES, len(distinct) / 2) < is_number.sum() < len(distinct))
 
 
-def read_covariates(name: str, head: Finetune, samples: pd.DataFrame) -> pd.DataFrame:
-    """Numbers, or text for categories. The target itself is left out."""
-    columns, key = {}, f"finetune.{name}.covariates"
-    for wanted in head.covariates:
+def read_covariates(
+    name: str, head: Finetune, samples: pd.DataFrame, kind: str = "covariates"
+) -> pd.DataFrame:
+    """Reads the head's covariates or confounds: numbers, or text for categories. The target is left out."""
+    columns, key = {}, f"finetune.{name}.{kind}"
+    for wanted in getattr(head, kind):
         cells = label_column(samples, wanted, key)
         if cells.isna().all():
             raise UserError(f"{key}: {cells.name} is blank throughout. Remove it.")

@@ -335,7 +335,12 @@ class Trials:
         return found
 
 
-def one_test(scorer: Scorer, groups: np.ndarray, truth: np.ndarray, outputs: np.ndarray, seed: int) -> Scores:
-    """`n`, `groups`, `test` and `interval`, for one set of rows."""
-    trials = Trials({"": {"": Tested(scorer, groups, truth, outputs, seed)}})
-    return trials.sizes() | trials.scores()
+def one_test(scorer: Scorer, groups: np.ndarray, truth: np.ndarray, outputs: np.ndarray, seed: int) -> Trials:
+    return Trials({"": {"": Tested(scorer, groups, truth, outputs, seed)}})
+
+
+def against(own: Trials, other: Trials, reference: str | None = None) -> Scores:
+    """Gives the other's scores, and the interval of `own` minus them. `reference` names an `own` that is not
+    the head's answer."""
+    found = other.scores() | {"difference": own.minus(other)}
+    return found | {"reference": {"name": reference, "test": own.scores()["test"]}} if reference else found

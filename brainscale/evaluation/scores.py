@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -122,6 +123,13 @@ def _metrics(
         "auroc": auroc,
         "auc_pr": auc_pr,
     }
+
+
+def headline(scores: dict[str, Any], has_positive_class: bool) -> str:
+    """The metric that sums a head up. One that is undefined on this test gives way to the next."""
+    order = ["auc_pr"] if scores["level"] == "unit" else ["auroc"] if has_positive_class else []
+    order = [metric for metric in [*order, *scores["test"]] if metric in scores["test"]]
+    return next((metric for metric in order if scores["test"][metric] is not None), order[0])
 
 
 def number(value: np.ndarray | float) -> float | None:

@@ -81,7 +81,7 @@ def _trained_settings(model: Trained) -> list[Settings]:
     spec = model.config["spec"]
     form = _settings(spec, FORM_KEYS)
     if "amplitude" in model.config:  # an estimator fitted it on arrays, which do not say how they were made
-        reads_graphs = model.architecture.config.reads_graphs
+        reads_graphs = model.architecture.reads_graphs
         return [_settings(spec, ("windows.per_sample", *["graph.neighbours"] * reads_graphs))]
     if "model" not in model.config["settings"]:  # an estimator of an earlier release
         return [form]
@@ -117,7 +117,7 @@ def _without_effect(model: Trained, trained: Settings, has_events: bool, embeds:
         keys.add("windows.stride")
     if not has_events:  # a delay then only skips a recording's start
         keys.add("windows.delay")
-    if not model.architecture.config.reads_graphs:
+    if not model.architecture.reads_graphs:
         keys.add("graph.over")
     return keys
 
@@ -231,7 +231,7 @@ class DataSource:
     @classmethod
     def of(cls, data: Cohorts, model: Trained | None = None) -> "DataSource":
         """The samples have graphs if the `model` reads them. Without one, they have any that are stored."""
-        data = data.with_graphs(model.architecture.config.reads_graphs if model else None)
+        data = data.with_graphs(model.architecture.reads_graphs if model else None)
         seconds = data.repetition_times(np.arange(len(data)))
         spec = _input_spec(data.kinds[0].units, data.spec, data.samples, seconds)
         return cls(data.samples, data.people(), seconds, spec, data.participant_columns, _StoredSamples(data))
@@ -428,7 +428,7 @@ def _from_plans(
     if (columns := model.columns(labels)) is not None:
         readings = [replace(each, plan=each.plan.with_labels(columns)) for each in readings]
     plans = [reading.plan for reading in readings]
-    raw = _RawRecordings(readings, model.architecture.config.reads_graphs)
+    raw = _RawRecordings(readings, model.architecture.reads_graphs)
     specs = [plan.spec.model_dump(mode="json") for plan in plans]
     plan_numbers = np.repeat(np.arange(len(plans)), [len(plan.samples) for plan in plans])
     samples = pd.concat([plan.samples for plan in plans], ignore_index=True).assign(recording=raw.numbers)

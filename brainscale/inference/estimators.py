@@ -176,7 +176,7 @@ class Arrays:
                 own = given
         if repetition_time is None:
             repetition_time = _own_repetition_time(model, has_its_units=units is None or rows is not None)
-        neighbours = model.config["spec"]["graph"]["neighbours"] * model.architecture.config.reads_graphs
+        neighbours = model.config["spec"]["graph"]["neighbours"] * model.architecture.reads_graphs
         if expected := _trained_amplitude(model, own):
             check_amplitudes(amplitudes(signals), expected, "X", _RESCALE)
         return cls.of(signals, own, repetition_time, neighbours, rows)

@@ -15,15 +15,21 @@ from brainscale.config.loading import validate
 from brainscale.data.fingerprints import first_copies
 from brainscale.data.store import Sample
 from brainscale.errors import UserError
-from brainscale.evaluation.intervals import one_test
+from brainscale.evaluation.baselines import SavedBaseline
+from brainscale.evaluation.confounds import design_matrix, warn_of_unknown
+from brainscale.evaluation.intervals import Scores, Trials, against, one_test
+from brainscale.evaluation.scores import headline
 from brainscale.evaluation.splits import complete_column, joined_by_copies
 from brainscale.evaluation.targets import Target, label_column, merged_labels, selected
 from brainscale.evaluation.tasks import Task
 from brainscale.inference.data_source import DataSource
+from brainscale.inference.model_config import read_baseline
 from brainscale.inference.model_folder import Trained
-from brainscale.inference.predict import Inference, named_rows, predicted
+from brainscale.inference.predict import Inference, named_rows
 from brainscale.inference.provenance import groups_in, members_of, require_unseen
+from brainscale.models.architecture import NETWORK
 from brainscale.models.context import Neighbours
+from brainscale.models.inputs import Batch, require_repetition_times
 from brainscale.recordings.tables import canonical, find_column, label_key
 from brainscale.runtime.seeds import derived_seed
 
@@ -44,6 +50,12 @@ class Evaluation:
         Each metric's value, or None where it is undefined.
     interval : dict of list
         Each metric's 95% interval, from resampling the groups.
+    metric : str
+        The main metric.
+    members : dict
+        Each member's `weight`, `test` and `interval`, and the paired interval of the head's `difference`.
+    baseline : dict or None
+        The same for the training run's baseline, with its `name`. None where the model's folder has none.
     predictions : DataFrame
         A row for each that was scored, with `target` and `prediction`.
     """
@@ -53,11 +65,14 @@ class Evaluation:
     groups: int
     test: dict[str, float | None]
     interval: dict[str, list[float] | None]
+    metric: str
+    members: Scores
+    baseline: Scores | None
     predictions: pd.DataFrame
 
     def scores(self) -> dict[str, Any]:
         """As in a run's scores.json."""
-        return {name: value for name, value in vars(self).items() if name != "predictions"}
+        return {name: value for name, value in vars(self).items() if name != "predictions" and value}
 
 
 def _head(
@@ -156,9 +171,14 @@ class _Tested(NamedTuple):
     """The results of a batch."""
 
     truth: list[np.ndarray]
-    outputs: np.ndarray
+    outputs: dict[str, np.ndarray]  # by method: `model`, each member, and `baseline`
     present: np.ndarray | None  # for a head that scores units
     fingerprints: dict[int, frozenset[str]]
+
+
+def _members(model: Trained) -> dict[str, float]:
+    """Gives the weights of those that are scored."""
+    return {model.member: 1.0} if model.member else model.require_head().weights
 
 
 class _Test:
@@ -168,6 +188,20 @@ class _Test:
         self._model, self._source = inference.model, inference.source
         self._task = _task(self._model, self._source, head)
         self._neighbours = Neighbours.of(self._model.architecture, self._source.samples)
+        self._confounds = design_matrix(self._model.architecture.confounds, self._source.samples)
+        saved = read_baseline(self._model.url, self._model.config)
+        self._baseline = saved and SavedBaseline(saved[1], self._model.unit_set)
+
+    def _predictions(self, batch: Batch, confounds: np.ndarray) -> dict[str, np.ndarray]:
+        head, sent = self._model.require_head(), batch.to(self._model.device)
+        require_repetition_times(batch.repetition_time, head.spec.shape.repetition_time)
+        outputs = {
+            name: head.deconfounded(head.members[name](sent), confounds, name)
+            for name in _members(self._model)
+        }
+        outputs["model"] = head.combine(outputs)
+        found = {name: self._task.predictions(each.double()).cpu().numpy() for name, each in outputs.items()}
+        return found | ({"baseline": self._baseline(batch, confounds)} if self._baseline else {})
 
     @torch.no_grad()
     def __call__(self, indices: np.ndarray) -> Iterator[_Tested]:
@@ -180,9 +214,21 @@ class _Test:
 
         for chosen, batch in self._source.batches(indices, example, self._neighbours):
             present = batch.present.numpy() if task.target.level == "unit" else None
-            outputs = predicted(self._model, task, batch)
+            outputs = self._predictions(batch, self._confounds[chosen])
             yield _Tested(truths.copy(), outputs, present, self._source.learnt(chosen))
             truths.clear()
+
+
+def _scores(model: Trained, task: Task, trials: dict[str, Trials]) -> Scores:
+    own, members = trials["model"], _members(model)
+    scores = {"level": task.target.level, **own.sizes(), **own.scores(), "baseline": None}
+    scores["metric"] = headline(scores, task.target.positive is not None)
+    scores["members"] = {name: {"weight": members[name]} | against(own, trials[name]) for name in members}
+    if saved := read_baseline(model.url, model.config):
+        scores["baseline"] = {"name": saved[0]} | against(own, trials["baseline"])
+        if len(members) > 1:
+            scores["baseline"][NETWORK] = against(trials[NETWORK], trials["baseline"], NETWORK)
+    return scores
 
 
 def evaluate_model(
@@ -206,6 +252,7 @@ def evaluate_model(
     if canonical(group) != "subject":
         groups = pd.factorize(complete_column(samples, group, "--group"))[0]
     _require_outside(model, source, indices, group, disjoint, read=source.is_store)
+    warn_of_unknown(model.architecture.confounds, samples.iloc[indices])
 
     batches = list(inference.shown("evaluate", partial(_Test, task.head), indices))
     for batch in batches:
@@ -215,16 +262,18 @@ def evaluate_model(
     groups = _linked(source, groups, indices)
 
     truth = np.array([each for batch in batches for each in batch.truth], float)
-    outputs = np.concatenate([batch.outputs for batch in batches])
-    groups = groups[indices]
-    if task.target.level == "unit":
-        mask = np.concatenate([batch.present for batch in batches if batch.present is not None])
-        rows, truth, outputs = task.rows(samples.iloc[indices], source.units.table, mask, truth, outputs)
-        groups = groups.repeat(mask.sum(1))
-    else:
-        rows, outputs = named_rows(model, source, indices, task.target.level, outputs)
-        means = named_rows(model, source, indices, task.target.level, np.c_[groups, truth])[1]
-        groups, truth = means[:, 0], means[:, 1:].reshape(-1, *truth.shape[1:])
-    scores = one_test(task, groups, truth, outputs, seed=0)
-    figures = {name: scores[name] for name in ("n", "groups", "test", "interval")}
-    return Evaluation(level=task.target.level, predictions=task.table(rows, outputs, truth), **figures)
+    groups, level = groups[indices], task.target.level
+    trials = {}
+    for method in sorted(batches[0].outputs, key=lambda name: name == "model"):  # whose rows are kept
+        outputs = np.concatenate([batch.outputs[method] for batch in batches])
+        if level == "unit":
+            mask = np.concatenate([batch.present for batch in batches if batch.present is not None])
+            rows, true, outputs = task.rows(samples.iloc[indices], source.units.table, mask, truth, outputs)
+            row_groups = groups.repeat(mask.sum(1))
+        else:
+            rows, outputs = named_rows(model, source, indices, level, outputs)
+            means = named_rows(model, source, indices, level, np.c_[groups, truth])[1]
+            row_groups, true = means[:, 0], means[:, 1:].reshape(-1, *truth.shape[1:])
+        trials[method] = one_test(task, row_groups, true, outputs, seed=0)
+    scores = _scores(model, task, trials)
+    return Evaluation(**scores, predictions=task.table(rows, outputs, true))

@@ -4,6 +4,7 @@ import io
 import os
 import posixpath
 import re
+from collections.abc import Callable
 from typing import Any, NotRequired
 
 import numpy as np
@@ -99,6 +100,7 @@ def checked(values: Any, url: str) -> Config:
 # A model folder's config.json, which is written last and can be read without torch.
 
 FORMAT, FORMAT_VERSION = "brainscale-model", 3
+_BASELINE = "baseline.npz"
 
 # Weights that belong to units are of no use unless this share of the new units has a match.
 _LEAST_MATCHED = 0.25
@@ -165,8 +167,9 @@ def trained_settings(url: str, config: Config) -> dict[str, Any]:
     return (read_private(url, config) or config)["settings"]
 
 
-def record_scores(url: str, scores: dict[str, Any]) -> None:
-    """Keeps the main figures of a head's scores.json with its model, for its card."""
+def record_scores(url: str, scores: dict[str, Any], baseline: Callable[[], bytes] | None = None) -> None:
+    """Keeps the main figures of a head's scores.json with its model for its card, and the fitted `baseline`
+    for `evaluate`."""
     config = require_config(url)
     main = {key: scores[key] for key in ("level", "n", "test", "interval")}
     main["members"] = {
@@ -175,7 +178,18 @@ def record_scores(url: str, scores: dict[str, Any]) -> None:
     if "baseline" in scores:
         main["baseline"] = {key: scores["baseline"][key] for key in ("name", "test")}
     if config["format_version"] == FORMAT_VERSION:
+        if baseline:
+            storage.write(storage.join(url, _BASELINE), data := baseline())
+            main["baseline"]["checksum"] = storage.checksum(data)
         storage.write_json(storage.join(url, "config.json"), config | {"scores": main})
+
+
+def read_baseline(url: str, config: Config) -> tuple[str, bytes] | None:
+    """Gives the name and the file of the baseline that the head was scored against, if the folder has it."""
+    about = (config.get("scores") or {}).get("baseline", {})
+    if "checksum" not in about:
+        return None
+    return about["name"], storage.read_checked(storage.join(url, _BASELINE), about["checksum"])
 
 
 def _without_ids(value: Any) -> Any:

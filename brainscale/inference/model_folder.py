@@ -209,7 +209,7 @@ class Trained:
 
     def columns(self, scored_by: Sequence[str] | None) -> list[str] | None:
         """The labels that it needs, with those of a scoring. None is all, which a user's task may read."""
-        names = self.label_columns
+        names = [*self.label_columns, *(each.name for each in self.architecture.confounds)]
         if scored_by is None:
             return names
         return [*names, *scored_by, *self.seen.groups] if self.architecture.task in TASKS else None

@@ -15,14 +15,13 @@ from torch import Tensor
 
 from brainscale.data.store import SAMPLE_COLUMNS
 from brainscale.errors import UserError
+from brainscale.evaluation.confounds import design_matrix, warn_of_unknown
 from brainscale.evaluation.scores import at_level, identifying
-from brainscale.evaluation.tasks import Task
 from brainscale.inference.data_source import DataSource, batch_size, sample_average
 from brainscale.inference.model_folder import Trained
 from brainscale.inference.transfer import embedding_model
 from brainscale.models.building import Model
 from brainscale.models.context import Neighbours
-from brainscale.models.inputs import Batch
 from brainscale.recordings.tables import to_tsv
 from brainscale.runtime import storage
 from brainscale.runtime.progress import ProgressBar
@@ -77,10 +76,6 @@ def named_rows(
     return rows.assign(**{name: samples[name] for name in source.namesakes if name not in rows}), values
 
 
-def predicted(model: Trained, task: Task, batch: Batch) -> np.ndarray:
-    return task.predictions(model.module(batch.to(model.device)).double()).cpu().numpy()
-
-
 class _Predictions:
     """The pass. A head that scores units gives a table for each batch, and any other its predictions."""
 
@@ -88,14 +83,16 @@ class _Predictions:
         self._model, self._source = inference.model, inference.source
         self._task = self._model.task()
         self._neighbours = Neighbours.of(self._model.architecture, self._source.samples)
+        self._confounds = design_matrix(self._model.architecture.confounds, self._source.samples)
 
     @torch.no_grad()
     def __call__(self, indices: np.ndarray) -> Iterator[Any]:
-        task, source = self._task, self._source
+        task, source, head = self._task, self._source, self._model.require_head()
         for chosen, batch in source.batches(
             indices, lambda sample, _: task.as_input(sample), self._neighbours
         ):
-            predictions = predicted(self._model, task, batch)
+            found = head.deconfounded(head(batch.to(self._model.device)), self._confounds[chosen])
+            predictions = task.predictions(found.double()).cpu().numpy()
             if task.target.level == "unit":
                 samples, present = source.samples.iloc[chosen], batch.present.numpy()
                 rows, _, values = task.rows(samples, source.units.table, present, present, predictions)
@@ -108,6 +105,7 @@ def prediction_tables(inference: Inference, per_sample: bool = False) -> Iterato
     """The table in pieces, since one with a row for each unit of each sample can be very long."""
     model, source = inference.model, inference.source
     task, indices = model.task(), np.arange(len(source.samples))
+    warn_of_unknown(model.architecture.confounds, source.samples)
     found = inference.shown("predict", _Predictions, indices)
     if task.target.level == "unit":
         yield from found

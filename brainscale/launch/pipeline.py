@@ -32,7 +32,7 @@ from brainscale.training.record import (
     write_record,
 )
 from brainscale.training.run import PinnedSource, Run, Version, Work, open_sources, stage_names, stores_of
-from brainscale.training.run_folder import PRETRAIN, is_finished
+from brainscale.training.run_folder import PRETRAIN, permutation_stage
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +82,8 @@ def check_job(job: Job, only: str | None = None) -> None:
 
 
 def _stages(job: Job, only: str | None) -> list[str]:
-    return [stage for stage in stage_names(job) if stage.startswith(only or "")]
+    permuted = [permutation_stage(name) for name, head in job.finetune.items() if head.permutations]
+    return [stage for stage in [*stage_names(job), *permuted] if stage.startswith(only or "")]
 
 
 def _plan(job: Job, sources: list[PinnedSource], record: Record | None) -> tuple[JobPlan, Cohorts]:
@@ -123,7 +124,7 @@ def _lead(
         for fact in read_staleness(job.output):
             log.warning(fact)
         work = [
-            (run, [each for each in _stages(run.job, only) if not is_finished(run.url(each))]) for run in runs
+            (run, [each for each in _stages(run.job, only) if not run.has_finished(each)]) for run in runs
         ]
         with tracking.tracked(plan.job, runs):
             try:

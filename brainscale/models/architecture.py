@@ -62,6 +62,16 @@ class InputSpec:
 
 
 @dataclass(frozen=True)
+class Confound:
+    """A column's statistics over the training samples: those of a number, or each category's share."""
+
+    name: str
+    mean: float = 0.0
+    spread: float = 1.0
+    shares: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Architecture:
     # `pretrained` is an encoder with its objective. Any other is a head: ours, or a class by its import path.
     model: str
@@ -89,6 +99,9 @@ class Architecture:
     members: dict[str, float] = field(default_factory=lambda: {NETWORK: 1.0})
     # The blocks of classical features that the `linear` member reads.
     blocks: tuple[str, ...] = ()
+    # What a head's confounds add to each member's outputs, as the design matrix's columns × outputs.
+    confounds: tuple[Confound, ...] = ()
+    slopes: dict[str, list[list[float]]] = field(default_factory=dict)
     # Whether another library's model takes the samples' graphs. It is None for our own models.
     graphs: bool | None = None
     # Only a head from before version 0.3 has these: see `migrations/heads.py`.

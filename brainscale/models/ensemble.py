@@ -9,6 +9,7 @@ import logging
 from dataclasses import replace
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -113,6 +114,7 @@ class Ensemble(nn.Module):
         self.network, self.probe, self.linear = network, probe, linear
         self.config, self.spec = network.config, network.spec
         self.weights = {name: network.architecture.members[name] for name in self.members}
+        self.slopes = dict(network.architecture.slopes)
 
     @property
     def members(self) -> dict[str, Any]:
@@ -129,7 +131,7 @@ class Ensemble(nn.Module):
 
     @property
     def architecture(self) -> Architecture:
-        return replace(self.network.architecture, members=dict(self.weights))
+        return replace(self.network.architecture, members=dict(self.weights), slopes=dict(self.slopes))
 
     def unstack(self, member: str = NETWORK) -> Self:
         """Makes the model answer as one member alone does, by changing `weights`."""
@@ -145,6 +147,14 @@ class Ensemble(nn.Module):
             torch.stack([self.weights[name] * (each - centre) for name, each in outputs.items()]).sum(0)
             + centre
         )
+
+    def deconfounded(self, outputs: Tensor, confounds: np.ndarray, member: str | None = None) -> Tensor:
+        """Subtracts what the `confounds`, a design matrix, add to the ensemble's or a member's outputs."""
+        if not self.slopes:
+            return outputs
+        weights = {member: 1.0} if member else self.weights
+        slopes = np.sum([weight * np.array(self.slopes[name]) for name, weight in weights.items()], 0)
+        return outputs - torch.from_numpy(confounds @ slopes).to(outputs)
 
     def forward(self, batch: Batch) -> Tensor:
         require_repetition_times(batch.repetition_time, self.spec.shape.repetition_time)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from brainscale.config.job import Job
 from brainscale.config.plugins import find_class
 from brainscale.errors import UserError
 from brainscale.models.architecture import Architecture, InputSpec
@@ -32,8 +33,14 @@ def external_class(name: str, key: str = "model") -> type[nn.Module]:
     return found
 
 
-def takes_graphs(name: str) -> bool:
-    return "neighbours" in inspect.signature(external_class(name).forward).parameters
+def takes_graphs(name: str, key: str = "model") -> bool:
+    return "neighbours" in inspect.signature(external_class(name, key).forward).parameters
+
+
+def reads_graphs(job: Job) -> bool:
+    """Whether the job's own encoder, or the class of one of its heads, reads the samples' graphs."""
+    heads = {f"finetune.{name}.model": head.model for name, head in job.finetune.items() if head.is_external}
+    return job.model.reads_graphs or any(takes_graphs(model, key) for key, model in heads.items())
 
 
 def with_numbers(value: Any) -> Any:

@@ -12,6 +12,7 @@ from brainscale.config.loading import validate
 from brainscale.data.cohorts import Cohorts
 from brainscale.data.store import Store, open_store
 from brainscale.errors import BrainscaleError, UserError
+from brainscale.evaluation.scores import headline
 from brainscale.evaluation.splits import COLUMNS, partition
 from brainscale.inference.model_config import Config, read_config
 from brainscale.migrations.model_folders import upgraded_scores
@@ -88,7 +89,7 @@ def _make_attribution(head: str, data: Cohorts) -> None:
     chosen = np.sort(np.random.default_rng(0).permutation(indices)[:count])
     try:
         model = Trained.load(storage.join(head, "model"))
-        found = mean_attribution(model, DataSource.of(data), chosen, None, _MAP_STEPS)
+        found = mean_attribution(model, DataSource.of(data, model), chosen, None, _MAP_STEPS)
     except UserError:  # the model needs a user's code, or no sample is predicted rightly
         return
     answer = text.answer_of(model.require_head().weights)
@@ -122,7 +123,7 @@ def _results(url: str, folders: list[str], stage: str, data: Cohorts | None) -> 
     scores = upgraded_scores(
         storage.read_json(f"{url}/{stage}/scores.json" if overall else f"{first}/scores.json")
     )
-    scores.setdefault("metric", text.headline(scores, config["positive"] is not None))
+    scores.setdefault("metric", headline(scores, config["positive"] is not None))
     found: dict[str, Any] = {
         "scores": scores,
         "only": None if overall else first.removeprefix(f"{url}/").removesuffix(f"/{stage}"),
@@ -173,7 +174,7 @@ def _make_hidden_signal(folder: str, data: Cohorts, split: Split | None) -> None
         model = Trained.load(url)
     except UserError:  # the encoder is a user's
         return
-    if figure := hidden_signal(model, DataSource.of(data), int(held_out[0])):
+    if figure := hidden_signal(model, DataSource.of(data, model), int(held_out[0])):
         storage.write(storage.join(folder, PRETRAIN, "hidden.png"), pictures.png(figure))
 
 

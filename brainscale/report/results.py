@@ -1,8 +1,9 @@
 """Scoring each head's test predictions, beside its baselines."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import pandas as pd
@@ -11,20 +12,22 @@ from brainscale.config.job import Job
 from brainscale.data.cohorts import Cohorts
 from brainscale.errors import UserError
 from brainscale.evaluation.baselines import Baseline, Baselines, covariate_model, read_covariates
-from brainscale.evaluation.intervals import Scores, Tested, Trials, mean_of
-from brainscale.evaluation.scores import number
+from brainscale.evaluation.confounds import design_matrix, fit_confounds, read_confounds
+from brainscale.evaluation.intervals import Scores, Tested, Trials, against, mean_of
+from brainscale.evaluation.permutations import p_value
+from brainscale.evaluation.scores import headline, number
 from brainscale.evaluation.splits import head_parts, linked_groups, partition
 from brainscale.evaluation.targets import Target
 from brainscale.evaluation.tasks import Parts, Task, read_task
 from brainscale.inference.model_config import FORMAT_VERSION, read_config, record_scores
 from brainscale.models.architecture import NETWORK, InputSpec
 from brainscale.recordings.tables import from_tsv, label_key, to_tsv
-from brainscale.report.text import headline
+from brainscale.report.text import LOWER_IS_BETTER
 from brainscale.runtime import storage
 from brainscale.runtime.seeds import derived_seed
 from brainscale.training.record import read_staleness
 from brainscale.training.run import Run
-from brainscale.training.run_folder import control_stages, member_table
+from brainscale.training.run_folder import control_stages, member_table, permutation_stage, read_permutations
 from brainscale.training.stages import shape_of
 
 # Reads a finished head's tables of test predictions back, with the group of each row.
@@ -70,6 +73,7 @@ class Comparison:
     name: str
     table: pd.DataFrame  # with the rows and columns of the head's predictions.tsv
     choice: dict[str, float | None] = field(default_factory=dict)  # what the inner cross-validation found
+    saved: Callable[[], bytes] | None = None  # gives the fitted method, for the model's folder
 
 
 @dataclass(frozen=True)
@@ -112,6 +116,8 @@ class FoldComparisons:
         # With a share of the labels, the head sees nothing of the other groups, and nor may its baseline.
         baselines = self._baselines if task.head.labels == 1 else baselines_of(self._data, fit)
         by_column: dict[bytes, list[Baseline]] = {}
+        samples, balance = self._data.samples, task.head.balance
+        confounds = design_matrix(fit_confounds(read_confounds(task, samples), fit), samples)
 
         def comparison(features: str | None) -> Comparison:
             """Makes the baseline of these features, or else of the best for each of the target's columns."""
@@ -120,14 +126,17 @@ class FoldComparisons:
             def method(target: Target) -> tuple[str, np.ndarray]:
                 column = target.values.tobytes()
                 if column not in by_column:
-                    by_column[column] = baselines.predict(target, fit, test, self._groups, task.head.balance)
+                    by_column[column] = baselines.predict(target, fit, test, self._groups, balance, confounds)
                 used.append(next(each for each in by_column[column] if features in (None, each.features)))
                 return used[-1].name, used[-1].outputs
 
             name, table = task.predicted_by(method, self._data, test)
             if len(used) > 1:
                 return Comparison(name, table)
-            return Comparison(name, table, {"penalty": used[0].penalty, "inner_loss": number(used[0].loss)})
+            choice = {"penalty": used[0].penalty, "inner_loss": number(used[0].loss)}
+            # A task of the user's makes its own columns of a method's outputs.
+            saved = None if task.target.names else partial(baselines.saved, used[0])
+            return Comparison(name, table, choice, saved)
 
         best = comparison(None)
         # Whether trees are tried depends on a column's classes.
@@ -160,6 +169,7 @@ class _ScoredRun:
     weights: str  # a digest of the head's
     controls: dict[str, str]  # the stages of those that are finished
     members: dict[str, float]  # those that have been tested, with their weights
+    permuted: list[Scores]  # the scores of its permutations, once all are finished
     inputs: str  # a digest of all that decides the scores
     scores: Scores | None = None
 
@@ -186,11 +196,21 @@ def _named_by_fold(names: list[str]) -> str:
     return "; ".join(f"{name} in {count} of {len(names)} folds" for name, count in counts.most_common())
 
 
-def _against(own: Trials, other: Trials, reference: str | None = None) -> Scores:
-    """Gives the other's scores, and the interval of `own` minus them. `reference` names an `own` that is not
-    the head's answer."""
-    found = other.scores() | {"difference": own.minus(other)}
-    return found | {"reference": {"name": reference, "test": own.scores()["test"]}} if reference else found
+def _permutation_test(scores: Scores, runs: list[_ScoredRun]) -> Scores:
+    """Sets the main score against each permutation's mean over the same folds and seeds."""
+    metric, draws = scores["metric"], list(zip(*(each.permuted for each in runs), strict=True))
+
+    def null(member: str | None) -> list[float | None]:
+        return [
+            mean_of([each["members"][member] if member else each["test"] for each in draw])[metric]
+            for draw in draws
+        ]
+
+    def with_p_value(found: Scores, member: str | None) -> Scores:
+        return found | {"p_value": p_value(found["test"][metric], null(member), metric in LOWER_IS_BETTER)}
+
+    members = {name: with_p_value(each, name) for name, each in scores["members"].items()}
+    return with_p_value(scores, None) | {"members": members, "permutations": null(None)}
 
 
 class _HeadResults:
@@ -199,6 +219,7 @@ class _HeadResults:
         self.job, self.name, self.data, self.groups = job, name, data, groups
         self.task = read_task(name, job.head(name), data.samples, data.participant_columns)
         self.covariates = read_covariates(name, job.head(name), data.samples)
+        self.confounds = read_confounds(self.task, data.samples)
         self.scored: list[_ScoredRun] = []
         self._tests: dict[tuple[str, str], Tested] = {}
 
@@ -211,14 +232,17 @@ class _HeadResults:
             return None
         controls = {control: stage for control, stage in controls.items() if stage in weights}
         labels = storage.checksum(self.task.target.truth.tobytes() + to_tsv(self.covariates))
-        inputs = storage.digest([_VERSION, weights, controls, labels])
+        count = self.task.head.permutations
+        permuted = read_permutations(run.url(permutation_stage(self.name)))[:count]
+        permuted = permuted if len(permuted) == count else []
+        inputs = storage.digest([_VERSION, weights, controls, labels, *permuted])
         folder = HeadFolder(run.url(own), self.task, self.job.split_seed)
         config = configs[own]
         assert config is not None
         members = config["architecture"]["members"]
         if len(members) > 1 and config["format_version"] < FORMAT_VERSION:  # which tested only the ensemble
             members = {}
-        return _ScoredRun(run, folder, weights[own], controls, members, inputs)
+        return _ScoredRun(run, folder, weights[own], controls, members, permuted, inputs)
 
     def score_run(self, run: Run, comparisons: FoldComparisons) -> None:
         each = self._finished(run)
@@ -241,7 +265,7 @@ class _HeadResults:
             for features, one in found.candidates.items()
         }
         each.scores |= {"weights": each.weights, "scored": each.inputs}
-        record_scores(storage.join(each.folder.url, "model"), each.scores)
+        record_scores(storage.join(each.folder.url, "model"), each.scores, found.methods["baseline"].saved)
         storage.write_json(url, each.scores)
 
     def _kept(self, url: str, before: Scores, run: Run) -> Scores:
@@ -311,30 +335,30 @@ class _HeadResults:
         members = [name for name in runs[0].members if all(name in each.members for each in runs)]
         scores["members"] = {
             name: {"weight": float(np.mean([each.members[name] for each in runs]))}
-            | _against(own, self._trials(runs, "model", name))
+            | against(own, self._trials(runs, "model", name))
             for name in members
         }
         network = self._trials(runs, "model", NETWORK) if len(members) > 1 else None
 
-        def against(method: str) -> Scores:
+        def compared(method: str) -> Scores:
             """The network of an ensemble is also set against the method, or against a control's network."""
-            found = _against(own, self._trials(runs, method))
+            found = against(own, self._trials(runs, method))
             if network:
-                found[NETWORK] = _against(network, self._trials(runs, method, NETWORK), "network")
+                found[NETWORK] = against(network, self._trials(runs, method, NETWORK), "network")
             return found
 
         for method in names:
-            scores[method] = {"name": _named_by_fold(names[method]), **against(method)}
+            scores[method] = {"name": _named_by_fold(names[method]), **compared(method)}
         finished = [name for name in runs[0].controls if all(name in each.controls for each in runs)]
         controls = {}
         if "random_encoder" in finished:
             is_head = runs[0].controls["random_encoder"] == f"finetune/{self.name}"
-            controls["random_encoder"] = against("random_encoder") | {"is_head": is_head}
+            controls["random_encoder"] = compared("random_encoder") | {"is_head": is_head}
             if "no_scans" in finished and members:
                 # It has no pretraining, so it differs in the scans alone from the network that has none.
                 random = self._trials(runs, "random_encoder", NETWORK)
                 title = "network" if is_head else "network from random weights"
-                controls["no_scans"] = _against(random, self._trials(runs, "no_scans"), title) | {
+                controls["no_scans"] = against(random, self._trials(runs, "no_scans"), title) | {
                     "is_head": False
                 }
         folds = list({each.fold: each for each in runs}.values())
@@ -342,11 +366,15 @@ class _HeadResults:
             "stale": self.stale,
             "controls": controls,
             "left_out": sum(int((~each.folder.is_scored).sum()) for each in folds),
+            "confounds": list(self.confounds),
             "by": {
                 name: self._by(cells, runs)
-                for name, cells in self.covariates.select_dtypes(exclude="number").items()
+                for table in (self.covariates, self.confounds)
+                for name, cells in table.select_dtypes(exclude="number").items()
             },
         }
+        if all(each.permuted for each in runs) and scores["test"][scores["metric"]] is not None:
+            scores |= _permutation_test(scores, runs)
         return scores | {key: value for key, value in optional.items() if value}
 
     def _by(self, cells: pd.Series, runs: list[_ScoredRun]) -> Scores:

@@ -16,7 +16,7 @@ METRICS = {
     "mse": "mean squared error",
     "r": "correlation",
 }
-_LOWER_IS_BETTER = ("mae", "mse")
+LOWER_IS_BETTER = ("mae", "mse")
 _WIDTH = 100
 NO_INTERVAL = (
     "A score has no interval where the test has too few groups, or too few of one class, to allow one."
@@ -59,13 +59,6 @@ def aligned(rows: Sequence[Sequence[str]], names: int = 1) -> list[str]:
         cells = [cell.ljust(widths[k]) if k < names else cell.rjust(widths[k]) for k, cell in enumerate(row)]
         lines.append("   ".join(cells).rstrip())
     return lines
-
-
-def headline(scores: Scores, has_positive_class: bool) -> str:
-    """The metric that sums a head up. One that is undefined on this test gives way to the next."""
-    order = ["auc_pr"] if scores["level"] == "unit" else ["auroc"] if has_positive_class else []
-    order = [metric for metric in [*order, *scores["test"]] if metric in scores["test"]]
-    return next((metric for metric in order if scores["test"][metric] is not None), order[0])
 
 
 def answer_of(weights: dict[str, float]) -> str:
@@ -134,7 +127,7 @@ def _finding(scores: Scores, other: Scores, against: str, verdicts: tuple[str, s
         return f"{verdicts[2]}: {facts}. The interval spans zero."
     if metric not in METRICS:  # a task's own, of which we do not know whether more is better
         return f"The head differs: {facts}."
-    better = (ends[0] > 0) != (metric in _LOWER_IS_BETTER)
+    better = (ends[0] > 0) != (metric in LOWER_IS_BETTER)
     return f"{verdicts[0 if better else 1]}: {facts}."
 
 
@@ -159,6 +152,16 @@ def findings(scores: Scores) -> list[str]:
     found, head = [], f"the {title_of(scores)}"
     if len(scores.get("members", ())) > 1:
         found.append(f"The answer is that of {answer_of(weights_of(scores))}.")
+    if "confounds" in scores:
+        found.append(
+            f"Every member and the baseline are rid of the confounds: {', '.join(scores['confounds'])}."
+        )
+    if "p_value" in scores:
+        count, metric = len(scores["permutations"]), scores["metric"]
+        found.append(
+            f"Against {counted(count, 'permutation')} of the labels, the {METRICS[metric]} has "
+            f"p = {scores['p_value']:.3g}. The least that they can give is {1 / (count + 1):.3g}."
+        )
     if "baseline" in scores and "metric" in scores:
         found.append(_finding(scores, scores["baseline"], "the baseline", _lead(head.capitalize())))
         if alone := scores["baseline"].get("network"):

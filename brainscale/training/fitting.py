@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from brainscale.data.cohorts import Cohorts, same_cleaning
+from brainscale.evaluation.confounds import BeyondConfounds, design_matrix, output_slopes
 from brainscale.evaluation.linear import (
     UNSEEN_LOGIT,
     Labels,
@@ -25,6 +26,7 @@ from brainscale.evaluation.linear import (
     subsample,
 )
 from brainscale.evaluation.targets import Target
+from brainscale.evaluation.tasks import Task
 from brainscale.inference.data_source import batch_size
 from brainscale.inference.model_folder import Trained
 from brainscale.inference.transfer import load_pretrained
@@ -46,6 +48,7 @@ log = logging.getLogger(__name__)
 # Solves a head's linear members, and weighs them and the network by what each says of unseen groups.
 
 _PROBE_VALUES = 2**25
+_MOST_TRAINED_OUTPUTS = 2048
 # Where the two read the same, choosing between them only adds noise.
 _ODDS = {"linear": 4.0, "probe": 1.0}
 
@@ -79,8 +82,13 @@ def _worth_mixing(fits: dict[str, LinearFit]) -> np.ndarray:
     )
 
 
-def _solve(member: LinearModel, inputs: np.ndarray, labels: Labels) -> np.ndarray:
-    """Fits each block, and mixes the blocks by cross-validation. It gives the cross-validated answers."""
+def _solve(
+    member: LinearModel, inputs: np.ndarray, labels: Labels, confounds: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Fits each block, and mixes the blocks by cross-validation.
+
+    It gives the cross-validated answers, and the confounds' slopes.
+    """
     log_priors: np.ndarray | float = 0.0
     if labels.classes and not labels.balance:
         log_priors = np.log(np.bincount(labels.values.astype(int), minlength=labels.classes).clip(min=1))
@@ -91,7 +99,7 @@ def _solve(member: LinearModel, inputs: np.ndarray, labels: Labels) -> np.ndarra
     centre = inputs.mean(0, dtype=float)
     edges = np.cumsum([*member.features.sizes.values()])[:-1]
     fits = [
-        fit_linear(block - mean.astype(block.dtype), labels.values, labels.classes, labels.groups)
+        fit_linear(block - mean.astype(block.dtype), labels.values, labels.classes, labels.groups, confounds)
         for block, mean in zip(np.split(inputs, edges, 1), np.split(centre, edges), strict=True)
     ]
     predictions = np.stack([finite(fit.held_out) for fit in fits])
@@ -104,7 +112,7 @@ def _solve(member: LinearModel, inputs: np.ndarray, labels: Labels) -> np.ndarra
     member.bias.copy_(
         torch.from_numpy(shares @ np.stack([finite(fit.bias) for fit in fits]) - centre @ weight)
     )
-    return _added(shares, predictions)
+    return _added(shares, predictions), np.tensordot(shares, [fit.slopes for fit in fits], 1)
 
 
 def _weights(network: _Answers, linear: dict[str, _Answers], labels: Labels) -> dict[str, float]:
@@ -147,17 +155,21 @@ def fit_members(
     labels: Labels,
     validated: tuple[np.ndarray, Tensor],
     features: dict[str, tuple[np.ndarray, Tensor]],
+    confounds: np.ndarray,
 ) -> None:
     """Sets the linear members' weights and the ensemble's.
 
-    `labels` are those of all samples. `validated` has the validation samples, sorted, and the network's
-    outputs for them. `features` has the same for each linear member, with its features in place of outputs.
+    `labels` and `confounds` are those of all samples. `validated` has the validation samples, sorted, and the
+    network's outputs for them. `features` has the same for each linear member, with features for outputs.
     """
-    linear = {
-        name: _Answers(chosen, _solve(model.members[name], inputs.numpy(), labels[chosen]))
-        for name, (chosen, inputs) in features.items()
-    }
+    linear = {}
+    for name, (chosen, inputs) in features.items():
+        answers, slopes = _solve(model.members[name], inputs.numpy(), labels[chosen], confounds[chosen])
+        linear[name] = _Answers(chosen, answers)
+        if slopes.size:
+            model.slopes[name] = slopes.tolist()
     held, outputs = validated
+    outputs = model.deconfounded(outputs, confounds[held], NETWORK)
     model.weights |= _weights(
         _Answers(held, outputs.double().numpy() - model.architecture.centre), linear, labels
     )
@@ -205,12 +217,17 @@ class Fitted:
     engine: Any
     criterion: Supervised
     loader: Loader
+    confounds: np.ndarray  # the design matrix of all samples
 
     @torch.no_grad()
     def network_outputs(self, indices: np.ndarray, batch_size: int) -> Outputs:
         return self.criterion.outputs(
             self.engine, self.loader(evaluation_batches([indices], batch_size)), indices
         )
+
+
+def _level(plan: StagePlan) -> int:
+    return logging.DEBUG if plan.is_scratch else logging.INFO
 
 
 def initial_head(trainer: HeadTrainer, plan: StagePlan, start: Trained | None) -> tuple[Ensemble, Transfer]:
@@ -222,7 +239,7 @@ def initial_head(trainer: HeadTrainer, plan: StagePlan, start: Trained | None) -
             return model, Transfer([], fitted=False)
         transfer = load_pretrained(start, model.network, same_cleaning(start.config["spec"], plan.data.spec))
         if plan.control is None:
-            log.info(f"{plan.name} {transfer.summary}")
+            log.log(_level(plan), f"{plan.name} {transfer.summary}")
             return model, transfer
         # A control keeps the statistics of the data, and loses only what pretraining has learnt.
         learnt = {f"network.encoder.{name}" for name in (model.encoder.learnt() if model.encoder else [])}
@@ -256,14 +273,27 @@ def fit_head(
     network.prepare(average, partial(passes.sample_rows, train, batch_size(network.spec), 0))
     features = _frozen_features(trainer, plan, network, transfer, cache)
 
-    criterion = Supervised(network, plan.task, plan.data, plan.parts["validation"])
+    confounds = design_matrix(plan.architecture.confounds, plan.data.samples)
+    task = cast(Task, BeyondConfounds(plan.task, plan.data.samples, train)) if confounds.size else plan.task
+    plan = replace(plan, task=task)
+    criterion = Supervised(network, task, plan.data, plan.parts["validation"])
     loader = trainer.loader(plan, network, criterion, features)
     with trainer.trained(plan, network, criterion, loader) as engine:
         network.forget_samples()
-        fitted = engine and Fitted(model, engine, criterion, loader)
+        fitted = engine and Fitted(model, engine, criterion, loader, confounds)
+        if fitted and confounds.size:
+            _deconfound_network(plan, fitted)
         if fitted and len(model.members) > 1:
             _fit_linear_members(plan, fitted, passes, groups, cache)
         yield fitted
+
+
+def _deconfound_network(plan: StagePlan, fitted: Fitted) -> None:
+    held = plan.parts["validation"]
+    trained = np.random.default_rng(0).permutation(plan.parts["train"])[:_MOST_TRAINED_OUTPUTS]
+    found = fitted.network_outputs(np.union1d(held, trained), plan.config.samples_per_step)
+    design, outputs = fitted.confounds[found.indices], found.outputs.double().numpy()
+    fitted.model.slopes[NETWORK] = output_slopes(design, outputs, np.isin(found.indices, held)).tolist()
 
 
 def _frozen_features(
@@ -328,10 +358,10 @@ def _fit_linear_members(
         features["probe"] = chosen, passes.rows(chosen, model.probe.features, size)
     if ranks.rank == 0:
         labels = Labels(target.values - model.architecture.centre, len(target.classes or []), groups, balance)
-        fit_members(model, labels, (held, outputs), features)
+        fit_members(model, labels, (held, outputs), features, fitted.confounds)
     for name in features:
         for solved in model.members[name].buffers(recurse=False):
             solved.copy_(ranks.sum(solved * (ranks.rank == 0)))
-    model.weights = ranks.exchange(model.weights)[0]
+    model.weights, model.slopes = ranks.exchange([model.weights, model.slopes])[0]
     weights = ", ".join(f"{name} {weight:.2f}" for name, weight in model.weights.items())
-    log.info(f"{plan.name} weighs its members: {weights}")
+    log.log(_level(plan), f"{plan.name} weighs its members: {weights}")

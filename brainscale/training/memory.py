@@ -74,7 +74,7 @@ def footprint(model: nn.Module, plan: StagePlan, compute: Compute, workers: int)
     # Stage 3 updates the weights without a copy, and its buckets take about 2 bytes a parameter.
     whole, partitioned = [(16, 0), (8, 12), (4, 16), (0, 18)][compute.zero_stage]
     state = parameters * (whole + (partitioned + saved) / workers) + fixed
-    edge = 4 * plan.architecture.config.reads_graphs
+    edge = 4 * plan.architecture.reads_graphs
     stored = max(
         spec.shape.windows * len(spec.units) * (2 * spec.shape.longest + edge * spec.shape.neighbours)
         for spec in plan.specs

@@ -12,6 +12,8 @@ from brainscale.data.cohorts import Cohorts
 from brainscale.errors import UserError, errors_in
 from brainscale.evaluation import splits
 from brainscale.evaluation.baselines import read_covariates
+from brainscale.evaluation.confounds import read_confounds
+from brainscale.evaluation.permutations import shuffle_of
 from brainscale.evaluation.tasks import Parts, Task, read_task
 from brainscale.inference.model_config import (
     Config,
@@ -127,7 +129,10 @@ def plan_job(
         task.check(data, defaults.model_of(job, task.name))
         _check_context(task, data)
         read_covariates(task.name, task.head, data.samples)
+        read_confounds(task, data.samples)
     runs = _runs(job, data, tasks)
+    for task in (each for each in tasks if each.head.permutations):
+        shuffle_of(job, runs[0].split, task, data)
     for run in runs:
         parts = splits.partition(run.job.split, run.split, data.samples)
         for task in tasks:

@@ -22,6 +22,7 @@ from brainscale.data.planning import Plan
 from brainscale.data.store import Store, open_store
 from brainscale.data.versions import changes, relabelled
 from brainscale.errors import BrainscaleError, UserError
+from brainscale.evaluation.confounds import read_confounds
 from brainscale.evaluation.splits import COLUMNS
 from brainscale.evaluation.tasks import TASKS, read_task
 from brainscale.inference.model_config import read_config, trained_settings
@@ -196,7 +197,7 @@ def narrowed(job: Job, part: Part) -> Part:
     for head in job.finetune.values():
         if head.task not in TASKS:
             return part
-        names += [head.target or "", *head.where, *head.covariates]
+        names += [head.target or "", *head.where, *head.covariates, *head.confounds]
     return cast(Part, part.with_labels(names))
 
 
@@ -217,10 +218,12 @@ def _checksum(job: Job, name: str, data: Cohorts) -> str | None:
     """Takes a checksum of all that a head takes from the labels. None where these labels would not do for
     it."""
     try:
-        target = read_task(name, job.head(name), data.samples, data.participant_columns).target
+        task = read_task(name, job.head(name), data.samples, data.participant_columns)
+        confounds = to_tsv(read_confounds(task, data.samples)) if task.head.confounds else b""
     except UserError:
         return None
-    values = storage.checksum(np.nan_to_num(target.truth, nan=np.inf).astype("<f8").tobytes())
+    target = task.target
+    values = storage.checksum(np.nan_to_num(target.truth, nan=np.inf).astype("<f8").tobytes() + confounds)
     return storage.digest([target.classes, list(target.names), target.level, values])
 
 

@@ -16,11 +16,19 @@ from brainscale.data.versions import pin
 from brainscale.data.writer import write_store
 from brainscale.errors import BrainscaleError
 from brainscale.inference.model_config import require_config
+from brainscale.models.external import reads_graphs
 from brainscale.runtime import storage
 from brainscale.runtime.ray_runtime import RayRuntime
 from brainscale.runtime.storage.lease import Lease
 from brainscale.training.record import Record, Settings, begun_stages, labelled_data, narrowed, refuse_changes
-from brainscale.training.run_folder import PRETRAIN, control_stages, head_of, is_finished
+from brainscale.training.run_folder import (
+    PRETRAIN,
+    control_stages,
+    head_of,
+    is_finished,
+    permutation_stage,
+    read_permutations,
+)
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +92,14 @@ def _source(named: Spec | str, pinned: Store | None) -> PinnedSource:
 def _content(spec: Spec) -> dict[str, Any]:
     """What decides the samples of a recording. Locations may move, and tables of labels be corrected."""
     ignored = {"root", "allow_failures", "participants", "id_column"}
-    return redacted(spec.model_dump(mode="json", exclude={"store": True, "source": ignored}))
+    free: dict[str, Any] = {"store": True, "source": ignored, "graph": {"stored"}}
+    return redacted(spec.model_dump(mode="json", exclude=free))
+
+
+def _with_stored_graphs(source: Spec | str) -> Spec | str:
+    if isinstance(source, str):
+        return source
+    return source.model_copy(update={"graph": source.graph.model_copy(update={"stored": True})})
 
 
 def _pinned(output: str, key: str, before: Spec | str, now: Spec | str, fingerprint: str) -> Store | None:
@@ -114,7 +129,8 @@ def open_sources(job: Job, record: Record | None) -> list[PinnedSource]:
                 before.extra_sources, job.extra_sources, provenance.extra_store.split("+"), strict=True
             )
             pinned[count:] = [_pinned(job.output, "pretrain.extra_data", *each) for each in versions]
-    return list(map(_source, job.sources + job.extra_sources, pinned))
+    sources = job.sources + job.extra_sources
+    return list(map(_source, map(_with_stored_graphs, sources) if reads_graphs(job) else sources, pinned))
 
 
 # One job on one seed and one split of its stores' versions: all that a worker needs.
@@ -176,6 +192,12 @@ class Run:
         """A stage's name among those of all seeds and folds, such as `seed-1/fold-2/pretrain`."""
         top = self.lease.folder.rpartition("/")[0]
         return self.url(stage).removeprefix(f"{top}/")
+
+    def has_finished(self, stage: str) -> bool:
+        name, _ = head_of(stage)
+        if stage == permutation_stage(name):
+            return len(read_permutations(self.url(stage))) >= self.job.finetune[name].permutations
+        return is_finished(self.url(stage))
 
     def data(self) -> Cohorts:
         stores = [open_store(*version) for version in self.stores]

@@ -51,9 +51,19 @@ def possible_stages(output: str) -> list[str]:
 
 
 def head_of(stage: str) -> tuple[str, str | None]:
-    """The head's name in a stage `finetune/NAME` or `finetune/NAME/controls/CONTROL`, and the control."""
-    name, _, control = stage.removeprefix("finetune/").partition("/controls/")
-    return name, control or None
+    """The head's name in a stage `finetune/NAME` or one below it, and the control if the stage is one."""
+    path, _, control = stage.removeprefix("finetune/").partition("/controls/")
+    return path.partition("/")[0], control or None
+
+
+def permutation_stage(name: str) -> str:
+    """All of a head's permutations are one stage. Its folder holds only the one that is under way."""
+    return f"finetune/{name}/permutations"
+
+
+def read_permutations(stage_url: str) -> list[dict[str, Any]]:
+    """Reads the scores of those that are finished: `test`, and each member's in `members`."""
+    return storage.read_json(f"{stage_url}.json") if storage.exists(f"{stage_url}.json") else []
 
 
 def member_table(member: str) -> str:

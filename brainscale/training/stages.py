@@ -13,6 +13,7 @@ from brainscale.data.cohorts import Cohorts
 from brainscale.data.fingerprints import fingerprints, first_copies
 from brainscale.data.units import UnitSet
 from brainscale.errors import UserError
+from brainscale.evaluation.confounds import fit_confounds, read_confounds
 from brainscale.evaluation.splits import head_parts, held_out_part, linked_groups, sample_groups
 from brainscale.evaluation.tasks import Parts, Task, read_task
 from brainscale.inference.model_config import Config
@@ -100,6 +101,7 @@ class StagePlan:
     control: str | None = None
     keeps_best: bool = False  # rather than its last epoch
     neighbours: Neighbours | None = None  # for a head with context
+    is_scratch: bool = False  # whether only its score is kept, as for a permutation or a trial
 
     @property
     def steps(self) -> int:
@@ -229,10 +231,11 @@ def head_plan(
     parts: Parts,
     groups: np.ndarray,
     seeds: tuple[int, int],
+    must_validate: bool = False,
 ) -> StagePlan:
     """Plans a head on its labelled `parts`. `seeds` are those of the split and of the training."""
     is_ensemble = len(architecture.members) > 1
-    if is_ensemble and not len(parts["validation"]):
+    if (is_ensemble or must_validate) and not len(parts["validation"]):
         held = held_out_part(task.target, parts["train"], groups, seeds[0])
         parts = parts | {"train": np.setdiff1d(parts["train"], held), "validation": held}
     # The validation groups weigh an ensemble's network, which would be unfair to an epoch chosen on them.
@@ -247,20 +250,33 @@ def groups_of(job: Job, data: Cohorts) -> np.ndarray:
 
 
 def plan_head(
-    job: Job, stage: str, data: Cohorts, parts: Parts, start: Config | None, joint: tuple[str, ...] = ()
+    job: Job,
+    stage: str,
+    data: Cohorts,
+    parts: Parts,
+    start: Config | None,
+    joint: tuple[str, ...] = (),
+    shuffled: np.ndarray | None = None,
+    must_validate: bool = False,
 ) -> StagePlan:
     """Plans a head or a control, which has its head's seed, samples and schedule.
 
     `start` describes the model that the head starts from. `joint` is for a head that an earlier release
-    began.
+    began. `shuffled` are labels in place of its own. With `must_validate`, it holds out some of its training
+    groups where `parts` has no validation groups.
     """
     name, control = head_of(stage)
     task = read_task(name, job.head(name), data.samples, data.participant_columns)
     labelled = head_parts(job, name, task.target, parts, data.samples)
+    if shuffled is not None:
+        task = type(task)(name, task.head, replace(task.target, values=shuffled))
     spec = InputSpec(data.kind_of(parts["train"][0]).units, shape_of(data, parts["train"]))
     architecture = head_architecture(task, head_config(job.model, start, spec.shape), spec, joint)
     seeds = job.split_seed, derived_seed(job.training_seed, f"finetune/{name}")
-    plan = head_plan(stage, task, architecture, data, labelled, groups_of(job, data), seeds)
+    fitted = np.concatenate([labelled["train"], labelled["validation"]])
+    architecture = replace(architecture, confounds=fit_confounds(read_confounds(task, data.samples), fitted))
+    must_validate = must_validate or bool(architecture.confounds)
+    plan = head_plan(stage, task, architecture, data, labelled, groups_of(job, data), seeds, must_validate)
     if control == "no_scans":
         plan = replace(plan, architecture=replace(plan.architecture, scans=False, members={NETWORK: 1.0}))
     if architecture.context > 1:

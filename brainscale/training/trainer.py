@@ -12,6 +12,7 @@ from brainscale.data.cohorts import Cohorts, Stream
 from brainscale.evaluation.tasks import TASKS
 from brainscale.inference.model_config import read_config
 from brainscale.inference.model_folder import Trained, export_model
+from brainscale.models.external import reads_graphs
 from brainscale.models.inputs import Features
 from brainscale.models.objective import OBJECTIVES
 from brainscale.runtime import storage
@@ -32,8 +33,8 @@ log = logging.getLogger(__name__)
 def _wants_graphs(job: Job) -> bool | None:
     """A user's objective or task may read graphs, so it gets those that are stored, which None stands for."""
     starts = (read_config(url) for name in job.finetune if (url := job.head(name).init_url))
-    models = [job.model, *(read_model(config["architecture"]["config"]) for config in starts if config)]
-    if any(model.reads_graphs for model in models):
+    models = (read_model(config["architecture"]["config"]) for config in starts if config)
+    if reads_graphs(job) or any(model.reads_graphs for model in models):
         return True
     has_own_objective = job.pretrain is not None and job.pretrain.objective not in (None, *OBJECTIVES)
     has_own_task = any(head.task not in TASKS for head in job.finetune.values())

@@ -4,20 +4,22 @@ import logging
 import os
 import socket
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from brainscale import kernels
 from brainscale.data.cohorts import Cohorts, same_cleaning
 from brainscale.errors import UserError
+from brainscale.evaluation.permutations import shuffle_of
 from brainscale.evaluation.splits import partition
-from brainscale.evaluation.tasks import Parts
+from brainscale.evaluation.tasks import Parts, read_task
 from brainscale.inference import provenance
 from brainscale.inference.data_source import batch_size
 from brainscale.inference.model_config import rate_range
@@ -30,6 +32,7 @@ from brainscale.models.inputs import Batch
 from brainscale.models.objective import Objective
 from brainscale.recordings.tables import to_tsv
 from brainscale.runtime import storage
+from brainscale.runtime.seeds import derived_seed
 from brainscale.training import logs
 from brainscale.training.engine import Engine
 from brainscale.training.fitting import FeatureCache, Fitted, fit_head, initial_head
@@ -39,11 +42,22 @@ from brainscale.training.paging import Weights, placed
 from brainscale.training.ranks import Ranks, watched
 from brainscale.training.record import record_backend
 from brainscale.training.run import Work
-from brainscale.training.run_folder import PRETRAIN, CheckpointFolder, is_finished, member_table
+from brainscale.training.run_folder import (
+    PRETRAIN,
+    CheckpointFolder,
+    Line,
+    head_of,
+    member_table,
+    permutation_stage,
+    read_permutations,
+)
 from brainscale.training.stages import StagePlan, groups_of, inherited_settings, plan_head, plan_pretraining
 from brainscale.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
+
+# The names, the truth and the predictions of the rows that are scored.
+Rows = tuple[pd.DataFrame, np.ndarray, np.ndarray]
 
 
 # The pretraining stage on a worker, from set-up to the exported model.
@@ -137,27 +151,85 @@ def _weights(fitted: Fitted) -> Weights:
 
 
 @torch.no_grad()
-def _test(trainer: Trainer, plan: StagePlan, fitted: Fitted) -> None:
-    """The one reading of the test split. It writes the ensemble's predictions, and each member's."""
-    if not len(plan.parts["test"]):
-        return
+def _tested(trainer: Trainer, plan: StagePlan, fitted: Fitted) -> dict[str | None, Rows]:
+    """The one reading of the test samples. It gives each member's rows, and under None the head's."""
     model, criterion = fitted.model, fitted.criterion
     indices = criterion.task.tested(plan.parts["test"], plan.data)
     found = fitted.network_outputs(indices, plan.config.samples_per_step)
     passes, size = trainer.passes(plan.data), batch_size(model.spec)
-    members = {
-        name: found.outputs if name == NETWORK else passes.rows(found.indices, member, size)
-        for name, member in model.members.items()
-    }
-    tables = {member_table(name): outputs for name, outputs in members.items() if len(members) > 1}
-    tables["predictions.tsv"] = model.combine(members)
-    if trainer.ranks.rank == 0:
-        trainer.run.lease.check()
-        for name, outputs in tables.items():
-            rows, truth, predictions = criterion.rows(replace(found, outputs=outputs))
-            storage.write(
-                trainer.run.url(plan.name, name), to_tsv(criterion.task.table(rows, predictions, truth))
-            )
+    members = {}
+    for name, member in model.members.items():
+        outputs = found.outputs if name == NETWORK else passes.rows(found.indices, member, size)
+        members[name] = model.deconfounded(outputs, fitted.confounds[found.indices], name)
+    answers = [*members.items(), (None, model.combine(members))]
+    return {name: criterion.rows(replace(found, outputs=outputs)) for name, outputs in answers}
+
+
+def _test(trainer: Trainer, plan: StagePlan, fitted: Fitted) -> None:
+    """Writes the head's predictions, and those of each member of an ensemble."""
+    tested = _tested(trainer, plan, fitted) if len(plan.parts["test"]) else {}
+    for name, (rows, truth, predictions) in tested.items():
+        if trainer.ranks.rank == 0 and (name is None or len(fitted.model.members) > 1):
+            trainer.run.lease.check()
+            url = trainer.run.url(plan.name, member_table(name) if name else "predictions.tsv")
+            storage.write(url, to_tsv(fitted.criterion.task.table(rows, predictions, truth)))
+
+
+def score_head(
+    trainer: Trainer, stage: str, data: Cohorts, parts: Parts, cache: FeatureCache, **planning: Any
+) -> dict[str, Any] | None:
+    """Trains a head only for its scores, as `test` and `members`. It gives None if it is stopped first."""
+    job, start = trainer.run.job, trainer.start(stage)
+    plan = plan_head(job, stage, data, parts, start.config if start else None, **planning)
+    plan = replace(plan, is_scratch=True)
+    model, transfer = initial_head(trainer, plan, start)
+    del start
+    with fit_head(trainer, plan, model, transfer, groups_of(job, data), cache) as fitted:
+        if not fitted:
+            return None
+        scores = {
+            name: fitted.criterion.task.score(truth, predictions)
+            for name, (_, truth, predictions) in _tested(trainer, plan, fitted).items()
+        }
+        return {"test": scores.pop(None), "members": scores}
+
+
+@dataclass(frozen=True)
+class _OneOfMany:
+    """Shows a permutation's steps as a part of the steps of them all."""
+
+    monitor: Monitor
+    number: int
+    count: int
+
+    def report(self, stage: str, steps: int, line: Line) -> None:
+        step = (self.number - 1) * steps + line["step"]
+        self.monitor.report(stage.rpartition("/")[0], self.count * steps, line | {"step": step})
+
+    def stop_requested(self) -> bool:
+        return self.monitor.stop_requested()
+
+
+def permute(trainer: Trainer, stage: str, data: Cohorts, parts: Parts, cache: FeatureCache) -> None:
+    """Trains and scores a head on each permutation that is missing. All folds and seeds get the same ones."""
+    run, ranks, (name, _) = trainer.run, trainer.ranks, head_of(stage)
+    task = read_task(name, run.job.head(name), data.samples, data.participant_columns)
+    shuffle, count = shuffle_of(run.job, run.split, task, data), task.head.permutations
+    finished = ranks.exchange(read_permutations(run.url(stage)) if ranks.rank == 0 else None)[0]
+    log.info(f"{run.title(stage)} shuffles the labels {shuffle.name}, {count} times")
+    trainer.stream(data)  # so that the copies below share its cache
+    for number in range(len(finished) + 1, count + 1):
+        own = replace(trainer, monitor=_OneOfMany(trainer.monitor, number, count))
+        labels = shuffle.drawn(derived_seed(run.job.split_seed, "permutation", number))
+        if not (scores := score_head(own, f"{stage}/{number}", data, parts, cache, shuffled=labels)):
+            return
+        finished.append(scores)
+        if ranks.rank == 0:
+            run.lease.check()
+            storage.write_json(f"{run.url(stage)}.json", finished)
+            storage.remove_folder(run.url(stage, str(number)))
+        if any(ranks.exchange(trainer.monitor.stop_requested())):
+            return
 
 
 def _about(trainer: Trainer, plan: StagePlan, start: Trained | None) -> dict[str, Any]:
@@ -245,7 +317,7 @@ def _run_stages(work: Work, max_steps: int | None, ranks: Ranks, monitor: Monito
         cache = FeatureCache()
         for stage in stages:
             # Rank 0 decides, after it has finished writing the stage before.
-            finished = ranks.rank == 0 and is_finished(run.url(stage))
+            finished = ranks.rank == 0 and run.has_finished(stage)
             states = ranks.exchange({"finished": finished, "stopping": monitor.stop_requested()})
             if any(state["stopping"] for state in states):
                 return
@@ -254,5 +326,7 @@ def _run_stages(work: Work, max_steps: int | None, ranks: Ranks, monitor: Monito
             with logs.collected(run.job.output, None if ranks.rank else stage.replace("/", "-")):
                 if stage == PRETRAIN:
                     pretrain(trainer, data, parts)
+                elif stage == permutation_stage(head_of(stage)[0]):
+                    permute(trainer, stage, data, parts, cache)
                 else:
                     finetune(trainer, stage, data, parts, cache)

@@ -4,14 +4,17 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.linear_model import Ridge
 
 from brainscale.data.store import Sample
-from brainscale.evaluation.baselines import Baselines, fit_trees
+from brainscale.evaluation.baselines import Baselines, SavedBaseline
 from brainscale.evaluation.linear import PENALTIES, fit_linear, penalty_path
 from brainscale.evaluation.scores import score
 from brainscale.evaluation.targets import Target
+from brainscale.evaluation.trees import fit_trees, forest_of, forest_outputs, tree_outputs
 from brainscale.models.architecture import InputSpec, Shape
+from brainscale.models.inputs import Batch
 from tests.support.models import unit_set
 
 RATE = 64
@@ -121,6 +124,30 @@ def test_trees_win_where_the_target_is_not_linear_in_the_spectrum(classes):
     assert abs(best.outputs[:, -1] - values[-20:]).mean() < 0.1
 
 
+@pytest.mark.parametrize("classes", [0, 2, 3])
+def test_trees_as_arrays_answer_as_scikit_learns_do(classes):
+    x = np.random.default_rng(0).standard_normal((180, 4)).astype(np.float32)
+    y = x[:, 0].argsort().argsort() * (classes or 180) // 180
+    fitted = (HistGradientBoostingClassifier if classes else HistGradientBoostingRegressor)(max_iter=8).fit(
+        x, y
+    )
+    expected = fitted.predict_proba(x) if classes else fitted.predict(x)[:, None]
+    np.testing.assert_allclose(forest_outputs(forest_of(fitted, y, classes), x), expected)
+
+
+@pytest.mark.parametrize(("modality", "count"), [("eeg", 430), ("fmri", 60)])
+def test_every_baseline_answers_alike_once_it_is_saved(modality, count):
+    signals, target = planted("coupling", count)
+    data, (fit, test) = Recordings(signals, modality), np.split(np.arange(count), [-5])
+    baselines = data.baselines(fit)
+    found = baselines.predict(target, fit, test, np.arange(count) // 4)
+    assert len(found) > 3 and any("trees" in each.name for each in found) == (modality == "eeg")
+    for each in found:
+        saved = SavedBaseline(baselines.saved(each), data.input_spec.units)
+        outputs = saved(Batch.of([data[index] for index in test]), np.empty((5, 0)))
+        np.testing.assert_allclose(outputs, each.outputs, atol=1e-4)
+
+
 def test_trees_are_judged_on_whole_groups():
     person = np.arange(400) // 40
     x, y = person[:, None], person % 2 * 1.0
@@ -130,14 +157,16 @@ def test_trees_are_judged_on_whole_groups():
 
 def test_trees_count_a_rare_class_as_equally_likely():
     x, y = np.zeros((100, 1)), (np.arange(100) % 10 == 0) * 1.0
-    logits = fit_trees(x, y, 2, np.arange(100) // 10)[0](x)
+    logits = tree_outputs(fit_trees(x, y, 2, np.arange(100) // 10)[0], x)
     assert logits[:, 0] == pytest.approx(logits[:, 1])
 
 
 def test_trees_give_logits_where_each_group_has_one_class():
     y = np.arange(40) // 20 * 2.0
     model, losses = fit_trees(y[:, None], y, 3, y)
-    assert np.isfinite(model(y[:, None])).all(0).tolist() == [True, False, True] and losses.empty
+    assert (
+        np.isfinite(tree_outputs(model, y[:, None])).all(0).tolist() == [True, False, True] and losses.empty
+    )
 
 
 def test_test_samples_change_neither_the_choice_nor_each_other():

@@ -32,7 +32,8 @@ def interval(*offsets, **changes):
 def right_about(truth, task=CLASSES):
     """The intervals of a model that is never wrong."""
     truth = np.array(truth, float)
-    return intervals.one_test(task, np.arange(len(truth)), truth, np.c_[1 - truth, truth], 0)["interval"]
+    trials = intervals.one_test(task, np.arange(len(truth)), truth, np.c_[1 - truth, truth], 0)
+    return trials.scores()["interval"]
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,24 @@ def test_the_scores_are_those_of_the_predictions_on_a_store_and_on_raw_files(fir
         invoke("evaluate", model, store.url, "--out", model.with_name("scores.json"))
 
 
+def test_each_member_and_the_runs_baseline_are_scored_from_a_moved_model(
+    first_study, outside, tmp_path, capsys
+):
+    (spec, people), head = outside, first_study[1] / "finetune/group"
+    model, store = shutil.copytree(head / "model", tmp_path / "moved"), build(spec)
+    invoke("evaluate", model, store.url, "--out", tmp_path / "scores.json")
+    scores, own = (json.loads((folder / "scores.json").read_text()) for folder in (tmp_path, head))
+    assert scores["baseline"]["name"] == own["baseline"]["name"] and "its baseline" in capsys.readouterr().out
+    assert list(scores["members"]) == ["network", "probe", "linear"]
+    for name, member in scores["members"].items():
+        table = brainscale.predict(model, store, member=name)
+        assert member["test"]["auroc"] == pytest.approx(roc_auc_score(people.group, table.p_b))
+    for other in (scores["baseline"], *scores["members"].values()):
+        low, high = other["difference"]["accuracy"]
+        assert low <= scores["test"]["accuracy"] - other["test"]["accuracy"] <= high
+    assert scores["baseline"]["test"]["auroc"] > 0.9
+
+
 def test_a_head_on_a_selection_is_scored_on_that_selection(first_study, outside):
     (spec, people), model = outside, first_study[1] / "finetune/age/model"
     found = brainscale.evaluate(model, build(spec))

@@ -61,7 +61,7 @@ def test_the_graph_network_reads_the_graph_and_is_explained(runs, small_store, t
     url = runs / "whole/finetune/graph/model"
     network, batch = (
         brainscale.load_model(url, allow_code=True).network,
-        brainscale.Batch.of([small_store[0]]),
+        brainscale.Batch.of([small_store.with_graphs(True)[0]]),
     )
     before = network(batch)
     batch.neighbours.fill_(-1)

@@ -164,7 +164,7 @@ class SizedStage:
     def _peak(self) -> Callable[[int], int]:
         bf16 = self.job.compute.precision == "bf16"
         specs, run = self.plan.specs, self.plan.run_length
-        if not self.plan.architecture.config.reads_graphs:
+        if not self.plan.architecture.reads_graphs:
             specs = [replace(spec, shape=replace(spec.shape, neighbours=0)) for spec in specs]
         step = FakeStep(self._network, specs, self.device, bf16)
         # With context, each run of samples brings the windows around it.

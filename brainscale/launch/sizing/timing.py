@@ -121,7 +121,7 @@ def _write_samples(stages: list[SizedStage], folder: Path) -> tuple[str, int]:
     affordable = _MOST_VALUES[stages[0].device] // (len(units) * shape.windows * shape.longest)
     count = max(_FEWEST_SAMPLES, min(affordable, _BATCHES * max(stage.share for stage in stages)))
     spans = [Span(start, shape.longest, 1, shape.windows) for start in range(-(-count // _PEOPLE))]
-    graphs = any(stage.plan.architecture.config.reads_graphs for stage in stages)
+    graphs = any(stage.plan.architecture.reads_graphs for stage in stages)
     spec = Spec(
         store=str(folder / "store"),
         source=Source(root=str(folder), recordings="*.npy"),
