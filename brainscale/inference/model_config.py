@@ -119,7 +119,10 @@ def read_config(url: str) -> Config | None:
 
 def require_config(url: str) -> Config:
     if (config := read_config(url)) is None:
-        raise UserError(f"There is no model at {url}. Name a folder such as RUN/finetune/NAME/model.")
+        remedy = "Name a folder such as RUN/finetune/NAME/model"
+        if url.startswith("hf://"):
+            remedy = "Check hf://OWNER/NAME and, if it is private, run `hf auth login`"
+        raise UserError(f"There is no model at {url}. {remedy}.")
     return config
 
 

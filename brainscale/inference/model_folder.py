@@ -4,7 +4,7 @@ import io
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -23,6 +23,7 @@ from brainscale.errors import UserError
 from brainscale.evaluation.targets import Target
 from brainscale.evaluation.tasks import TASKS, Task, task_class
 from brainscale.inference import provenance
+from brainscale.inference.card import model_card
 from brainscale.inference.dataset import Dataset
 from brainscale.inference.model_config import (
     FORMAT,
@@ -93,6 +94,8 @@ def _write_description(url: str, description: Description, weights_checksum: str
         "settings": shared_settings(description.config["settings"]),
         "seen": description.seen.shared(),
     }
+    card = model_card(cast(Config, config), description.units.table)
+    storage.write(storage.join(url, "README.md"), card)
     storage.write_json(storage.join(url, "config.json"), config)
 
 
@@ -310,7 +313,8 @@ def _check_replaceable(url: str) -> None:
     if storage.exists(url) and storage.info(url)["type"] != "directory":
         raise UserError(f"{url} is a file. Name a new folder.")
     config = read_config(url)
-    if storage.names(url) and not (config and config.get("saved")):
+    # A new repository on the Hugging Face Hub has this one file.
+    if set(storage.names(url)) - {".gitattributes"} and not (config and config.get("saved")):
         raise UserError(f"{url} exists, and `save_model` did not write it. Name a new folder.")
 
 

@@ -19,6 +19,7 @@ from brainscale.evaluation.scores import headline, number
 from brainscale.evaluation.splits import head_parts, linked_groups, partition
 from brainscale.evaluation.targets import Target
 from brainscale.evaluation.tasks import Parts, Task, read_task
+from brainscale.inference.card import write_card
 from brainscale.inference.model_config import FORMAT_VERSION, read_config, record_scores
 from brainscale.models.architecture import NETWORK, InputSpec
 from brainscale.recordings.tables import from_tsv, label_key, to_tsv
@@ -266,6 +267,7 @@ class _HeadResults:
         }
         each.scores |= {"weights": each.weights, "scored": each.inputs}
         record_scores(storage.join(each.folder.url, "model"), each.scores, found.methods["baseline"].saved)
+        write_card(storage.join(each.folder.url, "model"))
         storage.write_json(url, each.scores)
 
     def _kept(self, url: str, before: Scores, run: Run) -> Scores:
