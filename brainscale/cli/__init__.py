@@ -85,6 +85,25 @@ def finetune(job: JobFile, overrides: Overrides = None, max_steps: MaxSteps = No
 
 
 @app.command()
+def tune(
+    job: JobFile,
+    overrides: Overrides = None,
+    cluster: Annotated[str | None, typer.Option(metavar="PROFILE", help="Submit it as a job.")] = None,
+) -> None:
+    """Choose among the settings in the job's tune.space, on validation groups. The same command resumes."""
+    if cluster:
+        return clusters.submit(job, cluster, overrides, "tune")
+    from brainscale.cli.console import print_choice
+    from brainscale.config.job import load_job
+
+    loaded = load_job(job, overrides or ())
+    from brainscale.launch.tuning import tune_job
+
+    with errors_in(job):
+        print_choice(loaded.output, tune_job(loaded))
+
+
+@app.command()
 def inspect(
     url: Annotated[str, typer.Argument(metavar="URL")],
     overrides: Overrides = None,
@@ -126,10 +145,6 @@ def report(
     write_report(run, out)
 
 
-app.add_typer(tools.app)
-app.add_typer(tools.app)
-app.add_typer(tools.app)
-app.add_typer(tools.app)
 app.add_typer(apply.app)
 app.add_typer(clusters.app)
 app.add_typer(tools.app)

@@ -41,8 +41,8 @@ def submit(
     cluster: Annotated[str, typer.Option(metavar="PROFILE", help="Such as cluster/slurm.yaml.")],
     overrides: Overrides = None,
     stage: Annotated[
-        Literal["shard", "pretrain", "finetune"] | None,
-        typer.Option(help="Run one stage. Sharding alone holds no GPUs."),
+        Literal["shard", "pretrain", "finetune", "tune"] | None,
+        typer.Option(help="Run one stage, or tune. Sharding alone holds no GPUs."),
     ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print what would be sent, and contact nothing.")
@@ -80,6 +80,10 @@ def _check(request: "Request", profile: "Profile") -> None:
         )
     if absent:
         log.warning(f"This machine does not mount {absent[0]}, so the data is checked when the job starts")
+    elif request.stage == "tune":
+        from brainscale.launch.tuning import check_tuning
+
+        check_tuning(Job.model_validate(request.job))
     else:
         check_job(Job.model_validate(request.job), None if request.stage == "shard" else request.stage)
     storage.check_writable(request.output)
@@ -182,7 +186,7 @@ def _check_up(request: "Request") -> None:
 
 
 def _do(request: "Request") -> None:
-    from brainscale.cli.console import conclude
+    from brainscale.cli.console import conclude, print_choice
     from brainscale.config.job import Job
     from brainscale.config.loading import validate
     from brainscale.config.spec import Spec
@@ -192,6 +196,10 @@ def _do(request: "Request") -> None:
     from brainscale.launch.pipeline import run_job
     from brainscale.runtime.ray_runtime import RayRuntime
 
+    if request.stage == "tune":
+        from brainscale.launch.tuning import tune_job
+
+        return print_choice(request.output, tune_job(validate(Job, request.job, "The job")))
     if request.stage != "shard":
         scores = run_job(validate(Job, request.job, "The job"), request.stage)
         return conclude(request.output, scores, request.stage is None)

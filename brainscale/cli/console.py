@@ -2,12 +2,13 @@
 
 import logging
 import os
+import shlex
 from collections.abc import Iterable
 from typing import Annotated, Any
 
 import typer
 
-from brainscale.report.text import score_lines
+from brainscale.report.text import aligned, number, score_lines
 from brainscale.runtime.progress import console
 from brainscale.runtime.storage import redact
 
@@ -48,6 +49,16 @@ def print_lines(lines: Iterable[str]) -> None:
 def print_scores(heads: dict[str, dict[str, Any]]) -> None:
     for name, scores in heads.items():
         print_lines(["", *score_lines(name, scores)])
+
+
+def print_choice(output: str, trials: Any) -> None:
+    """Prints the best row of each fold, from the table that `tune` gave."""
+    best = trials[trials.best == 1].drop(columns=["best", "state", "folder", "error"]).dropna(axis=1)
+    rows = [[number(each) if isinstance(each, float) else str(each) for each in row] for row in best.values]
+    job = f"{output.rstrip('/')}/tune/best.yaml"
+    print_lines(["", *aligned([list(best.columns), *rows]), ""])
+    print_lines(["These scores chose the settings, so they are too good. For a test:"])
+    print_lines([f"  brainscale run {shlex.quote(job)}"])
 
 
 def conclude(output: str, heads: dict[str, dict[str, Any]], whole: bool) -> None:

@@ -1,6 +1,7 @@
 """The keys of a job."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
@@ -20,6 +21,7 @@ from brainscale.config.compute import Compute
 from brainscale.config.loading import Section, Text, escaped, read_yaml, resolve, validate
 from brainscale.config.model import AnyModelConfig, BrainMambaConfig, Fraction, FSTMambaConfig
 from brainscale.config.spec import AS_LIST, OneOrMore, Spec
+from brainscale.config.tune import Tune, check_variable
 from brainscale.errors import UserError
 from brainscale.migrations.settings import for_begun_run, upgraded
 from brainscale.runtime import storage
@@ -262,6 +264,10 @@ class Job(Section):
     """Unset, there is no pretraining."""
     finetune: dict[Name, Finetune] = Field(default_factory=dict)
     """Any number of heads, by name. A head set to null is removed."""
+    tune: Tune | None = None
+    """The settings that `brainscale tune` chooses among."""
+    fold_settings: dict[Label, dict[Text, Any]] = Field(default_factory=dict)
+    """Dotted keys and their values for single test folds, as `tune` chooses them under `split.test: all`."""
     track: Annotated[list[Literal["mlflow", "wandb"]], AS_LIST] = Field(default_factory=list)
     """Also sends each stage's metrics to these. Each needs its extra, and its own environment variables say
     where."""
@@ -303,6 +309,12 @@ class Job(Section):
             )
         if not self.split and (tested := [name for name, head in self.finetune.items() if head.permutations]):
             raise ValueError(f"finetune.{tested[0]}.permutations needs test groups. Remove it, or add split.")
+        if self.tune and not validates:
+            raise ValueError("tune chooses on validation groups, and split has none. Change split.")
+        for key in self.tune.space if self.tune else ():
+            check_variable(key, self.split is not None and self.split.test == "all")
+        for key in (key for settings in self.fold_settings.values() for key in settings):
+            check_variable(key, True)
         return self
 
     @property
@@ -372,6 +384,21 @@ class Job(Section):
             "loss": (head.loss or loss) if head.task == "classification" else None,
         }
         return head.model_copy(update=defaults)
+
+
+def overridden(job: Job, settings: Mapping[str, Any]) -> Job:
+    """Gives the job as it was written, with these values for dotted keys."""
+    values = job.as_written()
+    # A run's own job.yaml has every key, and those that were defaults must follow the new values.
+    if (written := (job.provenance or {}).get("written")) is not None:
+        heads = {f"finetune.{name}": head for name, head in values["finetune"].items()}
+        for key, section in (
+            {"model": values["model"], "pretrain": values["pretrain"] or {}} | heads
+        ).items():
+            for name in [name for name in section if f"{key}.{name}" not in written]:
+                del section[name]
+    overrides = [f"{key}={json.dumps(escaped(value), ensure_ascii=False)}" for key, value in settings.items()]
+    return validate(Job, resolve(escaped(values), overrides, "the job"), "the job")
 
 
 def _source(data: Any, overrides: list[str], url: str) -> Any:

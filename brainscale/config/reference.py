@@ -21,6 +21,7 @@ from brainscale.config.profile import (
     Toleration,
 )
 from brainscale.config.spec import Clean, Graph, Source, Spec, UnitsSpec, Windows
+from brainscale.config.tune import Range, Tune
 
 # JSON Schemas of the files that users write, for their editors.
 
@@ -123,6 +124,8 @@ SECTIONS: dict[type[Section], str] = {
     Pretrain: "### `pretrain`",
     Finetune: "### Heads",
     FSTMambaConfig: "### `fst`",
+    Tune: "### `tune`",
+    Range: "### Ranges",
     Profile: "## Profile",
     RayProfile: "### Ray",
     Allocation: "### Nodes",

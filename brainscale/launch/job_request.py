@@ -164,7 +164,7 @@ def unmounted(job: Values, profile: Profile) -> list[str]:
 
 # What travels to the cluster: the resolved job, sized for the profile.
 
-Stage = Literal["shard", "pretrain", "finetune", "doctor", "apply"]
+Stage = Literal["shard", "pretrain", "finetune", "tune", "doctor", "apply"]
 
 VARIABLE = "BRAINSCALE_REQUEST"
 # What the cluster runs, after the name of Python. -P keeps the working directory off the import path.
@@ -209,7 +209,7 @@ def prepare(job: Job, profile: Profile, stage: Stage | None, overrides: list[str
     check_reach(values, profile)
     if stage == "shard" and all(isinstance(source, str) for source in sources(values)):
         raise UserError("data names a store, so there is nothing to shard. Name its spec, or drop --stage.")
-    if stage in ("pretrain", "finetune") and not getattr(job, stage):
+    if stage in ("pretrain", "finetune", "tune") and not getattr(job, stage):
         raise UserError(f"The job has no {stage} section. Add one, or drop --stage.")
 
     given = {override.partition("=")[0] for override in overrides}

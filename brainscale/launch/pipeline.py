@@ -60,6 +60,15 @@ def run_job(job: Job, only: str | None = None, max_steps: int | None = None) -> 
             return {}
 
 
+def train(job: Job, runtime: RayRuntime, work: Work) -> None:
+    """Trains these stages where the job would, and leaves Ray running."""
+    if _needs_ray_train(job.compute):
+        _launch_on_ray(job, runtime, None, work)
+    elif work:
+        DirectLauncher(job.compute).launch(work, None)
+    _join_metrics([run for run, _ in work])
+
+
 def _needs_ray_train(compute: Compute) -> bool:
     """Ray takes seconds to start. One worker repays that only on a GPU, where a restart often helps."""
     if compute.launcher != "auto":
@@ -86,7 +95,7 @@ def _stages(job: Job, only: str | None) -> list[str]:
     return [stage for stage in [*stage_names(job), *permuted] if stage.startswith(only or "")]
 
 
-def _plan(job: Job, sources: list[PinnedSource], record: Record | None) -> tuple[JobPlan, Cohorts]:
+def plan_sources(job: Job, sources: list[PinnedSource], record: Record | None) -> tuple[JobPlan, Cohorts]:
     own = sources[: len(job.sources)]
     data = labelled_data(job, [each.samples for each in own], [each.current for each in own])
     pretraining = labelled_data(job, [each.samples for each in sources]) if job.extra_sources else data
@@ -95,7 +104,7 @@ def _plan(job: Job, sources: list[PinnedSource], record: Record | None) -> tuple
 
 def _checked_sources(job: Job, only: str | None, record: Record | None) -> list[PinnedSource]:
     sources = open_sources(job, record)
-    plan, _ = _plan(job, sources, record)
+    plan, _ = plan_sources(job, sources, record)
     for run in plan.runs:
         require_pretraining(run.job, _stages(run.job, only))
     for part in (source.samples for source in sources):
@@ -115,7 +124,7 @@ def _lead(
             raise UserError(f"Another job trained in {job.output} while this one was starting. Run it again.")
         sources = [source.written(runtime, job.output) for source in sources]
         # Only now are copies known, and the recordings that failed.
-        plan, data = _plan(job, sources, record)
+        plan, data = plan_sources(job, sources, record)
         if record and record.provenance.store != data.fingerprint:
             refuse_changes(
                 job.output, [f"data: store version {record.provenance.store} -> {data.fingerprint}"]
@@ -146,16 +155,25 @@ def _joined(stores: list[Store]) -> str:
     return "+".join(store.fingerprint for store in stores)
 
 
+def _stores(job: Job, sources: list[PinnedSource]) -> tuple[list[Store], list[Store], list[Store]]:
+    """Gives those of the samples, of the extra data, and of the labels."""
+    own, extra = sources[: len(job.sources)], sources[len(job.sources) :]
+    return (
+        stores_of([each.samples for each in own]),
+        stores_of([each.samples for each in extra]),
+        stores_of([each.current for each in own]),
+    )
+
+
+def runs_of(plan: JobPlan, sources: list[PinnedSource], held: lease.Lease) -> list[Run]:
+    stores, extra, labels = map(_versions, _stores(plan.job, sources))
+    return [Run(each.job, stores, each.split, held, extra, labels) for each in plan.runs]
+
+
 def _recorded_runs(plan: JobPlan, sources: list[PinnedSource], data: Cohorts, held: lease.Lease) -> list[Run]:
     """Brings the output in line with the plan."""
-    job, count = plan.job, len(plan.job.sources)
-    stores = stores_of([each.samples for each in sources[:count]])
-    labels = stores_of([each.current for each in sources[:count]])
-    extra = stores_of([each.samples for each in sources[count:]])
-    runs = [
-        Run(each.job, _versions(stores), each.split, held, _versions(extra), _versions(labels))
-        for each in plan.runs
-    ]
+    job, runs = plan.job, runs_of(plan, sources, held)
+    stores, extra, labels = _stores(job, sources)
     for run in runs:
         run.check_unchanged()
     set_aside_outdated(job, [run.job.output for run in runs], labelled_data(job, stores), data, held)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import pandas as pd
 
-from brainscale.config.job import Job
+from brainscale.config.job import Job, overridden
 from brainscale.config.loading import differences
 from brainscale.config.model import read_model
 from brainscale.data.cohorts import Cohorts
@@ -27,10 +27,11 @@ from brainscale.inference.provenance import require_fair_test
 from brainscale.models.architecture import NETWORK
 from brainscale.models.building import build_model
 from brainscale.models.encoder import encoder_class
+from brainscale.recordings.tables import label_key
 from brainscale.runtime import storage
 from brainscale.training import defaults
 from brainscale.training.defaults import require_trusted
-from brainscale.training.record import Record, begun_stages, recorded_split, refuse_changes
+from brainscale.training.record import Record, begun_stages, read_record, recorded_split, refuse_changes
 from brainscale.training.run import stage_names, stage_settings
 from brainscale.training.run_folder import PRETRAIN, control_stages, fold_folders, is_finished
 from brainscale.training.stages import plan_head
@@ -109,13 +110,10 @@ class JobPlan:
         return self.runs[0].job.output == self.job.output
 
 
-def plan_job(
-    job: Job, data: Cohorts, pretraining: Cohorts | None = None, record: Record | None = None
-) -> JobPlan:
-    """`pretraining` is `data` and then `pretrain.extra_data`. `record` is that of the job's output."""
-    pretraining = pretraining or data
-    if record:
-        refuse_changes(job.output, _changed_split(record.job, job))
+def _completed(
+    job: Job, data: Cohorts, pretraining: Cohorts, record: Record | None
+) -> tuple[Job, list[Task]]:
+    """Fills in the defaults, and makes the checks that need no split."""
     if record and record.job.pretrain and record.job.pretrain.init:
         job = defaults.with_recorded_values(job, record)  # the model that it continued may be gone
     elif job.pretrain and job.pretrain.init:
@@ -130,7 +128,29 @@ def plan_job(
         _check_context(task, data)
         read_covariates(task.name, task.head, data.samples)
         read_confounds(task, data.samples)
-    runs = _runs(job, data, tasks)
+    return job, tasks
+
+
+def _with_fold_settings(run: RunPlan, written: Job, data: Cohorts, pretraining: Cohorts) -> RunPlan:
+    split = run.job.split
+    by_fold = {label_key(fold): settings for fold, settings in written.fold_settings.items()}
+    if not (split and (settings := by_fold.get(label_key(split.test)))):
+        return run
+    with errors_in(f"fold_settings.{split.test}"):
+        place = {"output": run.job.output, "seed": run.job.seed, "split": split}
+        job = overridden(written, settings).with_absolute_locations().model_copy(update=place)
+        return RunPlan(_completed(job, data, pretraining, read_record(job.output))[0], run.split)
+
+
+def plan_job(
+    written: Job, data: Cohorts, pretraining: Cohorts | None = None, record: Record | None = None
+) -> JobPlan:
+    """`pretraining` is `data` and then `pretrain.extra_data`. `record` is that of the job's output."""
+    pretraining = pretraining or data
+    if record:
+        refuse_changes(written.output, _changed_split(record.job, written))
+    job, tasks = _completed(written, data, pretraining, record)
+    runs = [_with_fold_settings(run, written, data, pretraining) for run in _runs(job, data, tasks)]
     for task in (each for each in tasks if each.head.permutations):
         shuffle_of(job, runs[0].split, task, data)
     for run in runs:

@@ -147,10 +147,9 @@ def _write_job(output: str, values: dict[str, Any]) -> None:
 
 
 def record_backend(output: str, backend: str) -> None:
-    """Only a worker knows it, from its own device."""
-    values = written_job(output)
-    assert values is not None
-    _write_job(output, values | {"provenance": values["provenance"] | {"scan": backend}})
+    """Only a worker knows it, from its own device. The pretraining that trials share has no job.yaml."""
+    if values := written_job(output):
+        _write_job(output, values | {"provenance": values["provenance"] | {"scan": backend}})
 
 
 def _version(library: str) -> str | None:

@@ -168,6 +168,7 @@ class Run:
     lease: Lease
     extra_stores: list[Version]
     labels: list[Version]  # of each of `stores`, the version whose labels count
+    pretrained_in: str | None = None  # the output of another run, whose pretraining a trial shares
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {
@@ -214,7 +215,8 @@ class Run:
         if stage == PRETRAIN:
             return self.job.pretrain.init if self.job.pretrain else None
         head = self.job.head(head_of(stage)[0])
-        return self.url(PRETRAIN, "model") if head.init == "pretrained" else head.init_url
+        pretrained = storage.join(self.pretrained_in or self.job.output, PRETRAIN, "model")
+        return pretrained if head.init == "pretrained" else head.init_url
 
     def settings(self, stage: str) -> Settings:
         settings = stage_settings(self.job, stage)

@@ -1,0 +1,88 @@
+"""One fold's trials on Ray Tune. Import it after `RayRuntime.start`."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import joblib
+import ray
+from ray import tune
+from ray.tune.schedulers import ASHAScheduler
+
+from brainscale.config.compute import Compute
+from brainscale.errors import BrainscaleError
+from brainscale.launch.direct_launcher import DirectLauncher
+from brainscale.launch.ray_launcher import worker_needs
+from brainscale.runtime import ray_workers
+from brainscale.training.trials import Trial, run_trial
+
+_SETTINGS = {
+    "RAY_AIR_NEW_OUTPUT": "0",  # which prints a banner however quiet it is told to be
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # a trial keeps its own metrics
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # a short trial has no quarter to report
+}
+
+
+def _train(config: dict[str, int], trials: list[Trial], compute: Compute, directory: str) -> None:
+    if os.path.isdir(directory):  # a job names its own classes from there
+        os.chdir(directory)
+    trial = trials[config["number"]]
+    threads = min(compute.threads or 1, joblib.cpu_count())
+    ranks = DirectLauncher(compute.model_copy(update={"threads": threads})).ranks
+    run_trial(
+        trial,
+        ranks,
+        lambda quarter, score: tune.report({"quarter": quarter, "score": trial.goal.sign * score}),
+    )
+
+
+class _Endings(tune.Callback):
+    def __init__(self, trials: list[Trial], ended: Callable[[Trial], None]) -> None:
+        self._trials, self._ended = trials, ended
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}  # Tune pickles its callbacks, for a restore that is never asked of it
+
+    def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
+        own = self._trials[trial.config["number"]]
+        if not own.read().state:
+            own.note(state="stopped")
+        self._ended(own)
+
+
+def search(
+    trials: list[Trial], compute: Compute, stop_early: bool, scratch: Path, ended: Callable[[Trial], None]
+) -> None:
+    """Each of the job's workers takes one trial at a time. The trials' own folders say where they go on from.
+
+    After a quarter and after half of its schedule, a trial stops if it is below the earlier ones' median.
+    """
+    os.environ.update(_SETTINGS)
+    trials = list({each.run.job.output: each for each in trials}.values())  # two draws may be the same
+    needs = worker_needs(compute, compute.parallel_runs)
+    slots = ray_workers.wait_for_room(needs, 1, compute.worker_range[1] * compute.parallel_runs)
+    own = {"workers": 1, "device": "cuda" if "GPU" in needs else "cpu"}
+    own["threads"] = compute.threads or int(ray.cluster_resources()["CPU"] // slots)
+    function = tune.with_parameters(
+        _train, trials=trials, compute=compute.model_copy(update=own), directory=os.getcwd()
+    )
+    halving = ASHAScheduler("quarter", "score", "max", max_t=4, grace_period=1, reduction_factor=2)
+    results = tune.Tuner(
+        tune.with_resources(function, tune.PlacementGroupFactory([needs])),
+        param_space={"number": tune.grid_search(list(range(len(trials))))},
+        tune_config=tune.TuneConfig(
+            scheduler=halving if stop_early else None, max_concurrent_trials=slots, reuse_actors=True
+        ),
+        run_config=tune.RunConfig(
+            storage_path=str(scratch),
+            verbose=0,
+            callbacks=[_Endings(trials, ended)],
+            failure_config=tune.FailureConfig(max_failures=compute.restarts),
+        ),
+    ).fit()
+    for error in results.errors:
+        if isinstance(cause := getattr(error, "cause", error), BrainscaleError):
+            raise cause
+        raise BrainscaleError(f"A trial failed. Run the same command to go on. The cause: {error}")
