@@ -104,7 +104,7 @@ class ArrayCohort(Cohorts):
         self._arrays, keys = arrays, [sample.key for sample in arrays.samples]
         self.spec, self.modality, self.units = spec, arrays.units.modality, arrays.units.table
         self.kinds = [Kind("X", spec, arrays.units, arrays.spec.shape.rate, [0])]
-        self.kind_numbers = np.zeros(len(arrays), int)
+        self.kind_numbers = self.blocks = self.stored_bytes = np.zeros(len(arrays), int)
         self.samples = pd.DataFrame({"subject": keys, "key": keys, "length": arrays.lengths})
         self._seconds = np.full(len(arrays), arrays.repetition_time, float)
 

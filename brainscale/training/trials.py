@@ -76,7 +76,7 @@ class _Quarters:
 
 
 def run_trial(trial: Trial, ranks: Ranks, passed_on: Callable[[int, float], None]) -> None:
-    """Trains what is left of a trial. Its earlier quarters are passed on first, since the scheduler is new."""
+    """Trains what is left of a trial. Earlier quarters are passed on first, since the scheduler is new."""
     from brainscale.training import worker  # DeepSpeed picks its device on import
 
     run, goal, outcome = trial.run, trial.goal, trial.read()

@@ -29,6 +29,7 @@ class Recordings(SimpleNamespace):
         super().__init__(
             signals=signals,
             reads=0,
+            blocks=np.zeros(len(signals), int),
             spec={"windows": {"length": length}, "clean": {"detrend": True}},
             input_spec=InputSpec(unit_set(units), shape),
         )
@@ -39,6 +40,12 @@ class Recordings(SimpleNamespace):
 
     def bundles(self, indices):
         return [[index] for index in indices]
+
+    def read_bundle(self, bundle):
+        return [self[index] for index in bundle]
+
+    def held_bytes(self):
+        return self.blocks
 
     def baselines(self, fit):
         return Baselines(self, self.input_spec, fit)

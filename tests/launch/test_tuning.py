@@ -8,12 +8,12 @@ import yaml
 from brainscale.config.job import Job, load_job
 from brainscale.config.loading import validate
 from brainscale.config.tune import Tune
-from brainscale.data.store import Store
 from brainscale.errors import UserError
 from brainscale.launch import tuning
 from brainscale.launch.direct_launcher import DirectLauncher
 from brainscale.launch.pipeline import run_job
 from brainscale.runtime.storage import lease
+from brainscale.training import loader
 from brainscale.training.trials import run_trial
 from tests.support.cohorts import merged, save_yaml, small_job
 from tests.support.commands import ROOT, invoke
@@ -47,10 +47,8 @@ def test_trials_share_a_pretraining_where_their_settings_allow_but_not_across_fo
 
 def test_a_trial_reads_no_test_sample_and_resumes_after_a_stop(small_store, tmp_path, monkeypatch):
     changes = {"pretrain": None, "finetune": {"plain": {"epochs": 4, "checkpoint_every": 1}}}
-    read, original = set(), Store.read_bundle
-    monkeypatch.setattr(
-        Store, "read_bundle", lambda self, bundle: read.update(bundle) or original(self, bundle)
-    )
+    read, original = set(), loader.batch_of
+    monkeypatch.setattr(loader, "batch_of", lambda *given: read.update(given[1]) or original(*given))
 
     def stop(quarter, score):
         if quarter == 2:
