@@ -17,7 +17,7 @@ nav:
   - choosing.md
   - Tutorials: [tutorial.md, tutorial-cluster.md]
   - Data: [starting.md, data.md, stores.md]
-  - Training: [training.md, heads.md, scores.md, tuning.md, python.md]
+  - Training: [training.md, heads.md, scores.md, tuning.md, maps.md, sharing.md, python.md]
   - At scale: [sizing.md, clusters.md, resuming.md, gpu.md]
   - Look-up: [reference.md, python-reference.md, glossary.md, models.md, formats.md, benchmarks.md]
   - development.md

@@ -3,7 +3,7 @@
 - Data: `open_store`, `Dataset`, `Batch`, `UnitSet`
 - Models: `load_model`, `save_model`, `Mamba`
 - scikit-learn estimators on arrays: `Embedder`, `Imputer`, `Classifier`, `Regressor`
-- The commands as functions: `shard`, `run`, `predict`, `evaluate`
+- The commands as functions: `shard`, `run`, `predict`, `evaluate`, `explain`, `export`
 - Classes of your own: `Encoder`, `Encoding`, `InputSpec`, `Objective`, `Task`, `Target`, `Options`
 - A mistake in the input raises `UserError`.
 """
@@ -12,7 +12,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from brainscale.commands import evaluate, predict, run, shard
+    from brainscale.commands import evaluate, explain, export, predict, run, shard
     from brainscale.config.plugins import Options
     from brainscale.data.store import open_store
     from brainscale.data.units import UnitSet
@@ -47,6 +47,8 @@ __all__ = [
     "UnitSet",
     "UserError",
     "evaluate",
+    "explain",
+    "export",
     "load_model",
     "open_store",
     "predict",
@@ -74,6 +76,8 @@ _MODULES = {
     "UnitSet": "data.units",
     "UserError": "errors",
     "evaluate": "commands",
+    "explain": "commands",
+    "export": "commands",
     "load_model": "inference.model_folder",
     "open_store": "data.store",
     "predict": "commands",

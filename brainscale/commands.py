@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
 from brainscale.config.compute import Compute
@@ -15,6 +16,7 @@ from brainscale.config.spec import Spec, load_spec
 from brainscale.data.store import Store
 from brainscale.errors import UserError
 from brainscale.report.text import answer_of
+from brainscale.runtime import storage
 from brainscale.runtime.ray_runtime import RayRuntime
 
 if TYPE_CHECKING:
@@ -45,6 +47,7 @@ def shard(spec: Location, overrides: Sequence[str] = ()) -> Store:
     Returns
     -------
     Store
+        The open store, with the tables `units`, `recordings` and `samples`.
 
     Examples
     --------
@@ -110,8 +113,9 @@ def run(job: Location, overrides: Sequence[str] = ()) -> Results:
 
     Examples
     --------
-    >>> results = brainscale.run("jobs/haxby.yaml", ["compute.workers=2"])  # doctest: +SKIP
-    >>> results.scores["category"]["test"]["accuracy"]  # doctest: +SKIP
+    >>> results = brainscale.run("jobs/haxby.yaml")
+    >>> results.scores["category"]["n"], list(results.table.columns[:3])
+    (24, ['head', 'metric', 'score'])
     """
     from brainscale.config.job import load_job
     from brainscale.launch.pipeline import run_job
@@ -275,8 +279,10 @@ def evaluate(
 
     Examples
     --------
-    >>> found = brainscale.evaluate("runs/abide/finetune/autism/model", "stores/other")  # doctest: +SKIP
-    >>> found.test["auroc"], found.interval["auroc"]  # doctest: +SKIP
+    >>> model = "runs/haxby/finetune/category/model"
+    >>> found = brainscale.evaluate(model, "stores/haxby", where={"fold": 0}, group="run")
+    >>> found.n, "accuracy" in found.test
+    (24, True)
     """
     from brainscale.inference.evaluate import evaluate_model
 
@@ -285,3 +291,147 @@ def evaluate(
         model, data, overrides, place_of(device, workers), allow_code, labels=labels, member=member
     ) as inference:
         return evaluate_model(inference, target, where, merge, group, disjoint)
+
+
+def _heads_of(url: str) -> dict[tuple[str, str], str]:
+    """Finds the folder of RUN/finetune/NAME in each seed and fold. Any other URL has none."""
+    from brainscale.training.run_folder import fold_folders
+
+    run, _, name = url.rpartition("/finetune/")
+    if not run or "/" in name or not storage.exists(storage.join(run, "job.yaml")):
+        return {}
+    heads = {}
+    for folder in fold_folders(run) or [run]:
+        head = storage.join(folder, "finetune", name)
+        if not storage.exists(storage.join(head, "predictions.tsv")):
+            raise UserError(f"{head} has not been tested. Check the head's name, or finish the run.")
+        place = dict(part.split("-", 1) for part in folder.removeprefix(run).split("/")[1:])
+        heads[place.get("seed", ""), place.get("fold", "")] = head
+    return heads
+
+
+def explain(
+    model: Location,
+    data: Data,
+    overrides: Sequence[str] = (),
+    *,
+    out: Location,
+    only: str | None = None,
+    samples: int = 100,
+    steps: int = 32,
+    member: str | None = None,
+    device: str = "cpu",
+    allow_code: bool = False,
+) -> list[str]:
+    """Maps what a head's predictions rest on, as `brainscale explain` does.
+
+    Parameters
+    ----------
+    model : str or path
+        A head's model folder, or `RUN/finetune/NAME` for the mean and the agreement of its folds and seeds.
+    data, overrides, device, allow_code
+        As for `predict`.
+    out : str or path
+        The name that the tables, pictures and images start with.
+    only : str, optional
+        Keeps the samples that are predicted as this class.
+    samples : int
+        The most samples to average over, for each model.
+    steps : int
+        The points along the path of integration.
+    member : {"network", "probe", "linear"}, optional
+        The one member to explain. Unset, the ensemble and each member get a map.
+
+    Returns
+    -------
+    list of str
+        The files' paths or URLs.
+
+    Examples
+    --------
+    >>> head = "runs/haxby/finetune/category"
+    >>> files = brainscale.explain(head, "stores/haxby", out="objects", member="linear", samples=8)
+    >>> [name.rsplit("/")[-1] for name in files][:3]
+    ['objects.tsv', 'objects.png', 'objects.nii.gz']
+    """
+    from brainscale.inference.explain import components_of, mean_attribution, tested_by
+    from brainscale.report.maps import check_replaceable, write_maps
+
+    if samples < 1 or steps < 2:
+        raise UserError("explain needs 1 or more samples, and 2 or more steps.")
+    url, name = storage.absolute(str(model)), storage.absolute(str(out))
+    check_replaceable(name)
+    heads, found = _heads_of(url), {}
+    for place, folder in ({key: f"{head}/model" for key, head in heads.items()} or {("", ""): url}).items():
+        with applying(folder, data, overrides, device, allow_code, member=member) as inference:
+            trained, source = inference.model, inference.source
+            indices = np.arange(len(source.samples))
+            if heads and len(tested := tested_by(heads[place], source.samples)):
+                log.info(f"Explaining {folder} on its test samples")
+                indices = tested
+            chosen = np.sort(np.random.default_rng(0).permutation(indices)[:samples])
+            weights = trained.require_head().weights
+            found[place] = mean_attribution(
+                trained, source, chosen, only, steps, [member] if member else [*weights]
+            )
+    answer = answer_of(weights)
+    if len(found) > 1:  # each has weights of its own
+        answer = f"{answer if member else 'the ensemble'}, as the mean of {len(found)} models"
+    return write_maps(name, found, trained.units, components_of(trained), answer)
+
+
+def export(
+    model: Location,
+    out: Location,
+    *,
+    member: str | None = None,
+    length: int | None = None,
+    onnx: bool = True,
+    allow_code: bool = False,
+) -> list[str]:
+    """Writes a head as a `torch.export` program and an ONNX file, as `brainscale export` does.
+
+    Parameters
+    ----------
+    model : str or path
+        A head's model folder.
+    out : str or path
+        The folder or URL to write into. Only the files of an earlier export are replaced.
+    member : {"network", "probe", "linear"}, optional
+        The one member that answers. Unset, the ensemble does.
+    length : int, optional
+        The time points that samples are padded to. Unset, those of the longest training sample.
+    onnx : bool
+        Writes model.onnx too, which needs the extra `onnx`.
+    allow_code : bool
+        As for `load_model`.
+
+    Returns
+    -------
+    list of str
+        The files' paths or URLs.
+
+    Examples
+    --------
+    >>> model = "runs/haxby/finetune/category/model"
+    >>> files = brainscale.export(model, "out", member="linear", onnx=False)
+    >>> [name.rsplit("/")[-1] for name in files][:2]
+    ['model.pt2', 'units.tsv']
+    """
+    from brainscale.inference.export import FILES, exported_files
+    from brainscale.inference.model_folder import Trained
+    from brainscale.report.maps import image_file
+    from brainscale.runtime.storage import outputs
+
+    trained, folder = Trained.load(str(model), allow_code, member), storage.absolute(str(out))
+    numbers = image_file(np.arange(1, len(trained.units.table) + 1), trained.units)
+    files = {f"units{ending}": data for ending, data in numbers.items()}
+    for name in (*FILES, *files):
+        outputs.check_replaceable(storage.join(folder, name), "export")
+    storage.check_writable(folder)
+    files = exported_files(trained, length, onnx) | files
+    if not onnx:  # an earlier one may be of another model
+        storage.remove(storage.join(folder, "model.onnx"))
+    for name, data in files.items():
+        outputs.write(storage.join(folder, name), data, "export")
+    return [storage.join(folder, name) for name in files]

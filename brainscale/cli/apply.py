@@ -180,41 +180,62 @@ def embed(
 
 
 @app.command()
-def explain(
+def export(
     model: Model,
+    out: Annotated[str, typer.Option(metavar="FOLDER", help="The folder to write the files into.")],
+    member: Member = None,
+    length: Annotated[
+        int | None,
+        typer.Option(min=1, help="The time points that samples are padded to. Unset, training's longest."),
+    ] = None,
+    onnx: Annotated[bool, typer.Option(help="Write model.onnx too.")] = True,
+    allow_code: AllowCode = False,
+) -> None:
+    """Write a head as a torch.export program and an ONNX file, which run without brainscale."""
+    from brainscale import commands
+    from brainscale.cli.console import print_lines
+
+    print_lines(commands.export(model, out, member=member, length=length, onnx=onnx, allow_code=allow_code))
+
+
+@app.command()
+def explain(
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL", help="A model folder, or RUN/finetune/NAME for all its folds and seeds."
+        ),
+    ],
     data: Data,
     out: Annotated[
-        str, typer.Option(metavar="NAME", help="The name of the table, picture and image to write.")
+        str, typer.Option(metavar="NAME", help="The name that the tables, pictures and images start with.")
     ],
     only: Annotated[
         str | None, typer.Option("--class", help="Only the samples predicted as this class.")
     ] = None,
-    samples: Annotated[int, typer.Option(min=1, help="The most samples to average over.")] = 100,
+    samples: Annotated[
+        int, typer.Option(min=1, help="The most samples to average over, for each model.")
+    ] = 100,
     steps: Annotated[int, typer.Option(min=2, help="Points along the path of integration.")] = 32,
     member: Member = None,
     device: Device = None,
     allow_code: AllowCode = False,
 ) -> None:
     """Map what a model's predictions rest on, by integrated gradients."""
-    import numpy as np
-
+    from brainscale import commands
     from brainscale.cli.console import print_lines
-    from brainscale.commands import applying
-    from brainscale.inference.explain import components_of, mean_attribution
-    from brainscale.report.maps import check_replaceable, write_maps, write_time_course
-    from brainscale.report.text import answer_of
-    from brainscale.runtime.storage import outputs
 
-    out = _writable(out)
-    check_replaceable(out)
-    with applying(model, *_split(data), device or "cpu", allow_code, member=member) as inference:
-        trained, source = inference.model, inference.source
-        indices = np.sort(np.random.default_rng(0).permutation(len(source.samples))[:samples])
-        found = mean_attribution(trained, source, indices, only, steps)
-    answer = answer_of(trained.require_head().weights)
-    written = write_maps(out, found.values, trained.units, components_of(trained), answer)
-    for url in written:
-        outputs.claim(url, "explain")
-    if found.over_time is not None:
-        written += write_time_course(written[0].removesuffix(".tsv"), found.over_time, answer)
+    locations, overrides = _split(data)
+    written = commands.explain(
+        model,
+        locations,
+        overrides,
+        out=_writable(out),
+        only=only,
+        samples=samples,
+        steps=steps,
+        member=member,
+        device=device or "cpu",
+        allow_code=allow_code,
+    )
     print_lines(written)

@@ -1,10 +1,11 @@
 """`explain`: what a head's decisions rest on."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -19,7 +20,8 @@ from brainscale.models.context import Neighbours
 from brainscale.models.ensemble import Ensemble
 from brainscale.models.heads import Contribution, FSTMambaHead
 from brainscale.models.inputs import Batch
-from brainscale.recordings.tables import find_column, label_key
+from brainscale.recordings.tables import find_column, from_tsv, label_key
+from brainscale.runtime import storage
 from brainscale.runtime.progress import ProgressBar
 
 log = logging.getLogger(__name__)
@@ -58,10 +60,17 @@ def time_table(edges: np.ndarray, values: np.ndarray, seconds: float) -> pd.Data
 # the scan order stay the sample's own.
 
 
+class Connections(NamedTuple):
+    values: np.ndarray  # groups × groups. A connection has a cell on each side of the diagonal.
+    groups: np.ndarray  # each unit's
+
+
 @dataclass(frozen=True)
 class Attribution:
     values: np.ndarray  # units, or components × components for FST-Mamba
     change: float  # in the output along the path, which the values sum to
+    members: dict[str, np.ndarray]  # each one's own values, before its weight
+    connections: dict[str, Connections]  # of the members that read any
     over_time: pd.DataFrame | None = None  # for windows at events
 
 
@@ -130,29 +139,56 @@ def _on_connections(part: Contribution, present: Tensor, component: Tensor) -> T
     return overlap @ ((part.values + part.values.T) / 2) @ overlap.T
 
 
-def attribute(head: Ensemble, batch: Batch, chosen: int, steps: int) -> Attribution:
-    """Attributes one sample's decision. An ensemble's attributions are the weighted sum of its members'."""
-    changes = []
+def attribute(
+    head: Ensemble, batch: Batch, chosen: int, steps: int, members: Sequence[str] = ()
+) -> Attribution:
+    """Attributes one sample's decision. An ensemble's attributions are the weighted sum of its members'.
+
+    A member of weight zero gets a map only if it is among `members`.
+    """
+    changes, present = [], batch.present[0].double()
 
     def integrate(weight: float, outputs: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> list[Tensor]:
-        found, change = _integrate(
-            lambda *values: weight * _decision(head, outputs(*values), chosen), inputs, steps
-        )
-        changes.append(change)
+        found, change = _integrate(lambda *values: _decision(head, outputs(*values), chosen), inputs, steps)
+        changes.append(weight * change)
         return found
 
-    parts = [
-        part
-        for name in head.answering
-        for part in head.members[name].attribute(batch, partial(integrate, head.weights[name]))
-        if part.values.numel()
-    ]
-    present = batch.present[0].double()
-    if isinstance(head.network, FSTMambaHead):
-        maps = [_on_connections(part, present, head.network.anatomy.component) for part in parts]
-    else:
-        maps = [_on_units(part, present) for part in parts]
-    return Attribution(torch.stack(maps).sum(0).cpu().numpy(), sum(changes))
+    def on_map(part: Contribution) -> np.ndarray:
+        if isinstance(head.network, FSTMambaHead):
+            return _on_connections(part, present, head.network.anatomy.component).cpu().numpy()
+        return _on_units(part, present).cpu().numpy()
+
+    maps, connections = {}, {}
+    for name in dict.fromkeys([*members, *head.answering]):
+        parts = head.members[name].attribute(batch, partial(integrate, head.weights[name]))
+        parts = [part for part in parts if part.values.numel()]
+        maps[name] = np.sum([on_map(part) for part in parts], 0)
+        for values, groups in parts:
+            if groups is not None:
+                connections.setdefault(name, Connections(values.cpu().numpy(), groups.cpu().numpy()))
+    values = np.sum([head.weights[name] * each for name, each in maps.items()], 0)
+    return Attribution(values, sum(changes), maps, connections)
+
+
+def _added(total: Attribution | None, found: Attribution, factor: float) -> Attribution:
+    """Gives `total + factor * found`, where None is zero."""
+    before = total or Attribution(np.zeros(()), 0, {}, {})
+    return Attribution(
+        before.values + factor * found.values,
+        before.change + factor * found.change,
+        {name: before.members.get(name, 0) + factor * each for name, each in found.members.items()},
+        {
+            name: Connections((total.connections[name].values if total else 0) + factor * values, groups)
+            for name, (values, groups) in found.connections.items()
+        },
+    )
+
+
+def tested_by(head: str, samples: pd.DataFrame) -> np.ndarray:
+    """Finds the samples that were the test of the head in this folder of a run."""
+    tested = from_tsv(storage.read(storage.join(head, "predictions.tsv")))
+    column = "key" if "key" in tested else "subject"
+    return np.flatnonzero(samples[column].isin(tested[column]))
 
 
 def _known_classes(model: Trained, source: DataSource) -> list[str | None]:
@@ -165,7 +201,12 @@ def _known_classes(model: Trained, source: DataSource) -> list[str | None]:
 
 
 def mean_attribution(
-    model: Trained, source: DataSource, indices: np.ndarray, only: str | None, steps: int
+    model: Trained,
+    source: DataSource,
+    indices: np.ndarray,
+    only: str | None,
+    steps: int,
+    members: Sequence[str] = (),
 ) -> Attribution:
     """The mean evidence for each sample's predicted class, or for its value's distance from the typical one.
 
@@ -180,7 +221,7 @@ def mean_attribution(
         raise UserError(f"--class: {only} is not one of the model's classes ({', '.join(names) or 'none'}).")
     if only is None and not classes and len(names) > 1:
         raise UserError(f"{model.url} has the outputs {', '.join(names)}. Name one with --class.")
-    known, total, change, count = _known_classes(model, source), np.zeros(()), 0.0, 0
+    known, total, count = _known_classes(model, source), None, 0
     shape = source.spec.shape
     are_trials = model.config["spec"]["windows"]["at"] == "events" and shape.windows == 1
     edges, courses = stretch_edges(shape.shortest), []
@@ -194,20 +235,21 @@ def mean_attribution(
                     chosen = int(head(batch).argmax())
             wanted = (each for each in (known[index], only) if each is not None)
             if all(label_key(each) == keys[chosen] for each in wanted):
-                found = attribute(head, batch, chosen, steps)
+                found = attribute(head, batch, chosen, steps, members)
                 sign = 1 if classes else np.sign(found.change)
-                total, change, count = total + sign * found.values, change + sign * found.change, count + 1
+                total, count = _added(total, found, sign), count + 1
                 if are_trials:
                     courses.append(sign * occlusion(partial(_decide, head, chosen), batch, edges))
             bar.show(done)
-    if not count:
+    if total is None:
         raise UserError(
             f"None of the {len(indices)} samples is rightly predicted as {only or 'its class'}. "
             "Use more samples."
         )
+    mean = _added(None, total, 1 / count)
     log.info(
-        f"Over {count} sample(s), attributions sum to {total.sum() / count:.4g}, "
-        f"and the output changes by {change / count:.4g}"
+        f"Over {count} sample(s), attributions sum to {mean.values.sum():.4g}, "
+        f"and the output changes by {mean.change:.4g}"
     )
     over_time = time_table(edges, np.mean(courses, 0), shape.repetition_time or 1) if courses else None
-    return Attribution(total / count, change / count, over_time)
+    return replace(mean, over_time=over_time)

@@ -2,6 +2,7 @@
 
 import shlex
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,7 @@ from brainscale.inference.model_config import Config, read_config
 from brainscale.migrations.model_folders import upgraded_scores
 from brainscale.recordings.simulate import SIMULATED
 from brainscale.recordings.tables import from_tsv
-from brainscale.report import maps, pictures, plots, text
-from brainscale.report.maps import write_time_course
+from brainscale.report import pictures, plots, text
 from brainscale.report.quality import write_quality_page
 from brainscale.report.rendering import inline, write_page
 from brainscale.report.summaries import counts, label_counts
@@ -76,29 +76,23 @@ def _data_section(data: Cohorts, url: str, run: str, group: str) -> dict[str, An
 
 
 def _make_attribution(head: str, data: Cohorts) -> None:
-    tested = from_tsv(storage.read(f"{head}/predictions.tsv"))
-    column = "key" if "key" in tested else "subject"
-    indices = np.flatnonzero(data.samples[column].isin(tested[column]))
     values = len(data.units) * data.spec["windows"]["per_sample"] * data.samples.length.max()
     if (count := min(_MAP_SAMPLES, _MAP_VALUES // (_MAP_STEPS * values))) < 2:
         return
     from brainscale.inference.data_source import DataSource
-    from brainscale.inference.explain import components_of, mean_attribution
+    from brainscale.inference.explain import components_of, mean_attribution, tested_by
     from brainscale.inference.model_folder import Trained
+    from brainscale.report.maps import write_maps
 
-    chosen = np.sort(np.random.default_rng(0).permutation(indices)[:count])
+    chosen = np.sort(np.random.default_rng(0).permutation(tested_by(head, data.samples))[:count])
     try:
         model = Trained.load(storage.join(head, "model"))
         found = mean_attribution(model, DataSource.of(data, model), chosen, None, _MAP_STEPS)
     except UserError:  # the model needs a user's code, or no sample is predicted rightly
         return
     answer = text.answer_of(model.require_head().weights)
-    for written in maps.write_maps(
-        f"{head}/attribution", found.values, model.units, components_of(model), answer
-    ):
-        outputs.claim(written, "explain")  # which may replace it with a finer one
-    if found.over_time is not None:
-        write_time_course(f"{head}/attribution", found.over_time, answer)
+    found = replace(found, members={})  # whose pictures `explain` draws
+    write_maps(f"{head}/attribution", {("", ""): found}, model.units, components_of(model), answer)
 
 
 def _predictions_picture(heads: list[str], scores: dict[str, Any], config: Config) -> str:

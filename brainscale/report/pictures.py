@@ -317,7 +317,7 @@ def connection_map(components: Units, values: np.ndarray) -> Figure:
     _colour_bar(upper.add_axes((0.68, 0.12, 0.28, 0.025)), colours, "attribution")
     names = table.name.map(plain).to_numpy()
     pairs = pd.Series(
-        both_ways[first, second], [f"{a}\n{b}" for a, b in zip(names[first], names[second], strict=True)]
+        2 * both_ways[first, second], [f"{a}\n{b}" for a, b in zip(names[first], names[second], strict=True)]
     )
     _strongest(upper.add_axes((0.76, 0.26, 0.2, 0.66)), pairs, "strongest connections")
     if has_outline:

@@ -186,7 +186,7 @@ def _recorded(url: str) -> Scores:
 
 def _remove_attribution(head: str) -> None:
     for name in storage.names(head):
-        if name.startswith(("attribution.", "attribution-time.")):
+        if name.startswith(("attribution.", "attribution-")):
             storage.remove(storage.join(head, name))
 
 

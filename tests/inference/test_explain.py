@@ -6,10 +6,13 @@ import pandas as pd
 import pytest
 import torch
 from matplotlib.image import imread
+from nilearn.image import load_img
 
+from brainscale.errors import UserError
 from brainscale.inference.explain import attribute
 from brainscale.models.building import build_model
-from brainscale.report.maps import write_maps
+from brainscale.recordings.formats import Units, unit_table
+from brainscale.report.maps import agreement, map_files
 from brainscale.report.pictures import scalp_positions
 from tests.support.cohorts import merged, plan, small_job
 from tests.support.commands import invoke, run
@@ -105,14 +108,17 @@ def test_fst_mambas_map_shows_the_planted_connection(planted, tmp_path):
     assert table.shape == (8, 8) and blocks[0, 1] == pytest.approx(blocks.max())
     assert blocks[0, 1] > 0.3 * blocks.sum() > 0
     assert imread(tmp_path / "map.png").std() > 0
+    connections = pd.read_csv(tmp_path / "map-connections.tsv", sep="\t").query("member == 'linear'")
+    assert {*connections.iloc[0][["first_system", "second_system"]]} == {*sorted(set(system))[:2]}
+    assert nib.load(tmp_path / "map.nii.gz").get_fdata().sum() == pytest.approx(blocks.sum(), rel=1e-4)
 
 
 def test_surface_values_become_a_dscalar_on_the_recordings_vertices(tmp_path):
     axis = cortex([1, 4, 6])
     save_cifti(tmp_path / "sub-1_bold.dtseries.nii", np.random.default_rng(0).random((20, 6)), axis)
     units = plan(spec_for(tmp_path, "*.dtseries.nii")).units
-    write_maps(str(tmp_path / "map"), np.arange(6.0), units, None, "the network")
-    image = nib.load(tmp_path / "map.dscalar.nii")
+    files = map_files(np.arange(6.0)[None], units, None, "the network")
+    image = nib.Cifti2Image.from_bytes(files[".dscalar.nii"])
     assert image.header.get_axis(1) == axis and image.get_fdata().tolist() == [[0, 1, 2, 3, 4, 5]]
 
 
@@ -124,12 +130,45 @@ def test_a_scalp_map_has_the_nose_up_and_the_left_ear_left(tmp_path):
     units = plan(spec_for(tmp_path, "*.edf", units={"channels": names})).units
     expected = [[0, 0], [0, 1], [0, -1], [-1, 0], [1, 0], [-0.5, 0]]
     np.testing.assert_allclose(scalp_positions(units.table), expected, atol=0.3)
-    assert [
-        url[-4:] for url in write_maps(str(tmp_path / "map"), np.arange(6.0), units, None, "the network")
-    ] == [
-        ".tsv",
-        ".png",
-    ]
+    assert list(map_files(np.arange(6.0)[None], units, None, "the network")) == [".tsv", ".png"]
+
+
+def test_regions_without_an_atlas_become_balls_that_nilearn_reads_back(tmp_path):
+    positions = np.array([[-60, -90, -40], [60, 60, 70], [0, 0, 0], [4, 0, 0]])
+    table = unit_table(list("abcd"), positions).assign(system="all")
+    files = map_files(np.array([[1.0, -2, 3, 4]]), Units(table, space="MNI152"), None, "the network")
+    (tmp_path / "map.nii.gz").write_bytes(files[".nii.gz"])
+    image = load_img(tmp_path / "map.nii.gz")
+    voxels = nib.affines.apply_affine(np.linalg.inv(image.affine), [*positions, [0, 8, 0]]).astype(int)
+    assert image.get_fdata()[*voxels.T].tolist() == [1, -2, 3, 4, 0]
+
+
+def test_agreement_tells_folds_from_seeds():
+    first, second = np.array([[1.0, 0, -1, 0], [0, 1, 0, -1]])
+    places = [("0", "a"), ("0", "b"), ("1", "a"), ("1", "b")]
+    folds, seeds = agreement(np.stack([first, second, 2 * first, -second]), places)
+    assert folds == pytest.approx({"across": "folds", "pairs": 2, "mean_r": 0, "lowest_r": 0})
+    assert seeds == pytest.approx({"across": "seeds", "pairs": 2, "mean_r": 0, "lowest_r": -1})
+
+
+def test_a_runs_folds_agree_on_the_planted_connections(small_store, tmp_path):
+    job = small_job(small_store.url, tmp_path / "run", pretrain=None, split={"folds": 2, "test": "all"})
+    run(job | {"finetune": {"head": {"target": "group", "epochs": 1}}})
+    head, out = tmp_path / "run/finetune/head", tmp_path / "map"
+    invoke("explain", head, small_store.url, "--out", out, "--steps", 2)
+
+    def read(suffix):
+        return pd.read_csv(f"{out}{suffix}.tsv", sep="\t")
+
+    strongest = read("-connections").head(4)
+    assert {*strongest["first"], *strongest["second"]} <= {"u0", "u1", "u2", "u3"}
+    assert (strongest.same_sign == 1).all() and (strongest.attribution > 0).all()
+    assert set(read("-linear").nlargest(4, "attribution").name) == {"u0", "u1", "u2", "u3"}
+    assert read("-network").attribution.any() and read("").sd.any()
+    table = read("-agreement").set_index(["member", "of"])
+    assert set(table.across) == {"folds"} and table.mean_r["linear", "map"] > 0.5
+    with pytest.raises(UserError, match="finetune/other has not been tested"):
+        invoke("explain", tmp_path / "run/finetune/other", small_store.url, "--out", out)
 
 
 def test_the_default_model_of_trials_shows_where_and_when_its_evidence_lies(tmp_path):
