@@ -23,7 +23,7 @@ from brainscale.runtime import storage
 _NAMED_UNITS = 4
 _HEAD_USAGE = """\
 MODEL is this folder, or `hf://OWNER/NAME` on the Hugging Face Hub. The recordings are read and cleaned as
-those of training were.
+those of training were. A class that is not brainscale's own needs `--allow-code`.
 
 ```sh
 brainscale predict MODEL RECORDINGS --out predictions.tsv
@@ -111,9 +111,16 @@ def _metadata(config: Config) -> dict[str, Any]:
 def model_card(config: Config, units: pd.DataFrame, usage: str | None = None) -> bytes:
     """Users' names go into blocks of code, where Markdown and HTML stay text."""
     is_head, scores = bool(config["architecture"]["outputs"]), config.get("scores")
-    targets = (f"target: {head['target']}" for head in config["settings"].get("finetune", {}).values())
+    heads = config["settings"].get("finetune", {}).values()
+    targets = (f"target: {head['target']}" for head in heads)
+    confounds = [name for head in heads for name in head.get("confounds", ())]
     sections = {
-        "Model": [headline(config), *targets, *encoder_lines(config)],
+        "Model": [
+            headline(config),
+            *targets,
+            *(f"confound: {name}" for name in confounds),
+            *encoder_lines(config),
+        ],
         "Input": list(input_lines(config, units)),
         "Training data, stage by stage": list(size_lines(config["seen"].get("sizes", []))),
         "Scores": list(_score_lines(scores)) if scores else [],

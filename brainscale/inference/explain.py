@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from brainscale.errors import UserError
+from brainscale.evaluation.confounds import design_matrix
 from brainscale.evaluation.targets import merged_labels
 from brainscale.inference.data_source import DataSource
 from brainscale.inference.model_folder import Trained
@@ -222,7 +223,7 @@ def mean_attribution(
     if only is None and not classes and len(names) > 1:
         raise UserError(f"{model.url} has the outputs {', '.join(names)}. Name one with --class.")
     known, total, count = _known_classes(model, source), None, 0
-    shape = source.spec.shape
+    shape, confounds = source.spec.shape, design_matrix(model.architecture.confounds, source.samples)
     are_trials = model.config["spec"]["windows"]["at"] == "events" and shape.windows == 1
     edges, courses = stretch_edges(shape.shortest), []
     batches = source.singly(indices, Neighbours.of(model.architecture, source.samples))
@@ -232,7 +233,7 @@ def mean_attribution(
             chosen = 0 if only is None else keys.index(label_key(only))
             if classes:
                 with torch.no_grad():
-                    chosen = int(head(batch).argmax())
+                    chosen = int(head.deconfounded(head(batch), confounds[[index]]).argmax())
             wanted = (each for each in (known[index], only) if each is not None)
             if all(label_key(each) == keys[chosen] for each in wanted):
                 found = attribute(head, batch, chosen, steps, members)

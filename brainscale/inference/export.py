@@ -7,6 +7,7 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from importlib.util import find_spec
 from typing import Any
 
@@ -37,6 +38,8 @@ _TOLERANCE = 1e-3
 class _TensorHead(nn.Module):
     """A head that takes tensors in place of a `Batch`, and gives `_OUTPUTS`."""
 
+    effects: Tensor
+
     def __init__(self, model: Trained) -> None:
         super().__init__()
         self.head, self.task = model.require_head(), model.task()
@@ -45,6 +48,10 @@ class _TensorHead(nn.Module):
         self.seconds = np.array(
             [shortest / RATE_TOLERANCE, longest * RATE_TOLERANCE] if shortest < longest else [shortest]
         )
+        # What each column of the confounds' design matrix adds to the outputs.
+        columns = sum(len(each.shares) or 1 for each in model.architecture.confounds)
+        effects = self.head.deconfounded(torch.zeros(columns, model.architecture.outputs), np.eye(columns))
+        self.register_buffer("effects", effects)
 
     def forward(
         self,
@@ -53,6 +60,7 @@ class _TensorHead(nn.Module):
         lengths: Tensor,
         repetition_time: Tensor | None = None,
         neighbours: Tensor | None = None,
+        confounds: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         size, context = len(signal), None
         if scan := getattr(self.head.network, "context", None):  # the samples follow one another
@@ -68,10 +76,12 @@ class _TensorHead(nn.Module):
         outputs = self.head(
             Batch(signal, neighbours, present, lengths, None, seconds, context=context, traced_time=traced)
         )
+        if confounds is not None:
+            outputs = outputs + confounds @ self.effects
         return self.task.predictions(outputs).clone(), outputs
 
 
-def _example(model: Trained, seconds: np.ndarray, length: int, size: int) -> Inputs:
+def _example(model: Trained, head: _TensorHead, length: int, size: int) -> Inputs:
     """Makes up samples of unequal length and rate, of which the last lacks a unit. They are nobody's."""
     shape, units, encoder = model.architecture.shape, len(model.units.table), model.module.encoder
     amplitude = model.config.get("amplitude") or (encoder and encoder.amplitude(model.unit_set)) or 1.0
@@ -83,12 +93,14 @@ def _example(model: Trained, seconds: np.ndarray, length: int, size: int) -> Inp
         amplitude * noise * present[:, None, :, None] * (torch.arange(length) < lengths.view(-1, 1, 1, 1))
     )
     inputs = {"signal": signal, "present": present, "lengths": lengths}
-    if len(seconds) > 1:
+    if len(seconds := head.seconds) > 1:
         inputs["repetition_time"] = torch.from_numpy(np.linspace(seconds[0], seconds[1], size))
-    if model.architecture.has_encoder and model.architecture.config.reads_graphs:
+    if model.architecture.reads_graphs:
         count = model.config["spec"]["graph"]["neighbours"]
         graphs = [nearest_neighbours(window.numpy(), count) for window in signal.flatten(0, 1)]
         inputs["neighbours"] = torch.from_numpy(np.stack(graphs)).unflatten(0, signal.shape[:2]).long()
+    if len(head.effects):
+        inputs["confounds"] = torch.linspace(-1, 1, size * len(head.effects)).view(size, -1)
     return inputs
 
 
@@ -169,7 +181,7 @@ def _refusing(url: str, name: str, remedy: str) -> Iterator[None]:
 
 def _programs(model: Trained, head: _TensorHead, length: int, onnx: bool) -> dict[str, bytes]:
     """Each file is loaded again and tried at other batch sizes than the one that was traced."""
-    traced, *others = (_example(model, head.seconds, length, size) for size in (2, 1, 3))
+    traced, *others = (_example(model, head, length, size) for size in (2, 1, 3))
     with torch.no_grad():
         cases = [(inputs, head(**inputs)[1]) for inputs in others]
     log.info("Tracing the model, which can take a few minutes")
@@ -201,6 +213,8 @@ _INPUTS = {
     "lengths": "Each sample's time points before the padding.",
     "repetition_time": "Each sample's seconds per time point, within the range of repetition_time.",
     "neighbours": "Each unit's most correlated others, by falling correlation. -1 stands for none.",
+    "confounds": "For each of `confounds` in turn: (value - mean) / spread or, where it has shares, a "
+    "column for each category, with 1 or 0 minus its share. Zeros stand for an unknown value.",
 }
 _STEPS = [
     "Read the units of units.tsv from each recording. A parcel is the mean of its voxels or vertices.",
@@ -260,6 +274,7 @@ def _preprocessing(model: Trained, inputs: Inputs) -> dict[str, Any]:
         "clean": clean,
         "windows": {key: spec["windows"][key] for key in ("at", "length", "stride", "delay", "per_sample")},
         **({"graph": spec["graph"]} if "neighbours" in inputs else {}),
+        "confounds": list(map(asdict, model.architecture.confounds)),
         **cleaning,
     }
 
@@ -282,7 +297,7 @@ def exported_files(model: Trained, length: int | None = None, onnx: bool = True)
         raise UserError(
             f"--length {length} is too far from the {longest} time points of training. Leave it out."
         ) from None
-    described = _preprocessing(model, _example(model, head.seconds, length, 1))
+    described = _preprocessing(model, _example(model, head, length, 1))
     # The scores are the ensemble's.
     config = model.config | {"scores": None} if model.member else model.config
     return _programs(model, head, length, onnx) | {

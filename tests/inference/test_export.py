@@ -15,6 +15,7 @@ from brainscale.errors import UserError
 from brainscale.inference.export import exported_files
 from brainscale.inference.model_folder import Trained
 from brainscale.kernels import reference
+from brainscale.models.architecture import Confound
 from brainscale.models.inputs import Batch
 from brainscale.recordings.formats import Units
 from tests.support.commands import ROOT, invoke
@@ -32,6 +33,8 @@ def test_an_exported_ensemble_agrees_with_predict(first_study, tmp_path, monkeyp
     model, out = brainscale.load_model(run / "finetune/group/model"), tmp_path / "out"
     model.weights = dict.fromkeys(model.weights, 1 / 3)  # so that every member counts
     model.description.config["repetition_time"] = [1.5, 3.0]
+    model.slopes = {name: [[0.3, -0.2]] for name in model.weights}
+    model.network.architecture = replace(model.architecture, confounds=(Confound("age", 40, 10),))
     brainscale.save_model(model, tmp_path / "model")
     invoke("export", tmp_path / "model", "--out", out)
 
@@ -39,6 +42,7 @@ def test_an_exported_ensemble_agrees_with_predict(first_study, tmp_path, monkeyp
     arrays = arrays_of(Batch.of([store[index] for index in range(len(store))]))
     seconds = np.resize([2, 1.5, 2.7], len(store))
     arrays["repetition_time"] = seconds
+    arrays["confounds"] = (store.samples[["age"]].to_numpy(np.float32) - 40) / 10
     expected = np.zeros((len(store), 2))
     for each in np.unique(seconds):
         table = brainscale.predict(
