@@ -50,7 +50,7 @@ def simulate(root, count):
         courses = rng.standard_normal((TIME_POINTS, NETWORKS), np.float32)
         courses[:, 1] += EFFECT * (number % 2) * courses[:, 0]
         np.save(file, courses[:, network] + rng.standard_normal((TIME_POINTS, PARCELS), np.float32))
-        storage.write_immutable(f"{root}/sub-{number:06d}.npy", file.getvalue())
+        storage.write(f"{root}/sub-{number:06d}.npy", file.getvalue())
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(write, range(count)))

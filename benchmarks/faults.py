@@ -126,7 +126,8 @@ class Campaign:
         schedule = {"checkpoint_every": EVERY, "lr": 0.001}
         heads = {"plain": schedule | {"epochs": steps // 6}, "fst": None}
         pretrain = schedule | {"steps": steps}
-        job = small_job(self.store.url, output, pretrain=pretrain, finetune=heads, compute={"cache_mb": 0})
+        uncached = {"cache_mb": 0, "disk_cache_mb": 0}
+        job = small_job(self.store.url, output, pretrain=pretrain, finetune=heads, compute=uncached)
         return job, self.folder, self.proxy, self.store, self.rng
 
     def _inject(self, run, faults, compute, record):

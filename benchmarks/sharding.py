@@ -1,6 +1,6 @@
 """Sharding at whole-brain and cohort size, on simulated data.
 
-Usage: python -m benchmarks.sharding [clean] [graph] [approximate] [cohort] [open]   (all by default)
+Usage: python -m benchmarks.sharding [clean] [graph] [approximate] [cohort] [open] [trials]   (all by default)
 """
 
 import multiprocessing
@@ -8,6 +8,7 @@ import os
 import sys
 import tempfile
 import time
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -239,6 +240,28 @@ def opening(folder):
     )
 
 
+def trials(folder):
+    """Trials of 6 frames that cover a run of smooth noise."""
+    from scipy.ndimage import gaussian_filter1d
+
+    from brainscale.runtime import storage
+    from tests.support.cohorts import build, series_cohort
+
+    voxels, frames = 70_853, 120
+    spec = series_cohort(folder / "trials", 1, voxels)
+    noise = np.random.default_rng(0).standard_normal((frames, voxels), np.float32)
+    np.save(folder / "trials/raw/sub-00.npy", gaussian_filter1d(noise, 8, axis=1))
+    for stored in (False, True):
+        graph = {"stored": stored, "neighbours": NEIGHBOURS, "search": "approximate"}
+        store = build(spec, store=f"{folder}/trials/{stored}", windows={"length": 6}, graph=graph)
+        sizes = storage.sizes(store.url)
+        parts = Counter()
+        for path, size in sorted(sizes.items()):
+            parts[path.partition("/")[0]] += size / (2 * voxels * frames)
+        shares = ", ".join(f"{name} {share:.2f}" for name, share in parts.items() if share >= 0.005)
+        print(f"With graph.stored: {stored}, the store is {sum(parts.values()):.2f} times the run: {shares}.")
+
+
 def main():
     os.environ |= dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
     parts = {
@@ -247,6 +270,7 @@ def main():
         "approximate": approximate,
         "cohort": cohort,
         "open": opening,
+        "trials": trials,
     }
     chosen = sys.argv[1:] or list(parts)
     with tempfile.TemporaryDirectory() as name:

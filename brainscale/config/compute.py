@@ -51,7 +51,11 @@ class Compute(Section):
     """Steps of samples that a worker reads beyond the next. Raise it if `data_wait` in the metrics is
     large."""
     cache_mb: NonNegativeInt = 256
-    """The size of each worker's cache of samples, in MiB."""
+    """The size of each worker's cache of samples in memory, in MiB. Samples that it will need within half of
+    this share their requests."""
+    disk_cache_mb: NonNegativeInt = 8192
+    """The size of each machine's cache of remote samples under `TMPDIR`, in MiB. It outlasts the job. With 0,
+    no sample is written to disk."""
     encodings_mb: NonNegativeInt = 2048
     """A frozen encoder's outputs are computed once if they fit in this many MiB per worker."""
     collective_seconds: float = Field(default=900, ge=1)

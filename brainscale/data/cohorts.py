@@ -2,10 +2,11 @@
 
 import copy
 import threading
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from brainscale.errors import UserError
 from brainscale.recordings.bids import subject_key
 from brainscale.recordings.joins import varying
 from brainscale.recordings.tables import canonical, with_columns_named
+from brainscale.runtime.storage.disk_cache import DiskCache
 
 # The data of a job: one store, or several, as one set of samples.
 
@@ -38,6 +40,11 @@ _OWN_KEYS = (
 FORM_KEYS = tuple(key for key in MODEL_KEYS if key not in _OWN_KEYS and not key.startswith("units."))
 # Rates within this ratio count as equal.
 RATE_TOLERANCE = 1.01
+# A block is consecutive samples of a shard, up to about this many bytes and samples. The order of training on
+# large data follows from these, so a run does not resume exactly across a change to them.
+_BLOCK_BYTES, _BLOCK_SAMPLES = 2**21, 64
+# In bytes. A request costs a server more than sending this gap does.
+_LONGEST_GAP = 2**19
 
 
 def sample_form(spec: Mapping[str, Any]) -> dict[str, Any]:
@@ -119,6 +126,9 @@ class Cohorts:
     `with_graphs` asks for them.
     """
 
+    _disk: DiskCache | None = None
+    _has_graphs = False
+
     def __init__(self, parts: Sequence[Plan | Store]) -> None:
         self._each = [Kind.of(part, number) for number, part in enumerate(parts)]
         self.kinds: list[Kind] = []
@@ -158,7 +168,12 @@ class Cohorts:
         if wanted is None:
             wanted = all(store.has_graphs for store in self.stores)
         changed = copy.copy(self)
-        changed._readers = [store.with_graphs(wanted) for store in self.stores]
+        changed._readers, changed._has_graphs = [store.with_graphs(wanted) for store in self.stores], wanted
+        return changed
+
+    def cached_in(self, disk: DiskCache | None) -> "Cohorts":
+        changed = copy.copy(self)
+        changed._disk = disk
         return changed
 
     def require_alike(self, key: str) -> None:
@@ -210,17 +225,39 @@ class Cohorts:
         part = np.searchsorted(self._starts, index, "right") - 1
         return self._readers[part][index - self._starts[part]]
 
+    @cached_property
+    def stored_bytes(self) -> np.ndarray:
+        """Each sample's size in its shard."""
+        return self.samples["size"].to_numpy()
+
+    @cached_property
+    def _offsets(self) -> np.ndarray:
+        return self.samples.offset.to_numpy()
+
+    def held_bytes(self) -> np.ndarray:
+        """Each sample's size in memory."""
+        if not self._has_graphs:
+            return self.stored_bytes
+        per_window = [len(kind.units) * kind.spec["windows"]["per_sample"] for kind in self.kinds]
+        edges = np.multiply(per_window, [kind.spec["graph"]["neighbours"] for kind in self.kinds])
+        return self.stored_bytes + 4 * edges[self.kind_numbers]
+
+    @cached_property
+    def blocks(self) -> np.ndarray:
+        """The number of each sample's block."""
+        places = np.arange(len(self))
+        begins = (self._offsets == 0) | (np.diff(self._offsets // _BLOCK_BYTES, prepend=0) != 0)
+        return np.cumsum((places - np.maximum.accumulate(places * begins)) % _BLOCK_SAMPLES == 0)
+
     def bundles(self, indices: Iterable[int]) -> list[list[int]]:
-        """As `Store.bundles`."""
-        rising, found = np.sort(list(indices)), []
-        by_store = np.split(rising, np.searchsorted(rising, self._starts[1:-1]))
-        for store, start, own in zip(self.stores, self._starts.tolist(), by_store, strict=False):
-            found += [[start + index for index in bundle] for bundle in store.bundles((own - start).tolist())]
-        return found
+        """Sorts samples of one block into those that lie close enough to share a request."""
+        rising = np.sort(list(indices))
+        gaps = np.diff(self._offsets[rising]) - self.stored_bytes[rising[:-1]]
+        return [each.tolist() for each in np.split(rising, np.flatnonzero(gaps > _LONGEST_GAP) + 1)]
 
     def read_bundle(self, bundle: list[int]) -> list[Sample]:
         part = np.searchsorted(self._starts, bundle[0], "right") - 1
-        return self._readers[part].read_bundle([index - self._starts[part] for index in bundle])
+        return self._readers[part].read_bundle([index - self._starts[part] for index in bundle], self._disk)
 
     def repetition_times(self, indices: np.ndarray) -> np.ndarray:
         """Gives each sample's seconds per time point, which are NaN if no recording has any."""
@@ -239,54 +276,78 @@ class Cohorts:
 # Samples in a chosen order, fetched ahead of their use.
 
 _THREADS = 32
+# Looking further ahead than this many samples costs more than it saves.
+_MOST_FORESEEN = 2**15
+
+# A request's samples, and one sample's place among them.
+_Coming = tuple[Future[list[Sample]], int]
 
 
 class Stream:
-    """Holds at most `read_ahead` groups of samples beyond the current one, and `cache_bytes` of past ones."""
+    """Holds at most `read_ahead` groups of samples beyond the current one, and `cache_bytes` of others.
 
-    def __init__(self, store: Store | Cohorts, read_ahead: int, cache_bytes: int) -> None:
-        self.store, self._read_ahead, self._room = store, read_ahead, cache_bytes
-        self._cache: OrderedDict[int, Sample] = OrderedDict()
+    A request for one sample also takes those of its block that will be needed soon, which wait in the cache.
+    """
+
+    def __init__(self, data: Cohorts, read_ahead: int, cache_bytes: int) -> None:
+        self._data, self._read_ahead, self._cache_bytes = data, read_ahead, cache_bytes
+        self._sizes, self._room = np.maximum(data.held_bytes(), 1), cache_bytes
+        self._cache: OrderedDict[int, _Coming] = OrderedDict()
         self._lock = threading.Lock()
 
-    def _fetch(self, bundle: list[int]) -> dict[int, Sample]:
-        if len(bundle) > 1:
-            samples = dict(zip(bundle, self.store.read_bundle(bundle), strict=True))
-        else:
-            samples = {bundle[0]: self._cache.get(bundle[0]) or self.store[bundle[0]]}
+    def _request(self, indices: Iterable[int], pool: ThreadPoolExecutor) -> dict[int, _Coming]:
+        asked = {}
+        for bundle in self._data.bundles(indices):
+            samples = pool.submit(self._data.read_bundle, bundle)
+            asked |= {index: (samples, place) for place, index in enumerate(bundle)}
         with self._lock:
-            for index, sample in samples.items():
-                if index not in self._cache:
-                    self._cache[index] = sample
-                    self._room -= sample.nbytes
+            self._room -= self._sizes[[index for index in asked if index not in self._cache]].sum()
+            self._cache |= asked
             while self._room < 0:
-                self._room += self._cache.popitem(last=False)[1].nbytes
-        return samples
+                self._room += self._sizes[self._cache.popitem(last=False)[0]]
+        return asked
 
-    def _begin(self, group: Sequence[int], pool: ThreadPoolExecutor) -> Callable[[], list[Sample]]:
-        """Starts to fetch a group. The function waits for it."""
-        # Handing a small cached sample to a thread would cost more than training on it.
-        found = {index: sample for index in group if (sample := self._cache.get(index))}
-        missing = set(group) - found.keys()
-        bundles = self.store.bundles(missing) if len(missing) > 1 else [[index] for index in missing]
-        coming = [pool.submit(self._fetch, bundle) for bundle in bundles]
+    def _foreseeing(
+        self, groups: Iterable[Sequence[int]], soon: dict[int, set[int]]
+    ) -> Iterator[Sequence[int]]:
+        """Passes the groups on, and first notes in `soon`, by block, what they and the next ones need.
 
-        def finish() -> list[Sample]:
-            for each in coming:
-                found.update(each.result())
-            return [found[index] for index in group]
-
-        return finish
+        The cache drops its oldest samples first. So with half of it foreseen, none goes before its use.
+        """
+        seen: deque[tuple[Sequence[int], int]] = deque()
+        least = self._cache_bytes // (2 * _MOST_FORESEEN)
+        foreseen = 0
+        for group in groups:
+            size = max(int(self._sizes[group].sum()), least * len(group))
+            while seen and foreseen + size > self._cache_bytes // 2:
+                first, own = seen.popleft()
+                foreseen -= own
+                yield first
+            for index in group:
+                if index not in self._cache:
+                    soon[self._data.blocks[index]].add(index)
+            seen.append((group, size))
+            foreseen += size
+        yield from (group for group, _ in seen)
 
     def read(self, groups: Iterable[Sequence[int]]) -> Iterator[list[Sample]]:
         pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="stream")
-        ahead: deque[Callable[[], list[Sample]]] = deque()
+        soon: dict[int, set[int]] = defaultdict(set)
+        ahead: deque[list[_Coming]] = deque()
+
+        def arrived() -> list[Sample]:
+            return [samples.result()[place] for samples, place in ahead.popleft()]
+
         try:
-            for group in groups:
-                ahead.append(self._begin(group, pool))
+            for group in self._foreseeing(groups, soon):
+                found = {index: coming for index in group if (coming := self._cache.get(index))}
+                for index in group:
+                    if index not in found:
+                        found |= self._request({index, *soon.pop(self._data.blocks[index], ())}, pool)
+                ahead.append([found[index] for index in group])
                 if len(ahead) > self._read_ahead:
-                    yield ahead.popleft()()
+                    yield arrived()
             while ahead:
-                yield ahead.popleft()()
+                yield arrived()
         finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+            pool.shutdown(wait=False)  # what is under way is in the cache, so it is not cancelled

@@ -260,5 +260,5 @@ def _write_tars(store_url: str, parts: Iterator[bytes]) -> list[dict[str, Any]]:
             return places
         tar.write(END_OF_ARCHIVE)
         shard = f"shards/{storage.checksum(tar.getvalue())}.tar"
-        storage.write_immutable(storage.join(store_url, shard), tar.getvalue())
+        storage.write(storage.join(store_url, shard), tar.getvalue())
         places += [{"shard": shard, **place} for place in inside]

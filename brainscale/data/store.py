@@ -25,6 +25,7 @@ from brainscale.migrations import stores as format_1
 from brainscale.recordings.tables import canonical, typed
 from brainscale.runtime import storage
 from brainscale.runtime.storage import npy
+from brainscale.runtime.storage.disk_cache import DiskCache
 
 # A sample, and its bytes: two members of a WebDataset tar. A shard is these, joined end to end.
 
@@ -162,7 +163,7 @@ def _write_zarr(url: str, values: np.ndarray, chunks: tuple[int, ...], dimension
     with zipfile.ZipFile(buffer, "w") as archive:
         for key in sorted(files):
             archive.writestr(zipfile.ZipInfo(key), files[key].to_bytes())
-    storage.write_immutable(url, buffer.getvalue())
+    storage.write(url, buffer.getvalue())
 
 
 def read_array(store_url: str, name: str) -> np.ndarray:
@@ -336,8 +337,6 @@ FORMAT, FORMAT_VERSION = "brainscale-store", 3
 # The columns that are ours. All others are the user's labels.
 RECORDING_COLUMNS = ["time_points", "array", "missing_units"]
 SAMPLE_COLUMNS = ["key", "recording", "start", "length", "shard", "offset", "size", "checksum"]
-# In bytes. A request costs a server more than sending this gap does, and more data is worth another thread.
-_LONGEST_GAP, _LARGEST_BUNDLE = 2**19, 2**21
 
 
 def version_url(store_url: str, fingerprint: str) -> str:
@@ -462,51 +461,38 @@ class Store(Tabulated):
         sample = self._sample(index, data)
         return replace(sample, signal=sample.signal.copy(), neighbours=sample.neighbours.copy())
 
-    def bundles(self, indices: Iterable[int]) -> list[list[int]]:
-        """The indices, rising, in bundles for a thread each to read. Small samples cost less in company."""
-        bundles: list[list[int]] = []
-        requests = size = 0
-        for run in self._runs(sorted(indices)):
-            own = self._ends[run[-1]] - self._starts[run[0]]
-            requests, size = requests + 1, size + own
-            if not bundles or requests > storage.side_by_side(self.url) or size > _LARGEST_BUNDLE:
-                bundles.append([])
-                requests, size = 1, own
-            bundles[-1] += run
-        return bundles
-
-    def _runs(self, indices: list[int]) -> list[list[int]]:
-        """Forms runs of samples that lie close enough in one shard to share a request."""
-        runs: list[list[int]] = []
-        for index in indices:
-            if runs and self._is_in_reach(runs[-1], index):
-                runs[-1].append(index)
-            else:
-                runs.append([index])
-        return runs
-
-    def _is_in_reach(self, run: list[int], index: int) -> bool:
-        return bool(
-            0 <= self._starts[index] - self._ends[run[-1]] <= _LONGEST_GAP
-            and self._ends[index] - self._starts[run[0]] <= _LARGEST_BUNDLE
-            and self._shards[index] == self._shards[run[0]]
+    def read_bundle(self, bundle: list[int], disk: DiskCache | None = None) -> list[Sample]:
+        """Reads rising samples of one shard in one request. A damaged one is read again alone, which names
+        the fault."""
+        url, start, end = (
+            self._shard_url(bundle[0]),
+            int(self._starts[bundle[0]]),
+            int(self._ends[bundle[-1]]),
         )
-
-    def read_bundle(self, bundle: list[int]) -> list[Sample]:
-        """Reads one of `bundles`. A damaged sample is read again alone, which names the fault."""
-        runs, samples = self._runs(bundle), []
-        ranges = [
-            (self._shards[run[0]].as_py(), int(self._starts[run[0]]), int(self._ends[run[-1]]))
-            for run in runs
+        disk = disk if "://" in url else None
+        sound = self._sound(bundle, disk.read(url, start, end)) if disk else {}
+        if len(sound) < len(bundle):
+            sound = self._sound(bundle, data := storage.read_block(url, start, end))
+            if disk and len(sound) == len(bundle):
+                disk.write(url, start, data)
+        # A view would keep the gaps in memory too.
+        has_gaps = sum(map(len, sound.values())) < end - start
+        return [
+            self._sample(index, bytes(sound[index]) if has_gaps else sound[index])
+            if index in sound
+            else self[index]
+            for index in bundle
         ]
-        for run, (_, first, _), data in zip(runs, ranges, storage.read_ranges(self.url, ranges), strict=True):
-            for index in run:
-                own = memoryview(data)[self._starts[index] - first : self._ends[index] - first]
-                if storage.checksum(own) == self._checksums[index].as_py():
-                    samples.append(self._sample(index, own))
-                else:
-                    samples.append(self[index])
-        return samples
+
+    def _sound(self, bundle: list[int], data: bytes | memoryview) -> dict[int, memoryview]:
+        """The bytes of each sample that passes its checksum. `data` starts with the first."""
+        first, whole = self._starts[bundle[0]], memoryview(data)
+        parts = {index: whole[self._starts[index] - first : self._ends[index] - first] for index in bundle}
+        return {
+            index: part
+            for index, part in parts.items()
+            if storage.checksum(part) == self._checksums[index].as_py()
+        }
 
     def recording(self, index: int) -> np.ndarray:
         """The cleaned signal, units × time. Missing units are zero."""

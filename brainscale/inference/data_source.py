@@ -163,7 +163,7 @@ def disagreements(
 
 # What a model is applied to: a store, a spec or raw recordings, checked against what the model expects.
 
-_READ_AHEAD = 8
+_READ_AHEAD, _CACHE_BYTES = 8, 2**24
 # A head takes samples from this share of its shortest training sample to this multiple of its longest.
 _SHORTEST, _LONGEST = 0.5, 4.0
 # An encoder is fine-tuned on any length, so it embeds any sample of at least this many time points.
@@ -181,7 +181,7 @@ class _StoredSamples:
         self._data = data
 
     def read(self, indices: np.ndarray) -> Iterator[Sample]:
-        stream = Stream(self._data, _READ_AHEAD, 0)
+        stream = Stream(self._data, _READ_AHEAD, _CACHE_BYTES)
         return (group[0] for group in stream.read([index] for index in indices.tolist()))
 
     def fingerprints(self, numbers: np.ndarray) -> Fingerprints:

@@ -25,6 +25,23 @@ def sent(tensor: Tensor, device: torch.device | str) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True)
 
 
+def _stacked(signals: Sequence[np.ndarray], device: torch.device) -> Tensor:
+    """Gives float32, padded with zeros. The host copies each value once, for a GPU into pinned memory."""
+    stays_half = device.type != "cpu" and all(each.dtype == np.float16 for each in signals)
+    shape = len(signals), *signals[0].shape[:-1], max(each.shape[-1] for each in signals)
+    # NumPy asks for huge pages, which saves most page faults. torch uses its pinned memory again.
+    whole = torch.from_numpy(np.empty(shape, np.float16 if stays_half else np.float32))
+    if device.type == "cuda":
+        whole = torch.empty_like(whole, pin_memory=True)
+    for row, signal in zip(whole, signals, strict=True):
+        if (length := signal.shape[-1]) < shape[-1]:
+            row[..., length:] = 0
+            row = row[..., :length]
+        # torch widens float16 several times as fast as NumPy, and DLPack lets it see a read-only array.
+        row.copy_(torch.from_dlpack(np.ascontiguousarray(signal)))
+    return sent(whole, device).float()
+
+
 # Random numbers that depend on a seed and their own place alone, and are the same on every device.
 #
 # They are NumPy's PCG64. Its state after n steps has a closed form, so a GPU computes each number from its
@@ -187,19 +204,20 @@ class Batch:
         seeds: tuple[int, ...] | None = None,
         repetition_time: np.ndarray | Sequence[float] | float | None = None,
         units: UnitSet | None = None,
+        device: torch.device | str = "cpu",
     ) -> Self:
-        """Stacks a store's samples. One `repetition_time` may stand for all, and unset it is their own."""
+        """Stacks a store's samples. One `repetition_time` may stand for all, and unset it is their own.
+
+        Signals in float16 travel to a `device` as they are, and become float32 there.
+        """
         if repetition_time is None:
             repetition_time = [sample.repetition_time for sample in samples]
-        lengths = [sample.signal.shape[-1] for sample in samples]
-        signal = np.zeros((len(samples), *samples[0].signal.shape[:-1], max(lengths)), np.float32)
-        for row, sample, length in zip(signal, samples, lengths, strict=True):
-            row[..., :length] = sample.signal
+        signals = [sample.signal for sample in samples]
         return cls(
-            torch.from_numpy(signal),
-            torch.from_numpy(np.stack([sample.neighbours for sample in samples])),
-            torch.from_numpy(np.stack([sample.present for sample in samples])),
-            torch.tensor(lengths),
+            _stacked(signals, torch.device(device)),
+            sent(torch.from_numpy(np.stack([sample.neighbours for sample in samples])), device),
+            sent(torch.from_numpy(np.stack([sample.present for sample in samples])), device),
+            sent(torch.tensor([each.shape[-1] for each in signals]), device),
             seeds,
             np.full(len(samples), repetition_time, float),
             units,

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import tee
 
 import numpy as np
@@ -22,6 +23,10 @@ from brainscale.runtime.seeds import derived_seed
 from brainscale.training.ranks import Ranks
 
 # Which samples each step takes. A global batch is always of one kind of input.
+
+# The default size of the cache on disk. The order cannot follow `compute`, which may change on resuming.
+_MOST_SHUFFLED_BYTES = 2**33
+_BLOCKS_TOGETHER = 4
 
 
 @dataclass(frozen=True)
@@ -45,28 +50,68 @@ def _shuffled(indices: np.ndarray, run: int, rng: np.random.Generator) -> np.nda
     return np.concatenate([runs[place] for place in rng.permutation(len(runs))])
 
 
-def _epoch(
-    kinds: Sequence[np.ndarray], batch_size: int, run: int, rng: np.random.Generator
+def _batches_by_blocks(
+    indices: np.ndarray, blocks: np.ndarray, batch_size: int, rng: np.random.Generator
 ) -> list[np.ndarray]:
-    batches = [
-        batch for indices in kinds for batch in _even_batches(_shuffled(indices, run, rng), batch_size)
-    ]
-    return batches if len(kinds) == 1 else [batches[place] for place in rng.permutation(len(batches))]
+    """Each place in the batch takes its own stretch of the shuffled blocks, and shuffles a few at a time.
+
+    A worker has the same places in every step, so it reads whole blocks, however many workers there are.
+    """
+    known, own = np.unique(blocks[indices], return_inverse=True)
+    turns = rng.permutation(len(known))[own] // _BLOCKS_TOGETHER
+    order, count = (
+        indices[np.lexsort((rng.random(len(indices)), turns))],
+        math.ceil(len(indices) / batch_size),
+    )
+    return [order[step::count] for step in range(count)]
+
+
+def shuffled_blocks(data: Cohorts, indices: np.ndarray) -> np.ndarray | None:
+    """Each sample's block, if these samples are too many to be shuffled singly."""
+    return data.blocks if data.stored_bytes[indices].sum() > _MOST_SHUFFLED_BYTES else None
+
+
+def _epoch(
+    kinds: Sequence[np.ndarray],
+    batch_size: int,
+    run: int,
+    blocks: np.ndarray | None,
+    rng: np.random.Generator,
+) -> list[np.ndarray]:
+    batches = []
+    for indices in kinds:
+        if blocks is None or run > 1:
+            batches += _even_batches(_shuffled(indices, run, rng), batch_size)
+        else:
+            batches += _batches_by_blocks(indices, blocks, batch_size, rng)
+    if len(kinds) == 1:
+        return batches
+    order = rng.permutation(len(batches))
+    if blocks is not None:  # the kinds take turns at random, and each keeps its own order
+        counts = [math.ceil(len(indices) / batch_size) for indices in kinds]
+        order = np.repeat(np.arange(len(kinds)), counts)[order].argsort(kind="stable").argsort()
+    return [batches[place] for place in order]
 
 
 def training_batches(
-    kinds: Sequence[np.ndarray], batch_size: int, seed: int, steps: range, run: int = 1
+    kinds: Sequence[np.ndarray],
+    batch_size: int,
+    seed: int,
+    steps: range,
+    run: int = 1,
+    blocks: np.ndarray | None = None,
 ) -> Iterator[GlobalBatch]:
     """Each epoch visits every sample of each kind once. A step's batch depends on the seed and step alone.
 
-    Samples come in runs of `run`, so that those with context share most of it.
+    Samples come in runs of `run`, so that those with context share most of it. With `blocks`, which has
+    each sample's, they are shuffled by blocks.
     """
     per_epoch = sum(math.ceil(len(indices) / batch_size) for indices in kinds)
     batches = None
     for step in steps:
         epoch, position = divmod(step - 1, per_epoch)
         if batches is None or position == 0:
-            batches = _epoch(kinds, batch_size, run, np.random.default_rng([seed, epoch]))
+            batches = _epoch(kinds, batch_size, run, blocks, np.random.default_rng([seed, epoch]))
         yield GlobalBatch(batches[position], derived_seed(seed, step))
 
 
@@ -97,8 +142,40 @@ class Layout:
         return self.micro_batch_size * self.accumulation
 
 
-def batch_of(data: Cohorts, indices: np.ndarray, samples: Sequence[Sample], seeds: Sequence[int]) -> Batch:
-    return Batch.of(samples, tuple(seeds), data.repetition_times(indices), data.kind_of(indices[0]).units)
+def batch_of(
+    data: Cohorts,
+    indices: np.ndarray,
+    samples: Sequence[Sample],
+    seeds: Sequence[int],
+    device: torch.device | str = "cpu",
+) -> Batch:
+    units = data.kind_of(indices[0]).units
+    return Batch.of(samples, tuple(seeds), data.repetition_times(indices), units, device)
+
+
+def _tensors(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, MicroBatch | Batch | tuple | list):
+        for part in value if isinstance(value, tuple | list) else vars(value).values():
+            yield from _tensors(part)
+
+
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all loaders, since torch keeps the memory of each stream apart."""
+    return torch.cuda.Stream(device)
+
+
+def _beside_the_step(loaded: Iterator[Loaded], steps: torch.cuda.Stream) -> Loaded | None:
+    """Copies the next micro-batches to the GPU on another stream than that of the `steps`."""
+    copies = _copy_stream(steps.device)
+    with torch.cuda.stream(copies):
+        ready = next(loaded, None)
+    copies.synchronize()  # only the loader's thread waits
+    for tensor in _tensors(ready):
+        tensor.record_stream(steps)  # or its memory could take the next copy while a step still reads it
+    return ready
 
 
 @dataclass(frozen=True)
@@ -114,12 +191,15 @@ class Loader:
 
     def __call__(self, batches: Iterable[GlobalBatch]) -> Iterator[Loaded]:
         """The next micro-batches are put together while these are in use."""
-        loaded = self._load(batches)
+        loaded, device = self._load(batches), self.ranks.device
+        fetch: Callable[[], Loaded | None] = partial(next, loaded, None)
+        if device.type == "cuda":
+            fetch = partial(_beside_the_step, loaded, torch.cuda.current_stream(device))
         thread = ThreadPoolExecutor(1, "batches")
         try:
-            coming = thread.submit(next, loaded, None)
+            coming = thread.submit(fetch)
             while ready := coming.result():
-                coming = thread.submit(next, loaded, None)
+                coming = thread.submit(fetch)
                 yield ready
         finally:
             thread.shutdown(wait=False)
@@ -163,12 +243,12 @@ class Loader:
         def windows(chosen: np.ndarray) -> Batch:
             """A window may serve several places of the batch, so its index gives it its seed."""
             own = [fetched[index] for index in chosen.tolist()]
-            return batch_of(self.data, chosen, own, self._seeds(batch, own, chosen))
+            return batch_of(self.data, chosen, own, self._seeds(batch, own, chosen), device)
 
         stacked = (
             self.neighbours.batch(indices, windows)
             if self.neighbours
-            else batch_of(self.data, indices, samples, seeds)
+            else batch_of(self.data, indices, samples, seeds, device)
         )
         weights = torch.tensor((places < len(batch.indices)) / len(batch.indices), dtype=torch.float32)
         return MicroBatch(stacked.to(device), sent(weights, device), truth, features)
@@ -193,8 +273,8 @@ class Passes:
         groups = [indices[start : start + _READ_TOGETHER] for start in range(0, len(indices), _READ_TOGETHER)]
         samples = (sample for group in self.stream.read(groups) for sample in group)
         for index, sample in zip(indices, samples, strict=True):
-            batch = batch_of(self.data, np.array([index]), [sample], [derived_seed(self.seed, sample.key)])
-            yield index, batch.to(self.ranks.device)
+            seeds = [derived_seed(self.seed, sample.key)]
+            yield index, batch_of(self.data, np.array([index]), [sample], seeds, self.ranks.device)
 
     def _affordable(self, indices: np.ndarray) -> int:
         kind = self.data.kind_of(indices[0])
@@ -240,7 +320,7 @@ class Passes:
         found = []
         for chosen, samples in zip(own, self.stream.read(own.tolist()), strict=True):
             seeds = [derived_seed(self.seed, sample.key) for sample in samples]
-            batch = batch_of(self.data, chosen, samples, seeds).to(ranks.device)
+            batch = batch_of(self.data, chosen, samples, seeds, ranks.device)
             found.append(ranks.concatenate(function(batch)).cpu())
         return torch.cat(found)[: len(indices)]
 

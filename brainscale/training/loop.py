@@ -17,7 +17,7 @@ from brainscale.evaluation.tasks import Task
 from brainscale.models.inputs import sent
 from brainscale.models.objective import Learner, MicroBatch, Objective, Terms, accumulate
 from brainscale.runtime.seeds import derived_seed
-from brainscale.training.loader import Loaded, Loader, evaluation_batches, training_batches
+from brainscale.training.loader import Loaded, Loader, evaluation_batches, shuffled_blocks, training_batches
 from brainscale.training.optimizer import learning_rate
 from brainscale.training.run_folder import Line
 from brainscale.training.stages import StagePlan
@@ -181,8 +181,10 @@ def train(
 ) -> int:
     """Takes `steps`, or fewer if it is stopped, and checkpoints the last one. Returns its number."""
     stage, ranks = plan.config, engine.ranks
-    run = plan.run_length
-    batches = loader(training_batches(plan.train_by_kind, stage.samples_per_step, plan.seed, steps, run))
+    run, blocks = plan.run_length, shuffled_blocks(plan.data, plan.parts["train"])
+    batches = loader(
+        training_batches(plan.train_by_kind, stage.samples_per_step, plan.seed, steps, run, blocks)
+    )
     lines: list[Line] = []
     step = steps.start - 1
     written = time.monotonic()

@@ -16,6 +16,7 @@ from brainscale.models.external import reads_graphs
 from brainscale.models.inputs import Features
 from brainscale.models.objective import OBJECTIVES
 from brainscale.runtime import storage
+from brainscale.runtime.storage.disk_cache import DiskCache
 from brainscale.training import run_folder
 from brainscale.training.checkpoints import Checkpoints
 from brainscale.training.engine import Engine
@@ -53,6 +54,7 @@ class Trainer:
         """Stages on the same data share its cache."""
         if self._stream is None or self._stream[0] is not data:
             compute, samples = self.run.job.compute, data.with_graphs(_wants_graphs(self.run.job))
+            samples = samples.cached_in(DiskCache(compute.disk_cache_mb * 2**20))
             self._stream = data, Stream(samples, compute.read_ahead, compute.cache_mb * 2**20)
         return self._stream[1]
 

@@ -45,6 +45,8 @@ class FakeGpu(TorchDispatchMode):
         self.calls += 1
         tensors = [each for each in tree_leaves((arguments, options)) if isinstance(each, torch.Tensor)]
         target = options.get("device")
+        if options.get("pin_memory"):
+            options = options | {"pin_memory": False}
         if not any(isinstance(each, FakeTensor) for each in tensors) and (
             not target or target.type != "cuda"
         ):

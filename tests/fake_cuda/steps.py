@@ -15,8 +15,9 @@ import torch
 from brainscale.models import masked
 from brainscale.models.building import build_model
 from brainscale.models.heads import Head
-from brainscale.models.inputs import sent
-from brainscale.training import paging
+from brainscale.models.inputs import Batch, Features, sent
+from brainscale.models.objective import MicroBatch
+from brainscale.training import loader, paging
 from tests.fake_cuda.device import CUDA, OneRank, fake_gpu
 
 MISTAKES = {
@@ -103,6 +104,20 @@ def _large_draw():
     assert gpu.sent < 10**5 and gpu.launches.total() < 50, (gpu.sent, gpu.launches)
 
 
+def _half_batch():
+    from tests.support.models import sample
+
+    half = replace(sample(0), signal=sample(0).signal.astype("float16"))
+    with fake_gpu() as gpu:
+        given = Batch.of([half, half], device=CUDA)
+    assert given.signal.device == CUDA and given.signal.dtype == torch.float32
+    assert gpu.sent == 2 * half.nbytes + given.lengths.nbytes, gpu.sent
+    # Each must be marked as in use by the step's stream.
+    micro = MicroBatch(given, torch.ones(2), features=Features(*torch.ones(3, 2)))
+    tensors = [given.signal, given.neighbours, given.present, given.lengths, micro.weights, *micro.features]
+    assert set(map(id, loader._tensors((None, [micro])))) == set(map(id, tensors))
+
+
 def _failure(function, *arguments):
     try:
         function(*arguments)
@@ -115,6 +130,7 @@ def main(folder):
     masked._ROUNDS = 1  # the others would repeat the first
     failures = {name: _failure(_mistake, function) for name, function in MISTAKES.items()}
     found = {"mistakes": failures, "a large draw": _failure(_large_draw)}
+    found["float16"] = _failure(_half_batch)
     for path in Path(folder).glob("*.pt"):
         for precision in ("fp32", "bf16"):
             found[f"{path.stem} {precision}"] = _failure(_step, path, precision)

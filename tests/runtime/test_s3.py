@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import multiprocessing
 import subprocess
 from pathlib import Path
 
@@ -12,7 +13,6 @@ from brainscale import open_store
 from brainscale.errors import UserError
 from brainscale.runtime import storage
 from brainscale.runtime.storage import s3, survey
-from brainscale.runtime.storage.s3_requests import Connections, Request
 from tests.support.cohorts import build, series_cohort, write
 from tests.support.minio import ACCESS_KEY, SECRET_KEY, Minio
 
@@ -42,6 +42,7 @@ def test_a_public_bucket_is_sharded_into_another_servers_over_tls(
     certificates = tmp_path / "lab/.minio/certs"
     certificates.mkdir(parents=True)
     request = "openssl req -x509 -newkey rsa:2048 -nodes -keyout private.key -out public.crt -subj /CN=lab"
+    request += " -addext basicConstraints=CA:FALSE"  # obstore takes no authority for a server
     subprocess.run([*request.split(), "-addext", "subjectAltName=IP:127.0.0.1"], cwd=certificates, check=True)
     # The default account is of no use to either.
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "nobody")
@@ -62,11 +63,11 @@ def test_a_public_bucket_is_sharded_into_another_servers_over_tls(
         assert store.fingerprint == build(spec).fingerprint and open_store(url)[2].key == store.samples.key[2]
         assert (store.spec["store"], store.spec["source"]["root"]) == (url, root)
         assert SECRET_KEY not in json.dumps(store.manifest)
-        assert storage.filesystem(url)[0].direct.read("own/store/manifest.json", 0, 1) == b"{"
-        for trusted, size in itertools.product([f"{certificates}/public.crt", None], [0, 2**30]):
-            asked = Request(f"https://127.0.0.1:{lab.port}/", {}, expected_bytes=size)
-            (answer,) = Connections(1, 5, 5, trusted).send([asked])
-            assert bool(answer) == bool(trusted)
+        # Neither does the environment's endpoint take the blocks of samples.
+        monkeypatch.setenv("AWS_ENDPOINT_URL_S3", f"http://127.0.0.1:{minio_server.port}")
+        monkeypatch.setenv("AWS_SESSION_TOKEN", "another account's")
+        assert s3.client(url)[0].read_block("own/store/manifest.json", 0, 1) == b"{"
+        assert s3.client(root)[0].read_block(f"{name}/raw/units.tsv", 0, 1) == b"x"
         assert "authorization" in headers and "x-amz-trailer" not in headers
 
 
@@ -132,20 +133,18 @@ def test_renewed_credentials_are_taken_from_their_file(bucket, aws_files):
     assert storage.read(f"{url}/key", 1, 3) == b"23"
 
 
-def test_a_cohorts_requests_need_no_botocore_whatever_the_names(bucket, minio_server):
+def test_any_name_is_read_listed_and_stamped(bucket, minio_server):
     folder, name = f"{bucket}/a b+c", "é [1]~%20&=?#*.npy"
-    fs, through_botocore = storage.filesystem(folder)[0], []
-    fs.s3.meta.events.register("before-send.s3", lambda request, **_: through_botocore.append(request.url))
-    storage.write_immutable(url := f"{folder}/{name}", b"12345")
+    storage.write(url := f"{folder}/{name}", b"12345")
     assert (storage.read(url), storage.read(url, 1, 3), storage.read(url, 5, 9)) == (b"12345", b"23", b"")
     assert storage.file_checksum(url) == storage.checksum(b"12345")
-    for number in range(1000):  # a page holds this many
-        storage.write_immutable(f"{folder}/{number}", b"")
+    minio_server.client().pipe(
+        {f"{folder}/{number}": b"" for number in range(1000)}
+    )  # a page holds this many
     assert len(storage.names(folder)) == 1001 and storage.glob(bucket, "a*/é*") == [f"a b+c/{name}"]
     with survey.surveying():
         storage.names(folder)
         listed = storage.stamp(url)
-    assert not through_botocore
     assert listed == storage.stamp(url) and minio_server.client().ls(folder)[-1].endswith(name)
 
 
@@ -185,19 +184,26 @@ def test_a_folder_that_another_machine_has_just_made_is_waited_for(tmp_path, mon
 
 
 @pytest.mark.parametrize("size", [10, 3 * 2**20])
-def test_a_range_of_any_size_needs_no_botocore_unless_it_is_cut(bucket, proxy, size):
+def test_a_block_needs_no_botocore_unless_it_is_cut(bucket, proxy, size):
     data = np.random.default_rng(0).bytes(size)
     storage.write(url := f"{bucket}/a b+%2F#?.tar", data)
-    fs, path = storage.filesystem(url)
-    assert fs.direct.read(path, 1, size + 5) == data[1:] and fs.direct.read(path, size, 2 * size) == b""
-    proxy.fault = lambda *_: "cut"
-    assert fs.direct.read(path, 0, size) is None
+    client, path = s3.client(url)
+    assert client.read_block(path, 1, size + 5) == data[1:]
+    faults = iter(["cut"])
+    proxy.fault = lambda *_: next(faults, None)
+    assert storage.read_block(url, 0, size) == data and client.read_block(path, 0, size) is None
 
 
-@pytest.mark.parametrize("options", ["", "requester-pays@"])  # the second goes through botocore
+def test_a_forked_process_reads_blocks_too(bucket):
+    storage.write(url := f"{bucket}/key", b"12345")
+    assert storage.read_block(url, 1, 3) == b"23"
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(storage.read_block, (url, 1, 3)).get(60) == b"23"
+
+
 @pytest.mark.parametrize("size", [0, 2**24])
-def test_an_object_that_ends_with_a_block_has_its_checksum(bucket, options, size):
-    url, data = bucket.replace("://", f"://{options}") + "/key", b"x" * size
+def test_an_object_that_ends_with_a_block_has_its_checksum(bucket, size):
+    url, data = f"{bucket}/key", b"x" * size
     storage.write(url, data)
     assert storage.file_checksum(url) == storage.checksum(data)
     assert storage.read(url, size, size + 9) == b""

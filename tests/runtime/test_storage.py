@@ -3,8 +3,10 @@
 import functools
 import http.server
 import itertools
+import tempfile
 import threading
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +16,8 @@ import brainscale
 from brainscale.data.cohorts import Cohorts, Stream
 from brainscale.errors import DamagedError, StorageError, UserError
 from brainscale.runtime import storage
+from brainscale.runtime.storage.disk_cache import DiskCache
+from brainscale.training.loader import training_batches
 from tests.support.cohorts import TINY_PAPER, build, merged, series_cohort, small_job, voxel_cohort
 from tests.support.commands import assert_same_run, newest_checkpoint, on_ranks, run
 from tests.support.minio import SECRET_KEY
@@ -30,12 +34,13 @@ def remote_store(small_store, bucket, minio_server):
     return f"{bucket}/store"
 
 
-def test_recordings_store_run_and_model_all_live_in_a_bucket(tmp_path, bucket, minio_server, reference):
+def test_recordings_store_run_and_model_all_live_in_a_bucket(tmp_path, bucket, minio_server, reference, disk):
     spec = in_bucket(series_cohort(tmp_path), bucket, minio_server)
     job = small_job(spec, f"{bucket}/run", compute={"zero_stage": 0})
     run(job, "pretrain", 3)
     run(job)
     assert_same_run(f"{bucket}/run", reference)
+    assert len(list(Path(disk.folder).iterdir())) == 24
     assert storage.read(f"{bucket}/run/pretrain/metrics.jsonl").count(b"\n") == 10
     assert brainscale.load_model(f"{bucket}/run/finetune/fst/model").classes == ["a", "b"]
     client = minio_server.client()
@@ -104,7 +109,8 @@ def test_recordings_stores_and_models_are_read_over_http_and_passwords_stay_out(
 def test_two_workers_fetch_each_sample_once_per_epoch_and_list_no_shards(
     remote_store, proxy, small_store, tmp_path
 ):
-    job = small_job(remote_store, tmp_path, split=None, pretrain={"steps": 8}, compute={"cache_mb": 0})
+    compute = {"cache_mb": 0, "disk_cache_mb": 0}
+    job = small_job(remote_store, tmp_path / "run", split=None, pretrain={"steps": 8}, compute=compute)
     job["model"] = TINY_PAPER  # which makes no passes over the samples before it trains
     on_ranks(2, [[job, "pretrain"]])
     shards = [
@@ -116,16 +122,73 @@ def test_two_workers_fetch_each_sample_once_per_epoch_and_list_no_shards(
 
 
 def test_read_ahead_and_cache_are_bounded(small_store, monkeypatch):
-    fetched, fetch = [], type(small_store).__getitem__
-    monkeypatch.setattr(
-        type(small_store), "__getitem__", lambda store, i: fetched.append(i) or fetch(store, i)
-    )
-    stream = Stream(small_store, read_ahead=2, cache_bytes=5000)
+    fetched, fetch, data = [], Cohorts.read_bundle, Cohorts([small_store])
+    monkeypatch.setattr(Cohorts, "read_bundle", lambda data, some: fetched.extend(some) or fetch(data, some))
+    stream = Stream(data, read_ahead=2, cache_bytes=10_000)
     for index, (sample,) in enumerate(stream.read([i] for i in range(24))):
         assert sample.key == small_store.samples.key[index] and len(fetched) <= index + 3
-    assert 3000 < sum(sample.nbytes for sample in stream._cache.values()) <= 5000
+    assert 7000 < data.stored_bytes[list(stream._cache)].sum() <= 10_000
     list(stream.read([list(stream._cache)]))
     assert len(fetched) == 24
+
+
+@pytest.fixture
+def windows(tmp_path, bucket):
+    """Sixteen shards of ten to twelve samples."""
+    spec = series_cohort(tmp_path, subjects=16)
+    return build(spec, store=f"{bucket}/store", windows={"length": 2}, graph={"stored": False}, zarr=False)
+
+
+@pytest.fixture
+def disk(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    return DiskCache(2**24)
+
+
+def assert_streams(data, groups, cache_bytes=0):
+    for group, samples in zip(groups, Stream(data, 1, cache_bytes).read(groups), strict=True):
+        assert [sample.key for sample in samples] == data.samples.key[group].tolist()
+
+
+def test_each_worker_reads_its_places_of_large_data_in_whole_blocks(windows, proxy):
+    data = Cohorts([windows])
+    batches = list(training_batches([np.arange(len(data))], 2, 0, range(1, 87), blocks=data.blocks))
+    proxy.requests.clear()
+    for place in range(2):
+        assert_streams(data, [each.indices[place:][:1].tolist() for each in batches], 2**18)
+    # The blocks in which one place ends and the next begins are read by both.
+    assert len(data) == 172 and 16 <= len(proxy.requests) <= 16 + 4
+
+
+def test_the_disk_serves_what_it_has_and_what_is_damaged_there_is_fetched_again(windows, proxy, disk):
+    data = Cohorts([windows]).cached_in(disk)
+
+    def requests(groups):
+        proxy.requests.clear()
+        assert_streams(data, groups)
+        return len(proxy.requests)
+
+    everything = [list(range(len(data)))]
+    assert [requests([[3]]), requests([[3]]), requests([[2]])] == [1, 0, 1]
+    assert [requests(everything), requests(everything), requests([[7], [100]])] == [16, 0, 0]
+    flipped, cut, *_ = Path(disk.folder).iterdir()
+    flipped.write_bytes(flipped.read_bytes().replace(b"NUMPY", b"NUMPX", 1))
+    cut.write_bytes(cut.read_bytes()[:5000])
+    assert [requests(everything), requests(everything)] == [2, 0]
+
+
+def test_the_disk_cache_is_bounded_and_keeps_the_newest(disk):
+    block = bytes(range(256)) * 2**12
+    for number in range(40):
+        disk.write(f"s3://bucket/{number // 2}", number % 2 * 2**22, block)
+        assert sum(512 * path.stat().st_blocks for path in Path(disk.folder).iterdir()) <= 2**24
+    assert disk.read("s3://bucket/19", 2**22, 2**23) == block and not disk.read("s3://bucket/0", 0, 9)
+
+
+def test_the_disk_cache_uses_no_folder_that_others_can_read(disk, caplog):
+    Path(disk.folder).chmod(0o755)
+    DiskCache(2**24).write("s3://bucket/key", 0, b"12345")
+    assert not list(Path(disk.folder).iterdir()) and "not a private folder" in caplog.text
 
 
 def test_samples_that_lie_close_in_a_shard_share_a_request(tmp_path, bucket, proxy):
@@ -146,16 +209,17 @@ def test_samples_that_lie_close_in_a_shard_share_a_request(tmp_path, bucket, pro
 @pytest.mark.parametrize("fault", ["throttle", "fail", "drop", "cut", "hang", "flip"])
 def test_a_passing_fault_is_retried(remote_store, proxy, small_store, monkeypatch, fault):
     monkeypatch.setattr(s3fs.S3FileSystem, "read_timeout", 1)
-    store, faults = brainscale.open_store(remote_store), itertools.repeat(fault, 1 if fault == "flip" else 3)
+    data = Cohorts([brainscale.open_store(remote_store)])
+    faults = itertools.repeat(fault, 1 if fault == "flip" else 3)
     proxy.fault, proxy.requests = lambda *_: next(faults, None), []
-    np.testing.assert_array_equal(store[4].signal, small_store[4].signal)
+    np.testing.assert_array_equal(data.read_bundle([4])[0].signal, small_store[4].signal)
     assert len(proxy.requests) == (2 if fault == "flip" else 4)
 
 
 def test_many_parallel_reads_all_outlast_an_outage(remote_store, proxy, small_store):
     store, tries = brainscale.open_store(remote_store), Counter()
     proxy.fault = lambda _, path: tries.update([path]) or (tries[path] <= 3 and "fail")
-    (samples,) = Stream(store, 1, 0).read([range(24)])
+    (samples,) = Stream(Cohorts([store]), 1, 0).read([range(24)])
     assert [sample.key for sample in samples] == small_store.samples.key.tolist()
 
 
@@ -200,15 +264,3 @@ def test_access_problems_name_their_cause_before_any_work(tmp_path, bucket, prox
     with pytest.raises(UserError, match=message):
         run(small_job(series_cohort(tmp_path), output))
     assert [method for method, *_ in proxy.requests].count("PUT") <= 1 and not list(tmp_path.glob("store/*"))
-
-
-@pytest.mark.parametrize("fault", [None, "fail", "cut", "flip"])
-def test_of_a_bundle_of_small_samples_only_what_fails_is_read_again(remote_store, proxy, small_store, fault):
-    store = brainscale.open_store(remote_store)
-    assert store.bundles(range(20)) == [[*range(8)], [*range(8, 16)], [*range(16, 20)]]
-    assert small_store.bundles(range(3)) == [[0], [1], [2]]
-    faults = iter([None, None, fault])
-    proxy.fault, proxy.requests = lambda *_: next(faults, None), []
-    for index, sample in enumerate(store.read_bundle([*range(8)])):
-        np.testing.assert_array_equal(sample.signal, small_store[index].signal)
-    assert len(proxy.requests) == 8 + bool(fault)

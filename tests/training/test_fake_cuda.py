@@ -103,6 +103,10 @@ def test_many_random_numbers_are_computed_on_the_gpu(failures):
     assert failures["a large draw"] is None, failures["a large draw"]
 
 
+def test_a_signal_travels_to_the_gpu_in_float16(failures):
+    assert failures["float16"] is None, failures["float16"]
+
+
 def test_the_fake_gpu_refuses_each_kind_of_mistake(failures):
     for name, failure in failures["mistakes"].items():
         assert failure, name

@@ -35,6 +35,35 @@ def test_each_epoch_visits_every_sample_and_a_step_needs_no_history():
     assert (fifth.indices.tolist(), fifth.seed) == (draws[4].indices.tolist(), draws[4].seed)
 
 
+def test_large_data_are_shuffled_within_a_few_blocks_for_each_place():
+    kinds, blocks = [np.arange(5, 1600), np.arange(1600, 2400)], np.arange(2400) // 10
+    draws = [draw.indices for draw in training_batches(kinds, 4, 0, range(1, 1199), blocks=blocks)]
+    first, second = (np.concatenate(part).tolist() for part in (draws[:599], draws[599:]))
+    assert sorted(first) == sorted(second) == list(range(5, 2400)) and first != second
+    (later,) = training_batches(kinds, 4, 0, range(700, 701), blocks=blocks)
+    assert later.indices.tolist() == draws[699].tolist()
+    assert all(len(set(blocks[batch])) == len(batch) and len(set(batch < 1600)) == 1 for batch in draws)
+    place = np.array([batch[1] for batch in draws[:599] if batch[0] >= 1600])
+    assert [len(set(blocks[part])) for part in np.split(place, 5)] == [4] * 5
+    assert (np.diff(blocks[place]) != 0).mean() > 0.6 and 10 < sum(
+        batch[0] >= 1600 for batch in draws[:99]
+    ) < 60
+
+
+def test_a_job_that_shuffles_by_blocks_resumes_exactly_with_other_caches(tmp_path, monkeypatch):
+    store = build(series_cohort(tmp_path, subjects=8), windows={"length": 4})
+
+    def losses(name, *computes):
+        for compute, steps in zip(computes, [3, None][-len(computes) :], strict=True):
+            job = small_job(store.url, tmp_path / name, split=None, pretrain={"steps": 7}, compute=compute)
+            run(job, "pretrain", steps)
+        return history(tmp_path / name, "pretrain")
+
+    singly = losses("singly", {})
+    monkeypatch.setattr("brainscale.training.loader._MOST_SHUFFLED_BYTES", 0)
+    assert singly != losses("whole", {}) == losses("resumed", {}, {"cache_mb": 0, "disk_cache_mb": 0})
+
+
 def test_weight_decay_spares_the_decay_rates_and_the_skip():
     model = models.model("fst-mamba")
     groups = parameter_groups(model, Stage(batch_size=16))

@@ -10,7 +10,7 @@ import re
 import shutil
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
@@ -26,7 +26,6 @@ from brainscale.errors import BrainscaleError, DamagedError, StorageError, UserE
 from brainscale.runtime.storage import local, s3, survey
 
 _BLOCK_BYTES = 2**24
-_LARGEST_DIRECT_WRITE = 2**23
 _THREADS = 16
 _LOCAL = LocalFileSystem()
 # Object stores whose ETag changes with every write.
@@ -109,29 +108,21 @@ def read(url: str, start: int | None = None, end: int | None = None) -> bytes:
     if kept and url in kept:
         return kept[url][start:end]
     with _access(url, "read") as (fs, path):
-        data = fs.direct.read(path, start, end) if url.startswith(s3.SCHEMES) else None
-        if data is None:
-            data = local.with_fresh_handle(lambda: fs.cat_file(path, start=start, end=end))
+        data = local.with_fresh_handle(lambda: fs.cat_file(path, start=start, end=end))
     is_whole = not start and (end is None or len(data) < end)
     if kept is not None and is_whole and len(data) < _BLOCK_BYTES:
         kept[url] = data
     return data
 
 
-def side_by_side(url: str) -> int:
-    """How many ranges to give `read_ranges` at once. Other storage than S3 needs a thread for each."""
-    return s3.SIDE_BY_SIDE if url.startswith(s3.SCHEMES) else 1
-
-
-def read_ranges(folder: str, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
-    """Each is a name in the folder, a start and an end. One that fails is empty, and `read` says why."""
-    with _access(folder, "read", surveyed=False) as (fs, path):
-        wanted = [(f"{path}/{name}", start, end) for name, start, end in ranges]
-        found = fs.direct.read_ranges(wanted) if folder.startswith(s3.SCHEMES) else [None] * len(wanted)
-        if rest := [each for each, data in zip(wanted, found, strict=True) if data is None]:
-            again = iter(fs.cat_ranges(*map(list, zip(*rest, strict=True)), on_error="return"))
-            found = [next(again) if data is None else data for data in found]
-    return [data if isinstance(data, bytes) else b"" for data in found]
+def read_block(url: str, start: int, end: int) -> bytes | memoryview:
+    """`read` for the bulk of a store's bytes, which the caller checks. A missing file gives none."""
+    with suppress(FileNotFoundError), _access(url, "read") as (fs, path):
+        if isinstance(fs, LocalFileSystem):
+            return local.with_fresh_handle(lambda: local.read_block(path, start, end))
+        data = s3.client(url)[0].read_block(path, start, end) if url.startswith(s3.SCHEMES) else None
+        return read(url, start, end) if data is None else data
+    return b""
 
 
 @contextmanager
@@ -251,15 +242,6 @@ def write(url: str, data: bytes | bytearray, *, exclusive: bool = False) -> str 
                 raise FileExistsError(url) from error
             raise
         return response.get("VersionId") if response and url.startswith(s3.SCHEMES) else None
-
-
-def write_immutable(url: str, data: bytes) -> None:
-    """For a file that is named by its content, so that a late or repeated write does no harm."""
-    if url.startswith(s3.SCHEMES) and len(data) <= _LARGEST_DIRECT_WRITE:
-        with _access(url, "write") as (fs, path):
-            if fs.direct.write(path, data):
-                return
-    write(url, data)
 
 
 @contextmanager

@@ -10,6 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, TypeVar
 
+import numpy as np
+
 # Seconds. A folder that another machine has just made may not be seen here yet.
 _FOLDER_WAITS = (0.01, 0.1, 0.5, 1, 2)
 _STALE_RETRIES = 8
@@ -39,6 +41,11 @@ def stamp(path: str) -> str:
     finally:
         os.close(descriptor)
     return f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns} {found.st_ino}"
+
+
+def read_block(path: str, start: int, end: int) -> memoryview:
+    """NumPy asks for huge pages, so a large block takes fewer page faults than it would as bytes."""
+    return np.fromfile(path, np.uint8, end - start, offset=start).data
 
 
 def write(target: Path, fill: Callable[[IO[bytes]], object], exclusive: bool = False) -> None:

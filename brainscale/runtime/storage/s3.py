@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import time
 from bisect import bisect_left
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,13 +12,15 @@ from fnmatch import fnmatchcase
 from functools import cache, lru_cache
 from glob import has_magic
 from itertools import repeat
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from urllib.request import getproxies
 
 from brainscale.errors import UserError
 
 if TYPE_CHECKING:
-    from brainscale.runtime.storage.s3_requests import Listing
+    from obstore.store import S3Store
+
+    from brainscale.runtime.storage.s3_filesystem import Listing
 
 
 # An S3 client for each set of options in a URL.
@@ -30,8 +33,8 @@ OPTIONS = rf"{_OPTION}(?:\+{_OPTION})*@"
 # botocore's waits double from up to a second, so these attempts ride out about a minute's outage.
 _ATTEMPTS = 8
 _CONNECTIONS = 32
-# How many small requests a thread makes at once.
-SIDE_BY_SIDE = 8
+# After a failure of obstore, s3fs reads the blocks for this long.
+_PAUSE_SECONDS = 60
 _ACCOUNT = (
     *("AWS_ENDPOINT_URL", "AWS_PROFILE", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"),
     *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
@@ -92,9 +95,17 @@ def _profile(name: str) -> dict[str, Any]:
     return profile | config.get("services", {}).get(profile.get("services"), {}).get("s3", {})
 
 
+@cache
+def _obstore_process() -> int:
+    """obstore hangs in a fork of the process that first used it."""
+    return os.getpid()
+
+
 class Client:
+    """s3fs makes all requests but those for blocks of samples, which obstore reads in half the CPU time."""
+
     def __init__(self, options: Options) -> None:
-        from brainscale.runtime.storage.s3_requests import Connections, DirectRequests, S3FileSystem
+        from brainscale.runtime.storage.s3_filesystem import S3FileSystem
 
         profile = _profile(options.profile) if options.profile else {}
         settings = {
@@ -128,15 +139,51 @@ class Client:
             use_listings_cache=False,
             **({"profile": options.profile} if options.profile else {}),
         )
-        connections = Connections(_CONNECTIONS, self.fs.connect_timeout, self.fs.read_timeout, certificates)
-        # Behind a proxy, everything goes through botocore, which knows the rules for one.
-        is_direct = not getproxies().keys() & {"http", "https"} and not options.requester_pays
-        self.fs.direct = DirectRequests(self.fs, connections if is_direct else None)
+        self._options, self._certificates, self._paused_until = options, certificates, 0.0
+        self._bucket = lru_cache(16)(self._open_bucket)
+
+    def _open_bucket(self, name: str, keys: tuple[str, ...] | None) -> "S3Store":
+        """Takes the endpoint, the region and the keys from botocore, so that both reach the same account."""
+        from obstore.store import S3Store
+
+        found = self.fs.s3.meta
+        config: Any = {
+            "endpoint": found.endpoint_url,
+            "aws_endpoint_url_s3": found.endpoint_url,  # or the environment's would overrule it
+            "region": (found.region_name or "us-east-1").replace("aws-global", "us-east-1"),
+            "virtual_hosted_style_request": False,
+            "request_payer": self._options.requester_pays,
+            "skip_signature": keys is None,
+        }
+        connection: Any = {
+            "allow_http": True,
+            "connect_timeout": f"{self.fs.connect_timeout}s",
+            "read_timeout": f"{self.fs.read_timeout}s",
+            **({"root_certificate": Path(self._certificates).read_bytes()} if self._certificates else {}),
+        }
+        credential: Any = dict(zip(("access_key_id", "secret_access_key", "token"), keys or "", strict=False))
+        return S3Store(
+            name,
+            config=config,
+            client_options=connection,
+            retry_config={"max_retries": 0},
+            credential_provider=(lambda: credential | {"expires_at": None}) if keys else None,
+        )
+
+    def read_block(self, path: str, start: int, end: int) -> memoryview | None:
+        """Tries once. None leaves the request to s3fs, which retries, renews keys and explains failures."""
+        if _obstore_process() != os.getpid() or time.monotonic() < self._paused_until:
+            return None
+        bucket, _, key = path.partition("/")
+        try:
+            keys = None if self._options.anonymous else self.fs.current_keys()
+            return memoryview(self._bucket(bucket, keys).get_range(key, start=start, end=end))
+        except Exception:  # obstore raises Python's own exceptions as well as its own
+            self._paused_until = time.monotonic() + _PAUSE_SECONDS
+            return None
 
     def listing(self, folder: str, start: str = "") -> "Listing":
-        found = self.fs.direct.listing(folder, start)
-        if found is None:
-            found = self.fs.listing(folder, start)
+        found = self.fs.listing(folder, start)
         found.pop("", None)  # the object by which some tools mark a folder
         return found
 
