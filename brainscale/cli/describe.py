@@ -3,12 +3,10 @@
 import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import pandas as pd
 from rich.filesize import decimal
 
-from brainscale.config.spec import Clean
 from brainscale.data import versions
 from brainscale.data.planning import Plan
 from brainscale.data.sharding import task_of
@@ -16,13 +14,13 @@ from brainscale.data.store import open_store
 from brainscale.data.versions import pinned
 from brainscale.data.writer import finished
 from brainscale.errors import DamagedError, UserError
+from brainscale.inference.card import encoder_lines, headline, input_lines, listed, size_lines
 from brainscale.inference.model_config import (
     FORMAT_VERSION,
     Config,
     read_config,
     read_private,
     read_units,
-    spelled_rates,
 )
 from brainscale.inference.provenance import Provenance
 from brainscale.migrations.model_folders import upgraded_scores
@@ -34,30 +32,12 @@ from brainscale.training.run_folder import CheckpointFolder, check_header, fold_
 
 # What `inspect` says of a model: what it takes, what it was trained on, and how it scored.
 
-_NAMED_UNITS = 4
-
-
-def headline(config: Config) -> str:
-    architecture = config["architecture"]
-    if not architecture["outputs"]:
-        return f"model: {architecture['model']}"
-    role = f"classes {', '.join(config['classes'])}" if config["classes"] else architecture["task"]
-    return f"model: {architecture['model']}, {role}"
-
-
-def _settings(values: dict[str, Any]) -> str:
-    return ", ".join(f"{key} {value}" for key, value in values.items() if value is not None) or "none"
-
 
 def _network(url: str, config: Config) -> Iterator[str]:
     architecture = config["architecture"]
-    if architecture["has_encoder"]:
-        sizes = {key: architecture["config"][key] for key in ("preset", "width", "layers")}
-        yield f"encoder: {architecture['config']['encoder']}, {_settings(sizes)}"
-    if architecture["objective"]:
-        yield f"objective: {architecture['objective']}"
+    yield from encoder_lines(config)
     for head in config["settings"].get("finetune", {}).values():
-        yield f"head: {_settings({key: head[key] for key in ('target', 'init', 'mode', 'epochs')})}"
+        yield f"head: {listed({key: head[key] for key in ('target', 'init', 'mode', 'epochs')})}"
     if architecture["outputs"]:
         weights = architecture["members"]
         if (
@@ -75,27 +55,10 @@ def _network(url: str, config: Config) -> Iterator[str]:
         yield f"trained on a selection by: {'; '.join(conditions)}"
 
 
-def _inputs(config: Config, units: pd.DataFrame) -> Iterator[str]:
-    spec, shape = config["spec"], config["architecture"]["shape"]
-    names = ", ".join([*units.name[:_NAMED_UNITS], *["..."] * (len(units) > _NAMED_UNITS)])
-    space = f" in {spec['space']}" if spec["space"] else ""
-    yield f"units: {len(units)} of {spec['modality']}{space} ({names}), read from {spec['family']}"
-    yield f"systems: {counts(units.system)}"
-    if others := config["other_modalities"]:
-        yield f"also pretrained on: {len(others)} other kind(s) of input, of {', '.join(sorted(set(others)))}"
-    yield f"cleaning: {_settings(Clean.model_validate(spec['clean']).model_dump())}"
-    yield f"rate: {spelled_rates(config) if config['repetition_time'] else 'unknown'}"
-    lengths = " to ".join(map(str, sorted({shape["shortest"], shape["longest"]})))
-    cut = {key: spec["windows"][key] for key in ("at", "length", "stride", "delay")}
-    yield f"samples: {shape['windows']} window(s) of {lengths} time points ({_settings(cut)})"
-
-
 def _training_data(url: str, config: Config) -> Iterator[str]:
     seen = Provenance.of(url, config)
     yield "training data, stage by stage:"
-    for size in seen.sizes:
-        name = size["dataset"] or "unnamed"
-        yield f"  {name}: {size['recordings']} recording(s) of {size['subjects']} subject(s)"
+    yield from (f"  {line}" for line in size_lines(seen.sizes))
     for name in sorted(seen.without_ids().unlisted - {size["dataset"] for size in seen.sizes}):
         people = f"{len(seen.subjects[name])} subject(s)" if name in seen.subjects else "of unknown size"
         yield f"  {name or 'unnamed'}: {people}"
@@ -116,10 +79,12 @@ def _scores(url: str, config: Config) -> Iterator[str]:
         yield "scores: none are recorded"
 
 
-def model_card(url: str, config: Config) -> Iterator[str]:
+def _model(url: str, config: Config) -> Iterator[str]:
     yield headline(config)
     yield from _network(url, config)
-    yield from _inputs(config, read_units(url, config)[0])
+    units = read_units(url, config)[0]
+    yield from input_lines(config, units)
+    yield f"systems: {counts(units.system)}"
     yield from _training_data(url, config)
     yield from _scores(url, config)
 
@@ -183,7 +148,7 @@ def describe(url: str, verify: bool) -> Iterator[str]:
     elif config := read_config(url):
         _verify_model(url, config, verify, problems)
         if not problems:
-            yield from model_card(url, config)
+            yield from _model(url, config)
     else:
         raise UserError(f"{url} is not a store, run, checkpoint or model. Check the location.")
     if problems:

@@ -99,6 +99,7 @@ def _access(url: str, verb: str, surveyed: bool = True) -> Iterator[tuple[fsspec
         is_misplaced = isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError)
         if is_refusal or is_misplaced or "credential" in str(error).lower():
             remedy = "the bucket, its policy and the AWS_* credentials" if "://" in url else "its permissions"
+            remedy = "your token (`hf auth login`)" if url.startswith("hf://") else remedy
             raise UserError(f"{message} Check the location and {remedy}.") from error
         raise StorageError(message) from error
 
