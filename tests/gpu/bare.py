@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-ABSENT = ["ray", "zarr", "webdataset", "s3fs", "nibabel", "nilearn", "mne", "mambapy"]
+ABSENT = ["ray", "zarr", "webdataset", "s3fs", "obstore", "nibabel", "nilearn", "mne", "mambapy"]
 
 
 def run_bare(code):
