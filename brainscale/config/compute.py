@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from brainscale.config.loading import Section
+from brainscale.config.spec import AS_LIST
 
 
 def _count_or_range(value: Any) -> int | tuple[int, ...]:
@@ -58,6 +59,9 @@ class Compute(Section):
     no sample is written to disk."""
     encodings_mb: NonNegativeInt = 2048
     """A frozen encoder's outputs are computed once if they fit in this many MiB per worker."""
+    trace_steps: Annotated[list[PositiveInt], AS_LIST] = Field(default_factory=list)
+    """The steps of each stage, such as `[20, 21]`, of which each worker writes a profiler's trace into the
+    stage's `traces` folder."""
     collective_seconds: float = Field(default=900, ge=1)
     """A worker that has waited so long for another ends the attempt, and names the missing rank."""
     restarts: NonNegativeInt = 3

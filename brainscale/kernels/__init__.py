@@ -11,10 +11,13 @@ import torch
 from torch import Tensor
 
 from brainscale.errors import UserError
-from brainscale.kernels import check, reference, simulated
+from brainscale.kernels import check, flops, reference, simulated
 from brainscale.kernels.reference import Weights
 
 log = logging.getLogger(__name__)
+
+# In a step of the recurrence: two for the decay, three to update the state, and two to read it.
+_FLOPS_PER_STATE = 7
 
 
 class Backend(NamedTuple):
@@ -110,4 +113,5 @@ def block(x: Tensor, weights: Weights) -> Tensor:
         return reference.block(x, weights, scan=reference.parallel_scan)
     if simulated.device.get():
         return simulated.block(x, weights)
-    return _load(backend_name(x.device, weights.A.shape[1]) if len(x) else "reference")(x, weights)
+    out = _load(backend_name(x.device, weights.A.shape[1]) if len(x) else "reference")(x, weights)
+    return flops.noted(out, 2 * weights.conv_weight.numel() + _FLOPS_PER_STATE * weights.A.numel())

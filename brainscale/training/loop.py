@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
@@ -18,6 +19,7 @@ from brainscale.models.inputs import sent
 from brainscale.models.objective import Learner, MicroBatch, Objective, Terms, accumulate
 from brainscale.runtime.seeds import derived_seed
 from brainscale.training.loader import Loaded, Loader, evaluation_batches, shuffled_blocks, training_batches
+from brainscale.training.meter import Meter
 from brainscale.training.optimizer import learning_rate
 from brainscale.training.run_folder import Line
 from brainscale.training.stages import StagePlan
@@ -178,6 +180,7 @@ def train(
     monitor: Monitor,
     title: str,
     steps: range,
+    meter: Meter | None = None,
 ) -> int:
     """Takes `steps`, or fewer if it is stopped, and checkpoints the last one. Returns its number."""
     stage, ranks = plan.config, engine.ranks
@@ -198,16 +201,20 @@ def train(
         torch.manual_seed(derived_seed(plan.seed, step, "rank", ranks.rank))
         rate = learning_rate(stage, step, plan.steps)
         engine.set_learning_rate(rate)
-        terms = criterion.step(engine, micro_batches)
-        # One collective carries the losses, the wait and the request to stop.
-        flags = sent(torch.tensor([waited, monitor.stop_requested()]), ranks.device)
-        *losses, waited, stopping = ranks.sum(torch.stack([*terms.values(), *flags])).tolist()
+        kind = int(plan.data.kind_numbers[batch.indices[0]])
+        with meter.watching(step, kind) if meter else nullcontext():
+            terms = criterion.step(engine, micro_batches)
+            # One collective carries the losses, the wait and the request to stop.
+            flags = sent(torch.tensor([waited, monitor.stop_requested()]), ranks.device)
+            *losses, waited, stopping = ranks.sum(torch.stack([*terms.values(), *flags])).tolist()
         line: Line = {"step": step, **dict(zip(terms, losses, strict=True)), "lr": rate}
         line["grad_norm"] = engine.gradient_norm()
         _require_finite(plan, line, batch.indices)
         line["seconds"] = time.monotonic() - started
         line["data_wait"] = waited / ranks.size
+        line["data_wait_share"] = line["data_wait"] / line["seconds"]
         line["samples_per_second"] = len(batch.indices) / line["seconds"]
+        line |= meter.rates(kind, line["seconds"]) if meter else {}
 
         if len(plan.parts["validation"]) and (step % plan.validate_every == 0 or step == plan.steps):
             if checkpoints:

@@ -23,6 +23,7 @@ from brainscale.training.engine import Engine
 from brainscale.training.loader import Layout, Loader, Passes
 from brainscale.training.loop import Criterion, Monitor, is_over, train
 from brainscale.training.memory import noting_lack_of_memory, sized
+from brainscale.training.meter import Meter
 from brainscale.training.paging import Weights, paged_weights, write_weights
 from brainscale.training.ranks import Ranks
 from brainscale.training.run import Run
@@ -127,7 +128,11 @@ class Trainer:
                         run_folder.note_resume(url, step)
                 if not is_over(plan, step, checkpoints.best_step):
                     steps = range(step + 1, min(plan.steps, self.max_steps or plan.steps) + 1)
-                    step = train(plan, criterion, loader, engine, checkpoints, self.monitor, title, steps)
+                    compute = run.job.compute
+                    meter = Meter(self.ranks, compute.precision == "bf16", url, compute.trace_steps)
+                    step = train(
+                        plan, criterion, loader, engine, checkpoints, self.monitor, title, steps, meter
+                    )
             over, best = is_over(plan, step, checkpoints.best_step), checkpoints.best
             if not over:
                 log.info(f"{title} is checkpointed at step {step} of {plan.steps}")

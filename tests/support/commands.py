@@ -146,7 +146,14 @@ def newest_checkpoint(output, stage="pretrain"):
 
 def history(output, stage):
     """The metrics that do not depend on timing."""
-    timing = ("seconds", "data_wait", "samples_per_second")
+    timing = (
+        "seconds",
+        "data_wait",
+        "data_wait_share",
+        "samples_per_second",
+        "flops_per_second",
+        "utilisation",
+    )
     return [{k: v for k, v in line.items() if k not in timing} for line in read_metrics(f"{output}/{stage}")]
 
 

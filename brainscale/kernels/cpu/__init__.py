@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from brainscale.kernels import flops
 from brainscale.kernels.cpu import buffers, tiles
 from brainscale.kernels.cpu.buffers import Packed, Transposed, allocate, padded, whole_lanes
 from brainscale.kernels.cpu.simd import LANES, Matrix
@@ -150,4 +151,6 @@ def block(x: Tensor, weights: Weights) -> Tensor:
         },
     )
     out = _Block.apply(torch.is_grad_enabled(), _widened(x.float(), 2, halves).contiguous(), *w)
+    fused = weights.in_proj, weights.x_proj, weights.dt_weight, weights.out_proj
+    out = flops.noted(out, 2 * sum(each.numel() for each in fused if each is not None))
     return (out if out.shape[2] == width else out[..., :width]).to(x.dtype)
