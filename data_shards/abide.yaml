@@ -9,4 +9,4 @@ units:
   table: units.tsv
 # One scale for the whole recording keeps the parcels' relative amplitudes, which say much about a person.
 clean: {detrend: true, standardize: recording}
-graph: {neighbours: 30}
+graph: {neighbours: 30, stored: false}

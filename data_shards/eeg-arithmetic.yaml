@@ -8,4 +8,4 @@ units:
   channels: eeg
 clean: {high_pass: 1, low_pass: 45}
 windows: {length: 4s}
-graph: {neighbours: 6}
+graph: {neighbours: 6, stored: false}

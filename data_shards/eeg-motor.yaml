@@ -9,4 +9,4 @@ units:
   channels: eeg
 clean: {high_pass: 0.3, reference: average}
 windows: {length: 4s, at: events}
-graph: {neighbours: 6}
+graph: {neighbours: 6, stored: false}

@@ -8,4 +8,4 @@ units:
   mask: derivatives/mask.nii.gz
 clean: {detrend: true, standardize: true}
 windows: {length: 9, at: events}
-graph: {neighbours: 30}
+graph: {neighbours: 30, stored: false}

@@ -9,4 +9,4 @@ source:
 units:
   table: units.tsv
 windows: {length: 2, at: events}
-graph: {neighbours: 6}
+graph: {neighbours: 6, stored: false}

@@ -8,4 +8,4 @@ units:
   channels: eeg
 clean: {high_pass: 1}
 windows: {length: 5s, at: events}
-graph: {neighbours: 6}
+graph: {neighbours: 6, stored: false}

@@ -7,4 +7,4 @@ source:
 units: {mask: mni152}
 clean: {confounds: simple}
 windows: {length: 64, max_per_recording: 8}
-graph: {neighbours: 30}
+graph: {neighbours: 30, stored: false}

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from brainscale.config.job import Finetune
 from brainscale.config.model import PaperConfig
 from brainscale.data.units import match_units, same_units
+from brainscale.errors import UserError
 from brainscale.kernels import simulated
 from brainscale.models.anatomy import Anatomy
 from brainscale.models.architecture import InputSpec
@@ -81,7 +82,12 @@ class Graphs:
     """The graphs of all samples and windows as one graph, without the edges of missing units."""
 
     def __init__(self, batch: Batch) -> None:
-        _, windows, units, _ = batch.neighbours.shape
+        _, windows, units, places = batch.neighbours.shape
+        if not places:
+            raise UserError(
+                "The paper's encoder reads graphs, and these samples have none. Read them through "
+                "store.with_graphs() or Dataset(..., graphs=True), or shard with graph.stored: true."
+            )
         self.present = batch.present.repeat_interleave(windows, 0)
         # Places beyond the number of units are empty.
         neighbours = batch.neighbours[..., :units].flatten(0, 1)

@@ -11,4 +11,4 @@ source:
 units:
   table: components.tsv         # one row per component, in order: name and system, and x, y, z if you have them
 clean: {high_pass: 0.01, low_pass: 0.15, standardize: recording}   # keeps the components' relative amplitudes
-graph: {neighbours: 10}
+graph: {neighbours: 10, stored: false}

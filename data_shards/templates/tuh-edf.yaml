@@ -9,4 +9,4 @@ units:
   channels: [Fp1, Fp2, F7, F3, Fz, F4, F8, T7, C3, Cz, C4, T8, P7, P3, Pz, P4, P8, O1, O2]
 clean: {reference: average, notch: 60, high_pass: 0.5, resample: 200}
 windows: {length: 12s, background: bckg}
-graph: {neighbours: 6}
+graph: {neighbours: 6, stored: false}
