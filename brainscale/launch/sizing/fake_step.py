@@ -17,11 +17,11 @@ from brainscale.training.memory import Trial, peak_bytes
 _CPU = torch.device("cpu")
 
 
-def _batch(spec: InputSpec, size: int) -> Batch:
+def _batch(spec: InputSpec, size: int, graphs: bool) -> Batch:
     shape, units = spec.shape, len(spec.units)
     return Batch(
         torch.empty(size, shape.windows, units, shape.longest),
-        torch.empty(size, shape.windows, units, shape.neighbours, dtype=torch.int32),
+        torch.empty(size, shape.windows, units, graphs * shape.neighbours, dtype=torch.int32),
         torch.empty(size, units, dtype=torch.bool),
         torch.full([size], shape.longest),
         repetition_time=np.full(size, shape.repetition_time, float),
@@ -39,10 +39,14 @@ def _step(model: nn.Module, trial: Trial, batch: Batch) -> None:
 class FakeStep:
     """A model as it would run on a `cpu` or a `cuda` device.
 
-    It takes over a `model` on the meta device, whose weights become fake. `specs` are its kinds of input.
+    It takes over a `model` on the meta device, whose weights become fake. `specs` are its kinds of input,
+    whose samples come with or without `graphs`.
     """
 
-    def __init__(self, model: nn.Module, specs: Sequence[InputSpec], device: str, bf16: bool) -> None:
+    def __init__(
+        self, model: nn.Module, specs: Sequence[InputSpec], device: str, bf16: bool, graphs: bool = True
+    ) -> None:
+        self._graphs = graphs
         self._model, self._specs, self._device, self._trial = model, specs, device, Trial(_CPU, bf16)
         self._fake = FakeTensorMode(allow_non_fake_inputs=True)
         with self._fake, simulating(device):
@@ -54,14 +58,14 @@ class FakeStep:
                     setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
             if isinstance(model, Objective):
                 for spec in specs:
-                    model.eval().prepare(spec, average_over([_batch(spec, 1)]))
+                    model.eval().prepare(spec, average_over([_batch(spec, 1, graphs)]))
 
     def peak(self, size: int) -> int:
         """Measures the bytes that a step on `size` samples of the largest kind adds to the device."""
         peaks = []
         with self._fake, simulating(self._device):
             for spec in self._specs:
-                batch = _batch(spec, size)
+                batch = _batch(spec, size, self._graphs)
                 step = partial(_step, self._model, self._trial, batch)
                 # On a CPU, the samples are counted with those that the worker reads ahead.
                 given = batch.signal.nbytes + batch.neighbours.nbytes if self._device == "cuda" else 0

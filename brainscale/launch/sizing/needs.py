@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property
 
 import torch
@@ -163,10 +163,8 @@ class SizedStage:
     @cached_property
     def _peak(self) -> Callable[[int], int]:
         bf16 = self.job.compute.precision == "bf16"
-        specs, run = self.plan.specs, self.plan.run_length
-        if not self.plan.architecture.reads_graphs:
-            specs = [replace(spec, shape=replace(spec.shape, neighbours=0)) for spec in specs]
-        step = FakeStep(self._network, specs, self.device, bf16)
+        run, graphs = self.plan.run_length, self.plan.architecture.reads_graphs
+        step = FakeStep(self._network, self.plan.specs, self.device, bf16, graphs)
         # With context, each run of samples brings the windows around it.
         return cache(lambda size: step.peak(size + -(-size // run) * (self.plan.architecture.context - 1)))
 
