@@ -130,22 +130,19 @@ def _traced(head: _TensorHead, inputs: Inputs) -> ExportedProgram:
 
 
 def _as_onnx(program: ExportedProgram) -> bytes:
-    from onnxscript.optimizer import remove_unused_nodes
-
     from brainscale.inference.onnx_ops import OPSET, TRANSLATIONS
 
-    # It warns of each of torchvision's operators that it does not find.
-    logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)
+    # They warn of torchvision's absence, and of each constant that they leave unfolded.
+    for name in ("torch.onnx._internal.exporter._registration", "onnxscript.optimizer"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     converted = torch.onnx.export(
         program,
         custom_translation_table=TRANSLATIONS,
         opset_version=OPSET,
         output_names=_OUTPUTS,
-        optimize=False,  # which fails on a split along the batch. onnxruntime optimises a graph as it loads.
         verbose=False,
     )
     assert converted is not None
-    remove_unused_nodes(converted.model)
     graph = converted.model.graph
     for node in graph.all_nodes():
         node.metadata_props.clear()

@@ -7,7 +7,7 @@ onnxscript compiles the source of a `script` to a graph, so each loop stays one 
 from collections.abc import Sequence
 
 import torch
-from onnxscript import DOUBLE, script
+from onnxscript import DOUBLE, INT64, script
 from onnxscript import opset18 as op
 
 OPSET = op.version
@@ -75,7 +75,14 @@ def _rfft(series, dim: Sequence[int], normalization: int, onesided: bool):
     return op.Mul(op.CastLike(spectra, series), series.shape[axis] ** (-normalization / 2))
 
 
+def _split(values, size: INT64, dim: int = 0):
+    """Lists each part's size, since onnxscript's optimiser fails on one size that depends on the batch."""
+    total = op.Gather(op.Shape(values), dim)
+    return op.SplitToSequence(values, op.Min(size, op.Sub(total, op.Range(0, total, size))), axis=dim)
+
+
 TRANSLATIONS = {
+    torch.ops.aten.split.Tensor: _split,
     torch.ops.aten._fft_r2c.default: _rfft,
     torch.ops.aten.linalg_inv_ex.default: _inverse,
     torch.ops.aten.linalg_cholesky_ex.default: _cholesky,
