@@ -115,6 +115,24 @@ class Pretrain(Stage):
     """The length of the schedule. Unset, it follows from the preset and the amount of data."""
     validate_every: PositiveInt = 50
     """Steps between validation losses, each on at most 16 batches."""
+    patience: PositiveInt | None = None
+    """Stops after this many validations without a lower loss, and keeps the weights that had the lowest."""
+    decay: float | None = Field(default=None, gt=0, lt=1)
+    """In place of the cosine, holds `lr` and lowers it linearly over this last share of the steps. `steps`
+    may then be [raised later](resuming.md#lengthening-a-run)."""
+    warmup_steps: NonNegativeInt = 50
+    """With `decay`, the steps that rise to `lr`, in place of `warmup`."""
+
+    @model_validator(mode="after")
+    def _has_one_end(self) -> Self:
+        if self.decay and self.patience:
+            raise ValueError("patience would stop the run before its decay. Remove one of the two.")
+        return self
+
+    @property
+    def stable_steps(self) -> int:
+        """The steps that a longer run would take in the same way: those before the decay, if there is one."""
+        return round((1 - self.decay) * self.steps) if self.decay and self.steps else 0
 
     def schedule(self, samples: int) -> tuple[int, int]:
         assert self.steps is not None
@@ -307,6 +325,8 @@ class Job(Section):
             raise ValueError(
                 f"finetune.{patient[0]}.patience needs validation groups. Remove it, or change split."
             )
+        if not validates and self.pretrain and self.pretrain.patience:
+            raise ValueError("pretrain.patience needs validation groups. Remove it, or change split.")
         if not self.split and (tested := [name for name, head in self.finetune.items() if head.permutations]):
             raise ValueError(f"finetune.{tested[0]}.permutations needs test groups. Remove it, or add split.")
         if self.tune and not validates:

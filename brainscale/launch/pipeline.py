@@ -19,6 +19,7 @@ from brainscale.runtime import storage
 from brainscale.runtime.ray_runtime import RayRuntime
 from brainscale.runtime.storage import lease
 from brainscale.training import logs, run_folder
+from brainscale.training.lengthening import rewind
 from brainscale.training.plan import JobPlan, plan_job, require_pretraining
 from brainscale.training.ranks import uses_gpus
 from brainscale.training.record import (
@@ -174,6 +175,7 @@ def _recorded_runs(plan: JobPlan, sources: list[PinnedSource], data: Cohorts, he
     """Brings the output in line with the plan."""
     job, runs = plan.job, runs_of(plan, sources, held)
     stores, extra, labels = _stores(job, sources)
+    rewind(job, runs)
     for run in runs:
         run.check_unchanged()
     set_aside_outdated(job, [run.job.output for run in runs], labelled_data(job, stores), data, held)

@@ -25,7 +25,13 @@ from brainscale.report.rendering import inline, write_page
 from brainscale.report.summaries import counts, label_counts
 from brainscale.runtime import storage
 from brainscale.runtime.storage import outputs
-from brainscale.training.record import labelled_data, read_staleness, recorded_split, written_job
+from brainscale.training.record import (
+    labelled_data,
+    read_staleness,
+    recorded_settings,
+    recorded_split,
+    written_job,
+)
 from brainscale.training.run_folder import (
     PRETRAIN,
     Line,
@@ -140,10 +146,11 @@ def _results(url: str, folders: list[str], stage: str, data: Cohorts | None) -> 
     return found | {"attribution": attribution and inline(attribution), "explain": shlex.join(command)}
 
 
-def _skill(curves: list[list[Line]]) -> dict[str, float] | None:
-    """The mean over the runs of pretraining's last held-out skill, and of the linear predictor's."""
-    last = [[line for line in lines if "validation_skill" in line][-1:] for lines in curves]
-    table = pd.DataFrame([line for lines in last for line in lines])
+def _skill(curves: list[list[Line]], keeps_best: bool) -> dict[str, float] | None:
+    """The mean over the runs of the held-out skill of the kept weights, and of the linear predictor."""
+    order = (lambda line: -line["validation_loss"]) if keeps_best else (lambda line: line["step"])
+    validated = ([line for line in lines if "validation_skill" in line] for lines in curves)
+    table = pd.DataFrame([max(lines, key=order) for lines in validated if lines])
     if table.empty:
         return None
     means = table.filter(["validation_skill", "validation_linear_skill"]).mean()
@@ -199,7 +206,9 @@ def _stage(url: str, folders: list[str], stage: str, data: Cohorts | None) -> di
         "curves": curves and inline(pictures.png(plots.training(curves))),
     }
     if stage == PRETRAIN:
-        return found | {"skill": _skill([lines for lines, _ in curves])}
+        settings = recorded_settings(urls[0]) or {}
+        keeps_best = bool(settings.get(PRETRAIN, {}).get("patience"))
+        return found | {"skill": _skill([lines for lines, _ in curves], keeps_best)}
     return found | _results(url, folders, stage, data)
 
 

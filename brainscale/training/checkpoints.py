@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from brainscale.config.job import Stage
+from brainscale.config.job import Pretrain, Stage
 from brainscale.errors import DamagedError
 from brainscale.runtime import storage
 from brainscale.runtime.storage.lease import Lease
@@ -275,7 +275,8 @@ class Checkpoints:
             if self._ranks.rank == 0:
                 self._lease.check()
                 self._folder.commit(step, manifest)
-                self._folder.prune(step, self._stage.keep_last, self._stage.keep_every)
+                stable = self._stage.stable_steps if isinstance(self._stage, Pretrain) else 0
+                self._folder.prune(step, self._stage.keep_last, self._stage.keep_every, stable)
 
         # No rank begins the next checkpoint before this one is committed.
         self._ranks.together(commit, background=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from brainscale.config.job import Finetune, Stage
+from brainscale.config.job import Finetune, Pretrain, Stage
 from brainscale.models.heads import LinearReadout
 
 # At this rate, one step moves a linear readout this share of the way to each sample's target, for
@@ -16,8 +16,11 @@ _FINAL_RATE = 0.01
 
 
 def learning_rate(stage: Stage, step: int, steps: int) -> float:
-    """A linear warm-up, then a cosine down to a hundredth."""
+    """A linear warm-up, then a cosine down to a hundredth, or a constant rate and a linear decay."""
     assert stage.lr is not None
+    if isinstance(stage, Pretrain) and stage.decay:
+        decayed = max(step - stage.stable_steps, 0) / max(steps - stage.stable_steps, 1)
+        return stage.lr * min(step / max(stage.warmup_steps, 1), 1 - (1 - _FINAL_RATE) * decayed)
     warmup = math.ceil(stage.warmup * steps)
     if step <= warmup:
         return stage.lr * step / warmup

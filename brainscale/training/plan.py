@@ -31,6 +31,7 @@ from brainscale.recordings.tables import label_key
 from brainscale.runtime import storage
 from brainscale.training import defaults
 from brainscale.training.defaults import require_trusted
+from brainscale.training.lengthening import lengthened
 from brainscale.training.record import Record, begun_stages, read_record, recorded_split, refuse_changes
 from brainscale.training.run import stage_names, stage_settings
 from brainscale.training.run_folder import PRETRAIN, control_stages, fold_folders, is_finished
@@ -265,7 +266,7 @@ def _check_settings(job: Job) -> None:
             trained = {
                 key: recorded[key] for key in ("seed", "model", "pretrain", "finetune") if key in recorded
             }
-            refuse_changes(job.output, differences(trained, stage_settings(job, stage)))
+            refuse_changes(job.output, differences(lengthened(trained, job), stage_settings(job, stage)))
 
 
 def require_pretraining(job: Job, stages: list[str]) -> None:

@@ -226,7 +226,7 @@ def _checksum(job: Job, name: str, data: Cohorts) -> str | None:
     return storage.digest([target.classes, list(target.names), target.level, values])
 
 
-def _move(source: str, destination: str) -> None:
+def move(source: str, destination: str) -> None:
     """All is copied before anything is deleted. The labels' file goes last, so a cut move is made again."""
     names = sorted(storage.sizes(source), key=lambda name: name == _FILE)
     for name in names:
@@ -234,6 +234,12 @@ def _move(source: str, destination: str) -> None:
     for name in names:
         storage.remove(storage.join(source, name))
     storage.remove_folder(source)
+
+
+def new_aside(output: str) -> str:
+    """Names the next free `earlier/N`."""
+    taken = storage.names(storage.join(output, "earlier"))
+    return storage.join(output, "earlier", next(n for n in map(str, itertools.count(1)) if n not in taken))
 
 
 def set_aside_outdated(job: Job, runs: list[str], began_with: Cohorts, data: Cohorts, lease: Lease) -> None:
@@ -245,10 +251,7 @@ def set_aside_outdated(job: Job, runs: list[str], began_with: Cohorts, data: Coh
     runs = [*runs, *fold_folders(job.output)]
     # The folders above the runs hold their mean scores.
     outputs = sorted({job.output, *runs, *(run.rpartition("/")[0] for run in runs if run != job.output)})
-    taken = storage.names(storage.join(job.output, "earlier"))
-    aside = storage.join(
-        job.output, "earlier", next(n for n in map(str, itertools.count(1)) if n not in taken)
-    )
+    aside = new_aside(job.output)
     for name in job.finetune:
         now, original = _checksum(job, name, data), _checksum(job, name, began_with)
         moved = False
@@ -262,7 +265,7 @@ def set_aside_outdated(job: Job, runs: list[str], began_with: Cohorts, data: Coh
                 continue
             lease.check()
             if set(names) - {_FILE}:
-                _move(folder, aside + folder.removeprefix(job.output))
+                move(folder, aside + folder.removeprefix(job.output))
                 moved = True
             storage.write_json(storage.join(folder, _FILE), {"checksum": now})
         if moved:

@@ -171,11 +171,15 @@ class CheckpointFolder:
     def withdraw(self, step: int) -> None:
         storage.remove(self.url(step, "manifest.json"))
 
-    def prune(self, newest: int, keep_last: int, keep_every: int | None) -> None:
-        """Keeps `newest`, the complete ones before it up to `keep_last` in all, and the milestones."""
-        kept = 1
-        for step in self.steps():
-            milestone = keep_every is not None and step % keep_every == 0
+    def prune(self, newest: int, keep_last: int, keep_every: int | None, stable: int = 0) -> None:
+        """Keeps `newest`, the complete ones before it up to `keep_last` in all, and the milestones.
+
+        The last one up to the step `stable` is a milestone too, since a lengthened run goes back to it.
+        """
+        kept, steps = 1, self.steps()
+        last_stable = next((step for step in steps if step <= stable and self.is_committed(step)), None)
+        for step in steps:
+            milestone = step == last_stable or (keep_every is not None and step % keep_every == 0)
             if step >= newest or (milestone and kept >= keep_last):
                 continue
             if kept < keep_last and self.is_committed(step):

@@ -171,9 +171,8 @@ def plan_pretraining(job: Job, data: Cohorts, pretraining: Cohorts, parts: Parts
         other_shapes=tuple(others),
     )
     own = {"train": train, "validation": validation[: _PRETRAIN_VALIDATION_BATCHES * stage.samples_per_step]}
-    return StagePlan(
-        PRETRAIN, stage, derived_seed(job.training_seed, PRETRAIN), architecture, pretraining, own
-    )
+    seed, keeps_best = derived_seed(job.training_seed, PRETRAIN), bool(stage.patience and len(validation))
+    return StagePlan(PRETRAIN, stage, seed, architecture, pretraining, own, keeps_best=keeps_best)
 
 
 def head_config(own: ModelConfig, start: Config | None, shape: Shape) -> ModelConfig:

@@ -93,7 +93,10 @@ def run_trial(trial: Trial, ranks: Ranks, passed_on: Callable[[int, float], None
         with logs.collected(run.job.output, "trial"):
             if goal.stage == PRETRAIN:
                 worker.pretrain(trainer, data, parts)
-                trial.note(state="finished", score=read_metrics(run.url(PRETRAIN))[-1]["validation_loss"])
+                lines = read_metrics(run.url(PRETRAIN))
+                losses = [line["validation_loss"] for line in lines if "validation_loss" in line]
+                keeps_best = run.job.pretrain and run.job.pretrain.patience
+                trial.note(state="finished", score=min(losses) if keeps_best else losses[-1])
             else:
                 # The linear members are fitted on a head's validation groups, so those that judge it are its
                 # test, and it holds out others of its own.
