@@ -15,7 +15,7 @@ validation:
 nav:
   - index.md
   - choosing.md
-  - Tutorials: [tutorial.md, tutorial-cluster.md]
+  - Tutorials: [tutorial.md, tutorial-study.md, tutorial-cluster.md]
   - Data: [starting.md, data.md, stores.md]
   - Training: [training.md, heads.md, scores.md, tuning.md, maps.md, sharing.md, python.md]
   - At scale: [sizing.md, clusters.md, resuming.md, gpu.md]

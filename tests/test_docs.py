@@ -1,21 +1,28 @@
 """The manual: its commands and Python run, and what it points to exists."""
 
+import json
 import os
 import re
 import shlex
 from contextlib import nullcontext
 
+import pandas as pd
 import pytest
 import typer
 
 from brainscale.cli import app
-from tests.support.commands import ROOT, invoke
+from tests.support.commands import ROOT, command, invoke
 
 # In reading order, because a page uses what those before it made.
 FIRST = ["README.md", *(f"docs/{name}.md" for name in ("starting", "data", "training", "heads", "tutorial"))]
 PAGES = [ROOT / name for name in FIRST]
 PAGES += sorted({*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("jobs/*/*.md")} - set(PAGES))
 ON_S3 = ROOT / "docs/tutorial-cluster.md"
+STUDY = ROOT / "docs/tutorial-study.md"
+SMALL_STUDY = ["data.source.where={site: [OLIN, SBL], fold: [0, 1, 2]}", "data.windows.length=32"]
+SMALL_STUDY += ["data.windows.max_per_recording=1", "model={preset: tiny, regions: 8}"]
+SMALL_STUDY += ["pretrain.steps=2", "compute.micro_batch_size=64", "tune.trials=2", "split.test=0"]
+SMALL_STUDY += ["finetune.autism.epochs=2", "finetune.autism.permutations=2", "finetune.eegnet.epochs=1"]
 # The job keeps its data and the heads that the manual uses, and is cut to a few steps in this process.
 SHORT = ["compute.launcher=direct", "compute.workers=1", "compute.zero_stage=0", "pretrain.steps=2"]
 EPOCHS = {
@@ -65,7 +72,7 @@ def checkout(shared_data, tmp_path, monkeypatch):
 
 
 def test_the_commands_and_the_python_run(checkout):
-    assert follow("".join(blocks("sh", [page for page in PAGES if page != ON_S3]))) > 15
+    assert follow("".join(blocks("sh", [page for page in PAGES if page not in (ON_S3, STUDY)]))) > 15
     for block in blocks("python"):
         exec(block, {})
 
@@ -74,6 +81,27 @@ def test_the_cluster_tutorial_runs_on_s3(checkout, shared_data, bucket, tmp_path
     invoke("init", shared_data / "haxby", "--name", "objects")
     follow("".join(blocks("sh", [ON_S3])).replace("s3://lab", bucket))
     assert "Held-out skill" in (tmp_path / "objects.html").read_text()
+
+
+def test_the_whole_study_runs_on_a_few_people(checkout, tmp_path):
+    (tmp_path / "study.yaml").write_text(*blocks("yaml", [STUDY]))
+    _, tune, run, explain, export = commands_in("".join(blocks("sh", [STUDY])))
+    invoke("shard", "data_shards/abide.yaml", *(each[5:] for each in SMALL_STUDY if each.startswith("data.")))
+    tuned = command(*tune, *SMALL_STUDY)  # in a process of its own, for Ray
+    assert tuned.returncode == 0, tuned.stderr
+    trials = pd.read_csv("runs/study/tune/trials.tsv", sep="\t")
+    assert sorted(trials.best) == [0, 1]
+    assert trials.validation_auroc.max() == trials.validation_auroc[trials.best.idxmax()]
+    assert not [*tmp_path.glob("runs/**/predictions.tsv"), *tmp_path.glob("runs/**/scores.json")]
+    invoke(*run)
+    heads = tmp_path / "runs/study/tune/best/finetune"
+    autism, eegnet = (json.loads((heads / name / "scores.json").read_text()) for name in ("autism", "eegnet"))
+    assert autism["p_value"] >= 1 / 3 and list(autism["by"]["site"]) == ["OLIN", "SBL"]
+    assert eegnet["n"] == autism["n"] and eegnet["confounds"] == ["site", "age"]
+    invoke(*explain, "--samples", 6, "--steps", 2)
+    invoke(*(each.replace("/fold-0", "") for each in export), "--member", "linear")
+    for name in ("autism.nii.gz", "autism-connections.tsv", "autism-export/model.onnx"):
+        assert (tmp_path / name).stat().st_size
 
 
 def test_the_commands_that_are_too_long_to_run_can_be_parsed():
