@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from brainscale.config.compute import Compute
 from brainscale.errors import BrainscaleError
 from brainscale.launch.direct_launcher import DirectLauncher
 from brainscale.launch.ray_launcher import worker_needs
-from brainscale.runtime import ray_workers
+from brainscale.runtime import ray_workers, signals
 from brainscale.training.trials import Trial, run_trial
 
 _SETTINGS = {
@@ -38,18 +40,28 @@ def _train(config: dict[str, int], trials: list[Trial], compute: Compute, direct
     )
 
 
-class _Endings(tune.Callback):
-    def __init__(self, trials: list[Trial], ended: Callable[[Trial], None]) -> None:
-        self._trials, self._ended = trials, ended
+class _Signalled(BaseException):
+    """Leaves Tune's loop between its steps. Raised within `ray.wait`, an error becomes a SystemError."""
+
+
+@dataclass
+class _Watcher(tune.Callback):
+    trials: list[Trial]
+    ended: Callable[[Trial], None]
+    signalled: Callable[[], bool]
 
     def __getstate__(self) -> dict[str, Any]:
         return {}  # Tune pickles its callbacks, for a restore that is never asked of it
 
+    def on_step_begin(self, iteration: int, trials: Any, **_: Any) -> None:
+        if self.signalled():
+            raise _Signalled
+
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
-        own = self._trials[trial.config["number"]]
+        own = self.trials[trial.config["number"]]
         if not own.read().state:
             own.note(state="stopped")
-        self._ended(own)
+        self.ended(own)
 
 
 def search(
@@ -69,19 +81,21 @@ def search(
         _train, trials=trials, compute=compute.model_copy(update=own), directory=os.getcwd()
     )
     halving = ASHAScheduler("quarter", "score", "max", max_t=4, grace_period=1, reduction_factor=2)
-    results = tune.Tuner(
-        tune.with_resources(function, tune.PlacementGroupFactory([needs])),
-        param_space={"number": tune.grid_search(list(range(len(trials))))},
-        tune_config=tune.TuneConfig(
-            scheduler=halving if stop_early else None, max_concurrent_trials=slots, reuse_actors=True
-        ),
-        run_config=tune.RunConfig(
-            storage_path=str(scratch),
-            verbose=0,
-            callbacks=[_Endings(trials, ended)],
-            failure_config=tune.FailureConfig(max_failures=compute.restarts),
-        ),
-    ).fit()
+    settings = tune.TuneConfig(
+        scheduler=halving if stop_early else None, max_concurrent_trials=slots, reuse_actors=True
+    )
+    with signals.interrupt_later() as signalled, suppress(_Signalled):
+        results = tune.Tuner(
+            tune.with_resources(function, tune.PlacementGroupFactory([needs])),
+            param_space={"number": tune.grid_search(list(range(len(trials))))},
+            tune_config=settings,
+            run_config=tune.RunConfig(
+                storage_path=str(scratch),
+                verbose=0,
+                callbacks=[_Watcher(trials, ended, signalled)],
+                failure_config=tune.FailureConfig(max_failures=compute.restarts),
+            ),
+        ).fit()
     for error in results.errors:
         if isinstance(cause := getattr(error, "cause", error), BrainscaleError):
             raise cause
