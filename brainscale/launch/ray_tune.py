@@ -1,8 +1,9 @@
 """One fold's trials on Ray Tune. Import it after `RayRuntime.start`."""
 
+import io
 import os
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,6 @@ from brainscale.runtime import ray_workers, signals
 from brainscale.training.trials import Trial, run_trial
 
 _SETTINGS = {
-    "RAY_AIR_NEW_OUTPUT": "0",  # which prints a banner however quiet it is told to be
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # a trial keeps its own metrics
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # a short trial has no quarter to report
@@ -84,7 +84,8 @@ def search(
     settings = tune.TuneConfig(
         scheduler=halving if stop_early else None, max_concurrent_trials=slots, reuse_actors=True
     )
-    with signals.interrupt_later() as signalled, suppress(_Signalled):
+    # Tune prints banners however quiet it is told to be.
+    with signals.interrupt_later() as signalled, suppress(_Signalled), redirect_stdout(io.StringIO()):
         results = tune.Tuner(
             tune.with_resources(function, tune.PlacementGroupFactory([needs])),
             param_space={"number": tune.grid_search(list(range(len(trials))))},
