@@ -275,14 +275,15 @@ def evaluate(
     Returns
     -------
     Evaluation
-        With `level`, `n`, `groups`, `test` and `interval` as in scores.json, and the table `predictions`.
+        With `level`, `n`, `groups`, `test`, `interval`, `members` and `baseline` as in scores.json, and the
+        table `predictions`.
 
     Examples
     --------
-    >>> model = "runs/haxby/finetune/category/model"
-    >>> found = brainscale.evaluate(model, "stores/haxby", where={"fold": 0}, group="run")
-    >>> found.n, "accuracy" in found.test
-    (24, True)
+    This needs other people than the model's own, and Haxby's data have one.
+
+    >>> found = brainscale.evaluate("runs/abide/finetune/autism/model", "stores/other")  # doctest: +SKIP
+    >>> found.test["auroc"], found.interval["auroc"]  # doctest: +SKIP
     """
     from brainscale.inference.evaluate import evaluate_model
 

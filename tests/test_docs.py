@@ -1,15 +1,19 @@
 """The manual: its commands and Python run, and what it points to exists."""
 
+import doctest
 import json
 import os
 import re
 import shlex
 from contextlib import nullcontext
 
+import numpy
 import pandas as pd
 import pytest
+import torch
 import typer
 
+import brainscale
 from brainscale.cli import app
 from tests.support.commands import ROOT, command, invoke
 
@@ -71,10 +75,17 @@ def checkout(shared_data, tmp_path, monkeypatch):
         os.symlink(ROOT / name, name)
 
 
-def test_the_commands_and_the_python_run(checkout):
+def test_the_commands_and_the_python_run(checkout, monkeypatch):
     assert follow("".join(blocks("sh", [page for page in PAGES if page not in (ON_S3, STUDY)]))) > 15
     for block in blocks("python"):
         exec(block, {})
+    # The examples of the Python reference.
+    public, runner = {name: getattr(brainscale, name) for name in brainscale.__all__}, doctest.DocTestRunner()
+    monkeypatch.setattr(brainscale, "run", lambda job: public["run"](job, [*SHORT, *EPOCHS[job]]))
+    for name, value in public.items():
+        names = {"brainscale": brainscale, "numpy": numpy, "pandas": pd, "torch": torch}
+        example = doctest.DocTestParser().get_doctest(value.__doc__, names, name, None, None)
+        assert example.examples and not runner.run(example).failed, name
 
 
 def test_the_cluster_tutorial_runs_on_s3(checkout, shared_data, bucket, tmp_path):

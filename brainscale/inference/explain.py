@@ -159,7 +159,7 @@ def attribute(
             return _on_connections(part, present, head.network.anatomy.component).cpu().numpy()
         return _on_units(part, present).cpu().numpy()
 
-    maps, connections = {}, {}
+    maps, connections = {}, dict[str, Connections]()
     for name in dict.fromkeys([*members, *head.answering]):
         parts = head.members[name].attribute(batch, partial(integrate, head.weights[name]))
         parts = [part for part in parts if part.values.numel()]

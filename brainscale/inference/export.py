@@ -112,7 +112,7 @@ def _symbolic_len() -> Iterator[None]:
     def length(sized: Any) -> int:
         return sized.shape[0] if isinstance(sized, Tensor) else plain(sized)
 
-    builtins.len = length  # type: ignore[assignment]
+    builtins.len = length
     try:
         yield
     finally:
@@ -130,6 +130,8 @@ def _traced(head: _TensorHead, inputs: Inputs) -> ExportedProgram:
 
 
 def _as_onnx(program: ExportedProgram) -> bytes:
+    from onnxscript import ir
+
     from brainscale.inference.onnx_ops import OPSET, TRANSLATIONS
 
     # They warn of torchvision's absence, and of each constant that they leave unfolded.
@@ -147,7 +149,8 @@ def _as_onnx(program: ExportedProgram) -> bytes:
     for node in graph.all_nodes():
         node.metadata_props.clear()
     for value in (*graph.inputs, *graph.outputs):
-        value.shape = type(value.shape)(["batch", *value.shape[1:]])
+        assert value.shape is not None
+        value.shape = ir.Shape(["batch", *value.shape[1:]])
     return converted.model_proto.SerializeToString()
 
 
@@ -266,7 +269,7 @@ def _preprocessing(model: Trained, inputs: Inputs) -> dict[str, Any]:
         "level": config["level"],
         "context": model.architecture.context,
         "steps": _STEPS,
-        **{key: spec[key] for key in ("modality", "space", "float16")},  # type: ignore[literal-required]
+        **{key: spec[key] for key in ("modality", "space", "float16")},
         "repetition_time": config["repetition_time"],
         "clean": clean,
         "windows": {key: spec["windows"][key] for key in ("at", "length", "stride", "delay", "per_sample")},

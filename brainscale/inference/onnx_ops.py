@@ -4,7 +4,7 @@
 onnxscript compiles the source of a `script` to a graph, so each loop stays one node.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from onnxscript import DOUBLE, INT64, script
@@ -81,7 +81,7 @@ def _split(values, size: INT64, dim: int = 0):
     return op.SplitToSequence(values, op.Min(size, op.Sub(total, op.Range(0, total, size))), axis=dim)
 
 
-TRANSLATIONS = {
+TRANSLATIONS: dict[Callable, Callable] = {
     torch.ops.aten.split.Tensor: _split,
     torch.ops.aten._fft_r2c.default: _rfft,
     torch.ops.aten.linalg_inv_ex.default: _inverse,
