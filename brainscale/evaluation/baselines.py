@@ -262,7 +262,8 @@ class Baselines:
         needed = ClassicalFeatures(self._spec, regions, [block]).state_dict()
         arrays: dict[str, Any] = {f"features.{key}": state[key].numpy() for key in needed}
         arrays["about"] = json.dumps([asdict(self._spec.shape), regions, block])
-        np.savez(file := io.BytesIO(), **arrays | dict(baseline.arrays))
+        arrays.update(baseline.arrays)
+        np.savez(file := io.BytesIO(), **arrays)
         return file.getvalue()
 
     def predict(

@@ -75,7 +75,8 @@ def fit_trees(x: np.ndarray, y: np.ndarray, classes: int, groups: np.ndarray) ->
 
     groups = inner_groups(groups)
     folds = inner_folds(y, groups)
-    arrays, held_out = {}, np.empty((len(y), max(classes, 1)))
+    arrays: dict[str, np.ndarray] = {}
+    held_out = np.empty((len(y), max(classes, 1)))
     for fold in np.unique(folds):
         rows = folds != fold
         trees = (

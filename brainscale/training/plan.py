@@ -32,7 +32,14 @@ from brainscale.runtime import storage
 from brainscale.training import defaults
 from brainscale.training.defaults import require_trusted
 from brainscale.training.lengthening import lengthened
-from brainscale.training.record import Record, begun_stages, read_record, recorded_split, refuse_changes
+from brainscale.training.record import (
+    Record,
+    Settings,
+    begun_stages,
+    read_record,
+    recorded_split,
+    refuse_changes,
+)
 from brainscale.training.run import stage_names, stage_settings
 from brainscale.training.run_folder import PRETRAIN, control_stages, fold_folders, is_finished
 from brainscale.training.stages import plan_head
@@ -263,7 +270,7 @@ def _check_settings(job: Job) -> None:
     """What is known before the stores are written. `Run.check_unchanged` compares the rest."""
     for stage, recorded in begun_stages(job.output).items():
         if stage in stage_names(job):
-            trained = {
+            trained: Settings = {
                 key: recorded[key] for key in ("seed", "model", "pretrain", "finetune") if key in recorded
             }
             refuse_changes(job.output, differences(lengthened(trained, job), stage_settings(job, stage)))
