@@ -166,6 +166,7 @@ def _store(url: str, verify: bool, problems: list[str]) -> Iterator[str]:
         yield f"  {version} is used by {', '.join(runs)}"
     yield from _tables(store.units, store.recordings, store.samples)
     yield f"missing units: in {(missing > 0).sum()} recording(s), at most {missing.max()}"
+    yield f"graphs: {'stored' if store.has_graphs else 'made when they are read'}"
     yield f"samples left out: {store.manifest['left_out']}"
     yield from _reasons("failed recordings", store.manifest["failures"])
     yield f"size: {decimal(versions.bytes_of(url, versions.contents(store)))}"

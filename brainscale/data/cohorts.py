@@ -296,7 +296,7 @@ class Stream:
         self._lock = threading.Lock()
 
     def _request(self, indices: Iterable[int], pool: ThreadPoolExecutor) -> dict[int, _Coming]:
-        asked = {}
+        asked: dict[int, _Coming] = {}
         for bundle in self._data.bundles(indices):
             samples = pool.submit(self._data.read_bundle, bundle)
             asked |= {index: (samples, place) for place, index in enumerate(bundle)}

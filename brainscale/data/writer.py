@@ -47,7 +47,8 @@ def publish(
     """Writes nothing where the newest version is this one. Returns None if some of its files have gone."""
     url = storage.absolute(plan.spec.store)
     tables = _tables(plan, cache_entries)
-    manifest = _manifest(plan, tables) | {"graphs": all(map(_lists_graphs, cache_entries))}
+    manifest = _manifest(plan, tables)
+    manifest["graphs"] = all(map(_lists_graphs, cache_entries))
     newest = _read(storage.join(url, "manifest.json"))
     is_newest = newest and all(newest[key] == manifest[key] for key in ("fingerprint", "tables"))
     if is_newest and not has_new_work and has_graphs(newest) >= has_graphs(manifest):

@@ -12,7 +12,8 @@ from brainscale.data import sharding, versions, writer
 from brainscale.data.graphs import nearest_neighbours
 from brainscale.errors import DamagedError, UserError
 from brainscale.recordings.recording import Recording
-from tests.support.cohorts import build, merged, series_cohort, write
+from tests.support.cohorts import TINY_PAPER, build, merged, series_cohort, small_job, write
+from tests.support.commands import history, run
 
 WINDOWS = {"length": 6, "stride": 4, "per_sample": 2}
 
@@ -100,6 +101,20 @@ def test_a_spec_without_a_graph_section_stores_none_and_a_lean_store_says_how_to
     assert not build({key: spec[key] for key in spec.keys() - {"graph"}}).has_graphs
     with pytest.raises(UserError, match=r"graph\.stored: true"):
         build(spec, zarr=False, graph={"stored": False, "over": "recording"}).with_graphs()
+
+
+def test_the_papers_encoder_gets_the_same_graphs_stored_or_not_and_the_default_reads_none(spec, tmp_path):
+    def losses(name, data, **changes):
+        job = small_job(data, tmp_path / name, split=None, finetune=None, pretrain={"steps": 2})
+        run(job | changes)
+        return history(tmp_path / name, "pretrain")
+
+    spec = merged(spec, graph={"stored": False})
+    made = losses("made", build(spec).url, model=TINY_PAPER)
+    assert not open_store(spec["store"]).has_graphs
+    assert losses("stored", spec, model=TINY_PAPER) == made and open_store(spec["store"]).has_graphs
+    moved = shutil.copytree(spec["store"], tmp_path / "moved", ignore=shutil.ignore_patterns("graphs"))
+    assert len(losses("default", str(moved))) == 2
 
 
 def test_graphs_are_verified_rebuilt_and_pruned(spec):

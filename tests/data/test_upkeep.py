@@ -97,6 +97,7 @@ def test_inspect_describes_and_verifies(tmp_path, spec, reference, cli):
     text = cli("inspect", store.url, "--verify")
     for expected in (
         "units: 13",
+        "graphs: stored",
         "recordings: 24 of 24",
         "group: a (12), b (12)",
         "missing units: in 1",
