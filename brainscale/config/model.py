@@ -104,7 +104,7 @@ class BrainMambaConfig(ModelConfig):
     }
     reads_graphs: ClassVar[bool] = False
     keeps_last_epoch: ClassVar[bool] = True
-    head_keys: ClassVar[set[str]] = ModelConfig.head_keys | {"feature_noise", "unit_lr"}
+    head_keys: ClassVar[set[str]] = ModelConfig.head_keys | {"feature_noise", "unit_lr", "spatial_filters"}
 
     preset: Literal["tiny", "small", "medium", "base", "large", "huge"] = "small"
     """The size. The graph encoder has a quarter as many layers as the series encoder."""
@@ -123,9 +123,13 @@ class BrainMambaConfig(ModelConfig):
     each frequency band, and a head a trial's spectral peaks. Unset, true for EEG and MEG."""
     feature_noise: NonNegativeFloat = 1.0
     """The strength of the noise on what a head's layers read in training. 0 adds none."""
+    spatial_filters: bool = True
+    """In fMRI trials of 4 or more time points, a head also reads the whitened units through filters of its
+    own, beside the sources."""
     unit_lr: PositiveFloat | None = None
-    """The multiple of a head's rate at which the units' weights step. Unset, 0.1. It rises to 4 with the
-    number of units, except in resting fMRI, and to 1 with the number of windows of under 16 time points."""
+    """The multiple of a head's rate at which the units' weights step. Unset, 0.1. It rises to 1 with the
+    number of windows of under 16 time points, and to 4 with the number of units, except in resting fMRI and
+    beside `spatial_filters`. In fMRI, the series encoder steps no faster."""
     states: NonNegativeInt | None = None
     """The most prototypes that pretraining looks for in windows at events. It takes one for every 40 samples.
     Unset, 256."""

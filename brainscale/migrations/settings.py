@@ -14,7 +14,13 @@ if TYPE_CHECKING:
 Values = dict[str, Any]
 _ADDITIONS = ("profiles", "whitening", "unit_embeddings", "unit_readout", "linear_path")
 # The parts of the default encoder that came with version 0.3.
-_SWITCHED_OFF = {"spectra": False, "feature_noise": 0.0, "unit_lr": 1.0, "most_offsets": 20_000}
+_SWITCHED_OFF = {
+    "spectra": False,
+    "feature_noise": 0.0,
+    "unit_lr": 1.0,
+    "most_offsets": 20_000,
+    "spatial_filters": False,
+}
 
 
 class PerUnitConfig(PaperConfig):

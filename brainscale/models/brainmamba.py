@@ -1,30 +1,27 @@
-"""The default BrainMamba, from its input to a head's output.
+"""The default BrainMamba, from its input to its encodings.
 
     units -> sources -> series encoder (scans time)        -> the brain's encoding -> head
                      -> graph encoder (scans the sources)  -> each unit's encoding -> decoder
 
-`sources.py` has the first step, `spectra.py` what is particular to EEG and MEG, and `masked.py` the decoder
-and the pretraining.
+`sources.py` has the first step, `spectra.py` what is particular to EEG and MEG, `masked.py` the decoder
+and the pretraining, and `brainmamba_head.py` the head.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from brainscale.config.job import Finetune, Pretrain
 from brainscale.config.model import BrainMambaConfig
 from brainscale.data.units import UnitSet
 from brainscale.errors import UserError
-from brainscale.models.architecture import Architecture, InputSpec, Shape
+from brainscale.models.architecture import InputSpec, Shape
 from brainscale.models.blocks import Affine, for_each_unit
 from brainscale.models.encoder import Amount, Encoder, Encoding, SampleRows, TargetKind, Transfer
-from brainscale.models.heads import BrainHead, zeroed
 from brainscale.models.inputs import Average, Batch
 from brainscale.models.mamba import Mamba
 from brainscale.models.prototypes import Prototypes
@@ -40,7 +37,7 @@ from brainscale.models.sources import (
     step_ratio,
     traced_ratio,
 )
-from brainscale.models.spectra import SensorTokens, SpectralPeaks, Spectrogram
+from brainscale.models.spectra import SensorTokens, Spectrogram
 from brainscale.models.whitening import soft_log
 
 # Wider layers step their matrices more slowly in proportion, so that one rate suits every size.
@@ -56,27 +53,14 @@ _SCALE_BASE = 8
 _SCALE_SAMPLES = 32
 # In seconds. fMRI without a repetition time is taken to have the typical one.
 _FMRI_PATCH, _SENSOR_PATCH, _SPECTRAL_PATCH, _SHORTEST_STEP, _TYPICAL_STEP = 4.5, 0.1, 0.5, 0.004, 2.0
-# The spread of a head's training noise: on a row of the graph's edges in all, and on resting sources.
-# More on the sources would hide how fast they fluctuate.
-_EDGE_NOISE, _RESTING_NOISE = 1.5, 1.0
+# The spread of a head's training noise: on a row of the graph's edges in all, with frequency bands and
+# without, and on resting sources. More on the sources would hide how fast they fluctuate.
+_BAND_EDGE_NOISE, _EDGE_NOISE, _RESTING_NOISE = 1.5, 0.8, 1.0
 _PROTOTYPES = 256
 # The time points that pretraining works on at once, for fMRI and for EEG and MEG.
 _FMRI_SPAN, _SENSOR_SPAN = 64, 512
 _SHORT_WINDOW, _STEPS_OF_ONE_CROP, _FEWEST_EPOCHS, _FEWEST_STEPS = 16, 10, 2, 200
 _EPOCHS_OF_ONE_SAMPLE, _ANOMALY_SAMPLES = 50, 1500
-# A sample that is mixed in is up to this many times as strong as the one that it is added to.
-_MIXING_GAIN = 1.4
-_MIXING_VALUES, _FEWEST_TO_MIX = 2**23, 8
-# Long fMRI that starts at no event trains on a stretch of this many time points, which is new at each step.
-_RESTING_CROP = 96
-# The same on the log amplitude of EEG and MEG, which skulls and electrodes change. This one does not fade.
-_GAIN_NOISE = 0.3
-# Beyond this many training samples for each source, a head's noise falls with the root of their number.
-_SAMPLES_OF_A_SOURCE = 20
-# A head's units step at its whole rate with this many units or samples for each source, within these bounds.
-_MANY_FOR_A_SOURCE, _SLOWEST_UNITS, _FASTEST_UNITS = 125, 0.1, 4.0
-# Only trials up to this many seconds have peaks. In longer windows, those mostly told people apart.
-_LONGEST_TRIAL = 16
 
 
 def span_of(modality: str) -> int:
@@ -85,6 +69,10 @@ def span_of(modality: str) -> int:
 
 def _batch_size(samples: int) -> int:
     return min(max(2 ** round(math.log2(max(samples, 1)) / 2), 16), 64)
+
+
+def _is_short(amount: Amount) -> bool:
+    return amount.time_points < _SHORT_WINDOW * amount.samples
 
 
 def lr_factor(width: int) -> float:
@@ -134,6 +122,10 @@ def in_patches(sources: Tensor, series: Series, patch: int) -> Patches:
     return Patches(sources, seen.view(-1, count, patch), steps, inside[:, ::patch])
 
 
+# A head's change to the tokens, before they are scanned.
+Blend = Callable[[Tensor], Tensor]
+
+
 class SeriesView(NamedTuple):
     tokens: Tensor  # rows × patches × width
     counts: Tensor  # rows: the patches before the padding
@@ -164,7 +156,9 @@ class SeriesEncoder(nn.Module):
         with torch.no_grad():
             self.embed_time.weight.mul_(_SMALL)
 
-    def forward(self, patches: Patches, spectrogram: Tensor | None, windows: int, noise: Noise) -> SeriesView:
+    def forward(
+        self, patches: Patches, spectrogram: Tensor | None, windows: int, noise: Noise, blend: Blend | None
+    ) -> SeriesView:
         sources, seen, steps, real = patches
         if self.is_resting:  # or a head would learn each training recording's course by heart
             spread = (sources.detach().square().mean(1).sum(1) / steps).sqrt()[:, None, None]
@@ -174,6 +168,8 @@ class SeriesEncoder(nn.Module):
         else:
             with torch.autocast(sources.device.type, enabled=False):
                 tokens = self.embed(sources, spectrogram, steps, noise)
+        if blend:
+            tokens = blend(tokens)
 
         index, counts = torch.arange(real.shape[1], device=steps.device), real.sum(1)
         # A sample's later windows continue its clock.
@@ -228,13 +224,14 @@ class GraphEncoder(nn.Module):
     def _view(self, sources: Tensor, series: Series, covariance: Tensor | None, noise: Noise) -> GraphView:
         seen, count = series.visible.amax(1, keepdim=True), sources.shape[1]
         means = masked_mean(sources, seen, 2)[..., None]
+        spread = _EDGE_NOISE if covariance is None else _BAND_EDGE_NOISE
         if covariance is None:
             centred = (sources - means) * seen
             covariance = (centred @ centred.mT / (seen.sum(2, keepdim=True) + _PRIOR_POINTS))[:, None]
         power = covariance.diagonal(0, 2, 3).mean((1, 2))[:, None, None, None]
         identity = torch.eye(count, device=sources.device)
         by_band = soft_log((covariance / (power + _RIDGE) * (1 + _RIDGE)).add(identity, alpha=_RIDGE))
-        by_band = noise(by_band, "edges", _EDGE_NOISE / math.sqrt(count))
+        by_band = noise(by_band, "edges", spread / math.sqrt(count))
         rows = by_band.transpose(1, 2).flatten(2) / math.sqrt(by_band.shape[1])
         nodes, edges = self.embed(torch.cat([rows, means], 2)) + self.identity, by_band.mean(1)
         reverse = torch.arange(nodes.shape[1] - 1, -1, -1, device=nodes.device).expand(len(nodes), -1)
@@ -249,6 +246,10 @@ class Analysis(NamedTuple):
     patches: Patches
     series: SeriesView | None
     graph: GraphView | None
+
+    def summary(self) -> Tensor:
+        """Gives the two encoders' summaries side by side."""
+        return torch.cat([view.summary for view in (self.series, self.graph) if view], 1)
 
 
 class UnitView(NamedTuple):
@@ -331,7 +332,7 @@ class BrainMamba(Encoder):
     takes_any_units: ClassVar[bool] = True
     objective = "masked"
     variants: ClassVar = {
-        "brainmamba": "brainscale.models.brainmamba:BrainMambaHead",
+        "brainmamba": "brainscale.models.brainmamba_head:BrainMambaHead",
         "unit-anomaly": "brainscale.models.masked:PredictionErrorHead",
         "probe": "brainscale.models.probe:SourceFeatures",
     }
@@ -382,8 +383,7 @@ class BrainMamba(Encoder):
     @classmethod
     def pretrain_defaults(cls, config: BrainMambaConfig, stage: Pretrain, amount: Amount) -> dict[str, Any]:
         # Windows of a few time points need more of them in a step.
-        is_short = amount.time_points < _SHORT_WINDOW * amount.samples
-        batch_size = stage.batch_size or (_batch_size(amount.samples) if is_short else 16)
+        batch_size = stage.batch_size or (_batch_size(amount.samples) if _is_short(amount) else 16)
         # A long recording holds several crops. More of them, or a larger model, repay more steps.
         crops = max(amount.samples, amount.time_points / span_of(amount.modality))
         size = config.width * config.layers / _BASE_WIDTH
@@ -409,7 +409,8 @@ class BrainMamba(Encoder):
         values = {"lr": 0.006, "batch_size": _batch_size(samples), "encoder_lr": 1.0}
         if head.model == "fst-mamba":  # whose steps cost several times as much
             return values | {"epochs": math.ceil(epochs / 2)}
-        return values | {"epochs": math.ceil(epochs), "mode": "full"}
+        # Short windows are cheap, and a head sees them through much noise.
+        return values | {"epochs": math.ceil(epochs * (2 if _is_short(amount) else 1)), "mode": "full"}
 
     def number_of(self, units: UnitSet | None) -> int:
         """Which of `specs` has these units. Any others go with the first."""
@@ -471,7 +472,9 @@ class BrainMamba(Encoder):
             traced_ratio(self.config.time_step, batch.traced_time, windows),
         )
 
-    def analyse(self, series: Series, windows: int, refine: bool, noise: Noise = NO_NOISE) -> Analysis:
+    def analyse(
+        self, series: Series, windows: int, refine: bool, noise: Noise = NO_NOISE, blend: Blend | None = None
+    ) -> Analysis:
         """Finds the sources, and passes them through the series encoder and the graph encoder."""
         assert self.config.patch
         weights = self.places(series.units)
@@ -486,22 +489,15 @@ class BrainMamba(Encoder):
             weights,
             sources,
             patches,
-            self.series_view(patches, spectrogram, windows, noise) if self.series_view else None,
+            self.series_view(patches, spectrogram, windows, noise, blend) if self.series_view else None,
             self.graph_view(sources, series, by_band, noise) if self.graph_view else None,
         )
 
-    def summarise(self, batch: Batch, noise: Noise = NO_NOISE) -> tuple[Series, Analysis, Tensor]:
-        """Gives the two encoders' summaries side by side, after what they were made from."""
-        size, windows = batch.signal.shape[:2]
-        series = self.series(batch)
-        # In training, a missing unit is just one more that has been dropped out.
-        analysis = self.analyse(series, windows, not self.training, noise)
-        views = torch.cat([view.summary for view in (analysis.series, analysis.graph) if view], 1)
-        return series, analysis, views.unflatten(0, (size, windows)).mean(1)
-
     def forward(self, batch: Batch) -> Encoding:
-        series, analysis, views = self.summarise(batch)
-        by_window = batch.signal.shape[:2]
+        by_window, series = batch.signal.shape[:2], self.series(batch)
+        # In training, a missing unit is just one more that has been dropped out.
+        analysis = self.analyse(series, by_window[1], refine=not self.training)
+        views = analysis.summary().unflatten(0, by_window).mean(1)
         state = self._expected_prototype(analysis.sources.unflatten(0, by_window), batch)
         units = self.unit_view(series, analysis).encodings.unflatten(0, by_window).mean(1)
         return Encoding(units * batch.present[..., None], torch.cat([views, state], 1))
@@ -524,92 +520,3 @@ class BrainMamba(Encoder):
         counts = {"keep their own weights": known, "get weights from their positions": total - known}
         summary = " ".join(f"{count} of {total} units {how}." for how, count in counts.items() if count)
         return Transfer(list(dict.fromkeys([*transfer.loaded, "places.offsets"])), transfer.fitted, summary)
-
-
-class BrainMambaHead(BrainHead):
-    """A linear map of the brain's encoding. It augments its training samples in one of two ways.
-
-    A window that is too short for connectivity has its class in a pattern, and gets another sample mixed in
-    as noise. The network then learns to look past what people share, as a discriminant does by whitening. Any
-    other window loses some units, and what the encoders read of it gets noise.
-
-    With `model.spectra`, the map also reads a trial's spectral peaks, unless the encoder is frozen.
-    """
-
-    encoder: BrainMamba
-    to_mix: Tensor
-
-    def __init__(self, architecture: Architecture, spec: InputSpec) -> None:
-        super().__init__(architecture, spec)
-        self.encoder.unit_view.requires_grad_(False)  # the answer does not depend on it
-        self.register_buffer("to_mix", torch.empty(0), persistent=False)
-        # Trained on the prototypes as well, the layers learn less beside them. The probe reads them.
-        width = self.brain_width - self.encoder.state_width
-        self.peaks, self.noise_level = None, self.encoder.config.feature_noise
-        seconds = spec.shape.longest / spec.shape.rate if spec.shape.rate else math.inf
-        is_trial = spec.shape.at_events and seconds <= _LONGEST_TRIAL
-        if self.encoder.spectrogram and is_trial and not self.is_frozen:
-            self.peaks = SpectralPeaks(self.encoder.config, seconds)
-            width += self.peaks.width
-        self.output = zeroed(nn.Linear(width, architecture.outputs))
-
-    def _unit_lr(self, samples: int) -> float:
-        """Chooses the share of the rate for the units' weights, which overfit if they step fast.
-
-        A pattern among many units needs more, since a source averages over all of them. Many short windows
-        can afford more.
-        """
-        shape, many = self.spec.shape, _MANY_FOR_A_SOURCE * self.encoder.config.sources
-        by_units = 0 if shape.is_resting else min(len(self.spec.units) / many, _FASTEST_UNITS)
-        by_samples = 0 if shape.has_connectivity else min(samples / many, 1)
-        return max(_SLOWEST_UNITS, by_units, by_samples)
-
-    def prepare(self, average: Average, rows: SampleRows) -> None:
-        shape, config = self.spec.shape, self.encoder.config
-        self.encoder.places.lr_factor = config.unit_lr or self._unit_lr(average.count)  # type: ignore[assignment]
-        share = min(1.0, _SAMPLES_OF_A_SOURCE * config.sources / average.count)
-        self.noise_level = config.feature_noise * math.sqrt(share)
-        if self.is_frozen or shape.has_connectivity:
-            return
-        most = max(_FEWEST_TO_MIX, _MIXING_VALUES // (shape.windows * len(self.spec.units) * shape.longest))
-        found = rows(
-            lambda batch: F.pad(batch.masked_signal(), (0, shape.longest - batch.signal.shape[-1])), most
-        )
-        self.to_mix = found.to(self.to_mix.device)
-
-    def forget_samples(self) -> None:
-        self.to_mix = self.to_mix.new_empty(0)
-
-    def _augmented(self, batch: Batch) -> Tensor:
-        if not len(self.to_mix) and batch.signal.shape[2] == 1:  # nothing would be left
-            return batch.signal
-        if not len(self.to_mix):
-            kept = batch.uniform("units", 1, batch.signal.shape[2], 1) >= self.config.dropout
-            return batch.signal * kept / (1 - self.config.dropout)
-        which, gain = batch.uniform("background", 2).unbind(1)
-        chosen = self.to_mix[(which.double() * len(self.to_mix)).long()]
-        other = F.pad(chosen, (0, batch.signal.shape[-1] - chosen.shape[-1]))
-        gain = _MIXING_GAIN * (2 * gain - 1)[:, None, None, None]
-        return (batch.signal + gain * other) / (1 + gain.square()).sqrt()
-
-    def encode(self, batch: Batch, *others: Tensor) -> Encoding:
-        if self.encoder.training:
-            shape = self.spec.shape
-            if shape.is_resting and shape.longest > _RESTING_CROP:
-                batch = batch.cropped(_RESTING_CROP)
-            signal = self._augmented(batch)
-            if self.encoder.spectrogram:
-                gains = Noise(batch, self.encoder.config.feature_noise)
-                signal = signal * gains(signal.new_zeros(len(signal), 1, 1, 1), "gain", _GAIN_NOISE).exp()
-            batch = replace(batch, signal=signal)
-        noise = Noise(batch, self.noise_level * self.encoder.training)
-        _, analysis, brain = self.encoder.summarise(batch, noise)
-        if self.peaks:
-            with torch.autocast(brain.device.type, enabled=False):
-                peaks = self.peaks(analysis.patches.sources, analysis.patches.steps, noise)
-            brain = torch.cat([brain, peaks.unflatten(0, batch.signal.shape[:2]).mean(1)], 1)
-        return Encoding(brain.new_zeros(len(brain), 0, 0), brain)
-
-    def embed(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        units, brain, _ = self.encoder(batch)
-        return brain, units

@@ -26,7 +26,7 @@ from brainscale.models.sequences import NO_NOISE, Noise, masked_mean, scan_in_or
 # A correlation that varies less than this between samples is not magnified further.
 _LEAST_SPREAD = 0.02
 # The training noise on a standardised cell, and the length of all the cells' tokens together.
-_CELL_NOISE, _READOUT_GAIN = 1.0, 1.5
+_CELL_NOISE, _READOUT_GAIN = 1.0, 4.0
 
 
 class Masks(NamedTuple):

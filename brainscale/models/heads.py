@@ -129,10 +129,14 @@ class BrainHead(Head):
         self.output = nn.Linear(self.brain_width or self.config.width, architecture.outputs)
         self.context: ContextScan | None = None
 
+    @property
+    def dropout(self) -> float:
+        return self.config.dropout
+
     def _brain_and_units(self, features: Features, batch: Batch) -> tuple[Tensor, Tensor]:
         if self.brain_width:
-            return dropout(features.brain, self.config.dropout, batch, "brain", self.training), features.units
-        views = dropout(features.units, self.config.dropout, batch, "views", self.training)
+            return dropout(features.brain, self.dropout, batch, "brain", self.training), features.units
+        views = dropout(features.units, self.dropout, batch, "views", self.training)
         units = self.fusion(views) * batch.present[..., None]
         return self.readout(units, features.order, batch.present), units
 

@@ -161,6 +161,11 @@ class EvokedResponse(nn.Module):
         means = (signal.sum(-1) / batch.lengths[:, None, None] - self.level) / self.spread * present
         return (means - means @ self.noise @ self.noise.T) * present
 
+    def whitened(self, values: Tensor, visible: Tensor) -> Tensor:
+        """Does the same to each time point of rows × units × time."""
+        frames = ((values - self.level[:, None]) / self.spread * visible).mT
+        return (frames - frames @ self.noise @ self.noise.T).mT * visible
+
     def fit(self, average: Average) -> None:
         def moments(batch: Batch) -> Tensor:
             signal, length = batch.masked_signal(), batch.lengths[0]

@@ -120,3 +120,11 @@ def test_spectra_are_the_default_for_sensors_and_refused_for_fmri():
     }
     with pytest.raises(UserError, match="spectra is for EEG and MEG"):
         sized(BrainMambaConfig(spectra=True), fmri)
+
+
+def test_spatial_filters_find_a_faint_pattern_under_strong_shared_noise():
+    rng = np.random.default_rng(0)
+    noise = rng.standard_normal((120, 24)) @ rng.standard_normal((320, 24, 6))
+    pattern = np.outer(2 * CLASSES - 1, rng.choice([-0.12, 0.12], 120))[..., None]
+    problem = Problem(noise + rng.standard_normal((320, 120, 6)) + pattern, at_events=True)
+    assert problem.accuracy() > 0.9 and problem.accuracy(spatial_filters=False) < 0.75
