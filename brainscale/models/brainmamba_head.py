@@ -49,6 +49,7 @@ class SpatialFilters(nn.Module):
     without the patterns in which they fluctuate within a window. Those are found without any label.
     """
 
+    spread: Tensor
     source_share: Tensor
 
     def __init__(self, units: int, width: int, patch: int) -> None:
@@ -56,20 +57,26 @@ class SpatialFilters(nn.Module):
         self.patch, self.gain = patch, math.sqrt(_FILTER_UNITS / units)
         self.whitening = EvokedResponse(units)
         self.weight = nn.Parameter(torch.randn(width, units) * (_FILTER_LENGTH / math.sqrt(_FILTER_UNITS)))
+        self.register_buffer("spread", torch.ones(()))
         self.register_buffer("source_share", torch.ones(()))
 
     def fit(self, average: Average, enough: int) -> None:
-        """With fewer samples than `enough`, the sources' tokens are turned down, or they would be learnt by
-        heart."""
+        """With fewer samples than `enough`, it turns down the sources' tokens, which would overfit."""
+
+        def power(batch: Batch) -> Tensor:
+            visible = batch.present[..., None] & batch.in_time[:, None]
+            values = self.whitening.whitened(batch.masked_signal()[0], visible)
+            return values.square().sum((1, 2)).mean() / visible.sum().clamp(min=1)
+
         self.whitening.fit(average)
+        self.spread.fill_(math.sqrt(average(power)) or 1.0)
         self.source_share.fill_(min(1.0, math.sqrt(average.count / enough)))
 
     def forward(self, series: Series, noise: Noise, tokens: Tensor) -> Tensor:
         """Blends its own tokens with the sources', which are rows × patches × width."""
         with torch.autocast(tokens.device.type, enabled=False):
-            values = self.whitening.whitened(series.values * series.scale, series.visible)
-            power = values.detach().square().sum((1, 2)) / series.visible.sum((1, 2)).clamp(min=1)
-            values = noise((values * (power[:, None, None] + 1e-6).rsqrt()).mT, "filters", _FILTER_NOISE).mT
+            values = self.whitening.whitened(series.values * series.scale, series.visible) / self.spread
+            values = noise(values.mT, "filters", _FILTER_NOISE).mT
             filtered = row_products(self.gain * self.weight, values * series.visible)
             own = in_patches(filtered, series, self.patch).sources.unflatten(2, (-1, self.patch)).mean(3)
         return own.mT + self.source_share * tokens
