@@ -32,10 +32,8 @@ def job(store, output, heads, **compute):
 @pytest.fixture(scope="module")
 def runs(small_store, tmp_path_factory):
     folder = tmp_path_factory.mktemp("external")
-    whole, resumed = (
-        job(small_store, folder / name, {"eegnet": EEGNET, "graph": GRAPH}, zero_stage=3)
-        for name in ("whole", "resumed")
-    )
+    heads = {"eegnet": EEGNET, "graph": GRAPH | {"confounds": ["age"], "permutations": 1}}
+    whole, resumed = (job(small_store, folder / name, heads, zero_stage=3) for name in ("whole", "resumed"))
     on_ranks(2, [[whole], [resumed, "finetune", 2], [resumed]])
     return folder
 
@@ -45,6 +43,8 @@ def test_batch_norm_and_dropout_resume_exactly_under_zero_3(runs):
     assert trained["network.module.conv_temporal.weight"].shape[-1] == 5
     assert trained["network.module.bnorm_1.num_batches_tracked"] >= 6
     assert_same_run(runs / "resumed", runs / "whole", ["finetune/eegnet", "finetune/graph"])
+    whole, resumed = (runs / name / "finetune/graph/permutations.json" for name in ("whole", "resumed"))
+    assert whole.read_text() == resumed.read_text()
 
 
 @pytest.mark.parametrize("name", ["eegnet", "graph"])
