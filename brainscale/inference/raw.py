@@ -403,7 +403,8 @@ def plans_of_files(
     stated = {key: value for key, value in recorded["source"].items() if f"source.{key}" not in overridden}
     own_root = (read_private(model.url, model.config) or {}).get("root")
     rate_column = stated["repetition_time"] if isinstance(stated.get("repetition_time"), str) else ""
-    wanted = [rate_column] if scored_by is None else [rate_column, *model.label_columns, *scored_by]
+    wanted = [rate_column, *(each.name for each in model.architecture.confounds)]
+    wanted += [] if scored_by is None else [*model.label_columns, *scored_by]
     tables: list[str] = []
     if recorded["family"] == "series" and "units.table" not in overridden:
         tables = [name for name in (recorded.get("unit_table"), *_UNIT_TABLES) if name]

@@ -93,6 +93,7 @@ def without_own_columns(job: Job) -> Job:
         if head.task in TASKS:
             target = head.target and (CLASS if head.task == "classification" else NUMBER)
             unselected: dict[str, Any] = {"where": {}, "merge": {}, "positive": None, "covariates": []}
+            unselected |= {"confounds": [], "permutations": 0}
             heads[name] = head.model_copy(update=unselected | {"target": target, "disjoint": True})
     split = job.split
     if split is not None:
@@ -103,10 +104,9 @@ def without_own_columns(job: Job) -> Job:
             "validation": None if split.validates else "none",
         }
         split = split.model_copy(update=changes)
-    pretrain = job.pretrain and job.pretrain.model_copy(update={"disjoint": True})
-    return job.model_copy(
-        update={"output": _NOWHERE, "split": split, "pretrain": pretrain, "finetune": heads}
-    )
+    pretrain = job.pretrain and job.pretrain.model_copy(update={"disjoint": True, "patience": None})
+    sections: dict[str, Any] = {"split": split, "pretrain": pretrain, "finetune": heads}
+    return job.model_copy(update=sections | {"output": _NOWHERE, "tune": None, "fold_settings": {}})
 
 
 def _units(count: int, modality: str) -> Units:
