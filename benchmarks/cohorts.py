@@ -39,7 +39,7 @@ def cohort(recipe):
     return Cohort(
         [store[index].signal[0].astype(np.float32) for index in kept],
         target,
-        target.values[kept].astype(int),
+        target.values[kept].astype(int if target.classes else float),
         samples[job.split.group].to_numpy(str),
         samples.fold.astype(int).to_numpy(),
         store.units,

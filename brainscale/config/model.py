@@ -124,8 +124,8 @@ class BrainMambaConfig(ModelConfig):
     feature_noise: NonNegativeFloat = 1.0
     """The strength of the noise on what a head's layers read in training. 0 adds none."""
     spatial_filters: bool = True
-    """In fMRI trials of 4 or more time points, a head also reads the whitened units through filters of its
-    own, beside the sources."""
+    """In fMRI windows of 4 to 15 time points, and in longer trials of up to 30 s, a head also reads the
+    whitened units through filters of its own, beside the sources."""
     unit_lr: PositiveFloat | None = None
     """The multiple of a head's rate at which the units' weights step. Unset, 0.1. It rises to 1 with the
     number of windows of under 16 time points, and to 4 with the number of units, except in resting fMRI and

@@ -57,6 +57,8 @@ _FMRI_PATCH, _SENSOR_PATCH, _SPECTRAL_PATCH, _SHORTEST_STEP, _TYPICAL_STEP = 4.5
 # without, and on resting sources. More on the sources would hide how fast they fluctuate.
 _BAND_EDGE_NOISE, _EDGE_NOISE, _RESTING_NOISE = 1.5, 0.8, 1.0
 _PROTOTYPES = 256
+# Fewer time points than this fluctuate too little to show the noise's patterns.
+FEWEST_TO_WHITEN = 4
 # The time points that pretraining works on at once, for fMRI and for EEG and MEG.
 _FMRI_SPAN, _SENSOR_SPAN = 64, 512
 _SHORT_WINDOW, _STEPS_OF_ONE_CROP, _FEWEST_EPOCHS, _FEWEST_STEPS = 16, 10, 2, 200
@@ -69,10 +71,6 @@ def span_of(modality: str) -> int:
 
 def _batch_size(samples: int) -> int:
     return min(max(2 ** round(math.log2(max(samples, 1)) / 2), 16), 64)
-
-
-def _is_short(amount: Amount) -> bool:
-    return amount.time_points < _SHORT_WINDOW * amount.samples
 
 
 def lr_factor(width: int) -> float:
@@ -383,7 +381,8 @@ class BrainMamba(Encoder):
     @classmethod
     def pretrain_defaults(cls, config: BrainMambaConfig, stage: Pretrain, amount: Amount) -> dict[str, Any]:
         # Windows of a few time points need more of them in a step.
-        batch_size = stage.batch_size or (_batch_size(amount.samples) if _is_short(amount) else 16)
+        is_short = amount.time_points < _SHORT_WINDOW * amount.samples
+        batch_size = stage.batch_size or (_batch_size(amount.samples) if is_short else 16)
         # A long recording holds several crops. More of them, or a larger model, repay more steps.
         crops = max(amount.samples, amount.time_points / span_of(amount.modality))
         size = config.width * config.layers / _BASE_WIDTH
@@ -409,8 +408,9 @@ class BrainMamba(Encoder):
         values = {"lr": 0.006, "batch_size": _batch_size(samples), "encoder_lr": 1.0}
         if head.model == "fst-mamba":  # whose steps cost several times as much
             return values | {"epochs": math.ceil(epochs / 2)}
-        # Short windows are cheap, and a head sees them through much noise.
-        return values | {"epochs": math.ceil(epochs * (2 if _is_short(amount) else 1)), "mode": "full"}
+        if amount.time_points < FEWEST_TO_WHITEN * samples:  # such windows are cheap, and get much noise
+            epochs *= 2
+        return values | {"epochs": math.ceil(epochs), "mode": "full"}
 
     def number_of(self, units: UnitSet | None) -> int:
         """Which of `specs` has these units. Any others go with the first."""

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from brainscale.models.architecture import Architecture, InputSpec
-from brainscale.models.brainmamba import BrainMamba, in_patches, lr_factor
+from brainscale.models.architecture import Architecture, InputSpec, Shape
+from brainscale.models.brainmamba import FEWEST_TO_WHITEN, BrainMamba, in_patches, lr_factor
 from brainscale.models.encoder import Encoding, SampleRows
 from brainscale.models.heads import BrainHead, zeroed
 from brainscale.models.inputs import Average, Batch
@@ -31,8 +31,8 @@ _SAMPLES_OF_A_SOURCE = 20
 _MANY_FOR_A_SOURCE, _SLOWEST_UNITS, _FASTEST_UNITS = 125, 0.1, 4.0
 # Only trials up to this many seconds have peaks. In longer windows, those mostly told people apart.
 _LONGEST_TRIAL = 16
-# Shorter windows of fMRI fluctuate too little within themselves to show the noise's patterns.
-_FEWEST_TO_WHITEN = 4
+# In seconds. A longer window of fMRI says more by its covariance than by its course.
+_LONGEST_BLOCK = 30
 # The first length of a spatial filter, and the training noise on what it reads, which has a spread of 1.
 _FILTER_LENGTH, _FILTER_NOISE = 0.2, 1.0
 # Adam moves every weight at one pace. So the filters' gain falls with the units, and is 1 for this many.
@@ -40,6 +40,12 @@ _FILTER_UNITS = 4500
 # Beside the filters, the output layer reads weakly. Else it separates a few samples at once, and no gradient
 # is left to shape the filters.
 _READOUT_GAIN = 0.3
+
+
+def _is_fmri_trial(shape: Shape) -> bool:
+    seconds = shape.longest * (shape.repetition_time or math.inf)
+    is_short = not shape.has_connectivity or (shape.at_events and seconds <= _LONGEST_BLOCK)
+    return is_short and not shape.rate and shape.longest >= FEWEST_TO_WHITEN
 
 
 class SpatialFilters(nn.Module):
@@ -109,8 +115,12 @@ class BrainMambaHead(BrainHead):
             self.peaks = SpectralPeaks(self.encoder.config, seconds)
             width += self.peaks.width
         config, self.filters = self.encoder.config, None
-        is_task = not (spec.shape.is_resting or spec.shape.rate) and spec.shape.longest >= _FEWEST_TO_WHITEN
-        if config.spatial_filters and is_task and self.encoder.series_view and not self.is_frozen:
+        if (
+            config.spatial_filters
+            and _is_fmri_trial(spec.shape)
+            and self.encoder.series_view
+            and not self.is_frozen
+        ):
             self.filters = SpatialFilters(len(spec.units), config.width, self.encoder.series_view.patch)
         self.output = zeroed(nn.Linear(width, architecture.outputs))
 
