@@ -55,8 +55,8 @@ class Compute(Section):
     """The size of each worker's cache of samples in memory, in MiB. Samples that it will need within half of
     this share their requests."""
     disk_cache_mb: NonNegativeInt = 8192
-    """The size of each machine's cache of remote samples under `TMPDIR`, in MiB. It outlasts the job. With 0,
-    no sample is written to disk."""
+    """The size of each machine's cache of remote samples under `TMPDIR`, in MiB. A job empties it as it
+    ends. With 0, no sample is written to disk."""
     encodings_mb: NonNegativeInt = 2048
     """A frozen encoder's outputs are computed once if they fit in this many MiB per worker."""
     trace_steps: Annotated[list[PositiveInt], AS_LIST] = Field(default_factory=list)

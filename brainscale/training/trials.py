@@ -10,6 +10,7 @@ from brainscale.errors import BrainscaleError
 from brainscale.evaluation.splits import partition
 from brainscale.models.architecture import NETWORK
 from brainscale.runtime import storage
+from brainscale.runtime.storage import disk_cache
 from brainscale.training import logs
 from brainscale.training.ranks import Ranks
 from brainscale.training.run import Run
@@ -90,7 +91,7 @@ def run_trial(trial: Trial, ranks: Ranks, passed_on: Callable[[int, float], None
     )
     parts = partition(run.job.split, run.split, data.samples)
     try:
-        with logs.collected(run.job.output, "trial"):
+        with logs.collected(run.job.output, "trial"), disk_cache.emptied_afterwards():
             if goal.stage == PRETRAIN:
                 worker.pretrain(trainer, data, parts)
                 lines = read_metrics(run.url(PRETRAIN))

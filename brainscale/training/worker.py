@@ -33,6 +33,7 @@ from brainscale.models.objective import Objective
 from brainscale.recordings.tables import to_tsv
 from brainscale.runtime import storage
 from brainscale.runtime.seeds import derived_seed
+from brainscale.runtime.storage import disk_cache
 from brainscale.training import logs
 from brainscale.training.engine import Engine
 from brainscale.training.fitting import FeatureCache, Fitted, fit_head, initial_head
@@ -300,7 +301,7 @@ def agreed_backend(ranks: Ranks, states: int) -> str:
 
 def run_stages(work: Work, max_steps: int | None, ranks: Ranks, monitor: Monitor) -> None:
     job = work[0][0].job
-    with watched(job.compute.collective_seconds):
+    with watched(job.compute.collective_seconds), disk_cache.emptied_afterwards():
         backend = agreed_backend(ranks, job.model.state)
         log.info(f"The scan's back end is {backend}, on {ranks.device.type}")
         _run_stages(work, max_steps, ranks, monitor, backend)

@@ -185,6 +185,14 @@ def test_the_disk_cache_is_bounded_and_keeps_the_newest(disk):
     assert disk.read("s3://bucket/19", 2**22, 2**23) == block and not disk.read("s3://bucket/0", 0, 9)
 
 
+def test_a_job_leaves_no_sample_on_the_disk(windows, disk, tmp_path):
+    model = {"preset": "tiny", "width": 4, "sources": 3}
+    job = {"data": windows.url, "output": str(tmp_path / "run"), "model": model, "pretrain": {"steps": 2}}
+    run(job | {"compute": {"launcher": "direct", "device": "cpu"}})
+    (folder,) = tmp_path.glob("brainscale-samples-*")  # which the job made when it first wrote a sample
+    assert not list(folder.iterdir())
+
+
 def test_the_disk_cache_uses_no_folder_that_others_can_read(disk, caplog):
     Path(disk.folder).chmod(0o755)
     DiskCache(2**24).write("s3://bucket/key", 0, b"12345")

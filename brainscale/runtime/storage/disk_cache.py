@@ -10,8 +10,10 @@ import shutil
 import stat
 import tempfile
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
+from pathlib import Path
 
 from brainscale.runtime import storage
 
@@ -20,6 +22,22 @@ log = logging.getLogger(__name__)
 # Trimming leaves an eighth of the cache free, and a process trims each time it has written a 64th. So eight
 # processes together stay within the bound.
 _FREE_PART, _UNCOUNTED_PART = 8, 64
+
+
+def _folder() -> str:
+    return os.path.join(tempfile.gettempdir(), f"brainscale-samples-{os.getuid()}")
+
+
+@contextmanager
+def emptied_afterwards() -> Iterator[None]:
+    """Leaves nobody's recordings on the node. Another job that shares the cache fetches them again."""
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            if not os.path.islink(_folder()):
+                for entry in os.scandir(_folder()):
+                    Path(entry.path).unlink(missing_ok=True)
 
 
 class DiskCache:
@@ -33,7 +51,7 @@ class DiskCache:
         """None where there is to be no cache."""
         if not self._most_bytes:
             return None
-        path = os.path.join(tempfile.gettempdir(), f"brainscale-samples-{os.getuid()}")
+        path = _folder()
         with suppress(OSError):
             os.makedirs(path, 0o700, exist_ok=True)
             found = os.lstat(path)
