@@ -111,7 +111,7 @@ def test_within_one_subject_the_test_runs_decide_and_the_model_names_nobody(tmp_
     with pytest.raises(UserError, match="such as zebra"):
         run(head_job(spec, tmp_path / "other", tmp_path / "first", split=split | {"test": 1}))
     files = list((tmp_path / "first").glob("**/model/*"))
-    assert len(files) == 8 and not any(b"zebra" in path.read_bytes() for path in files)
+    assert len(files) == 11 and not any(b"zebra" in path.read_bytes() for path in files)
 
 
 def test_the_jobs_model_settings_shape_the_head_and_may_not_contradict_the_encoder(pretrained, tmp_path):

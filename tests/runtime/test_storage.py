@@ -40,7 +40,7 @@ def test_recordings_store_run_and_model_all_live_in_a_bucket(tmp_path, bucket, m
     run(job, "pretrain", 3)
     run(job)
     assert_same_run(f"{bucket}/run", reference)
-    assert len(list(Path(disk.folder).iterdir())) == 24
+    assert not any(Path(disk.folder).iterdir())
     assert storage.read(f"{bucket}/run/pretrain/metrics.jsonl").count(b"\n") == 10
     assert brainscale.load_model(f"{bucket}/run/finetune/fst/model").classes == ["a", "b"]
     client = minio_server.client()
