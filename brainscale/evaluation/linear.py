@@ -353,8 +353,13 @@ def chances_to_be_best(predictions: np.ndarray, labels: Labels, odds: np.ndarray
     return chances / chances.sum()
 
 
-def mixing_weights(predictions: np.ndarray, labels: Labels, prior: np.ndarray) -> np.ndarray:
-    """From predictors × samples × outputs. With little evidence, they stay near `prior`."""
+def mixing_weights(
+    predictions: np.ndarray, labels: Labels, prior: np.ndarray, convex: bool = False
+) -> np.ndarray:
+    """From predictors × samples × outputs. With little evidence, they stay near `prior`.
+
+    `convex` makes them add up to 1.
+    """
     predictions, labels = _comparable(predictions, labels)
     if len(predictions) == 1 or len(np.unique(labels.values)) < 2:
         return prior
@@ -364,4 +369,8 @@ def mixing_weights(predictions: np.ndarray, labels: Labels, prior: np.ndarray) -
         fit = labels.losses(np.tensordot(weights, predictions, 1)).sum() / unit
         return fit + strength * ((weights - prior) ** 2).sum()
 
-    return scipy.optimize.minimize(loss, prior, bounds=[(0, None)] * len(prior), tol=1e-10).x
+    total = [scipy.optimize.LinearConstraint(np.ones(len(prior)), 1, 1)] if convex else ()
+    found = scipy.optimize.minimize(
+        loss, prior, bounds=[(0, None)] * len(prior), constraints=total, tol=1e-10
+    )
+    return found.x

@@ -120,7 +120,8 @@ def _weights(network: _Answers, linear: dict[str, _Answers], labels: Labels) -> 
     shared, outputs = _side_by_side(*linear.values())
     chances = chances_to_be_best(outputs, labels[shared], np.array([_ODDS[name] for name in linear]))
     shared, outputs = _side_by_side(_Answers(shared, _added(chances, outputs)), network)
-    together, own = mixing_weights(outputs, labels[shared], np.array([1.0, 0.0]))
+    # Logits need a scale. Numbers have theirs, and a few validation groups would pass on their own bias.
+    together, own = mixing_weights(outputs, labels[shared], np.array([1.0, 0.0]), convex=not labels.classes)
     return {NETWORK: float(own)} | dict(zip(linear, (together * chances).tolist(), strict=True))
 
 
