@@ -351,9 +351,9 @@ def explain(
     Examples
     --------
     >>> head = "runs/haxby/finetune/category"
-    >>> files = brainscale.explain(head, "stores/haxby", out="objects", member="linear", samples=8)
+    >>> files = brainscale.explain(head, "stores/haxby", out="map", member="linear", samples=8)
     >>> [name.rsplit("/")[-1] for name in files][:3]
-    ['objects.tsv', 'objects.png', 'objects.nii.gz']
+    ['map.tsv', 'map.png', 'map.nii.gz']
     """
     from brainscale.inference.explain import components_of, mean_attribution, tested_by
     from brainscale.report.maps import check_replaceable, write_maps
