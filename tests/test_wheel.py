@@ -79,10 +79,11 @@ def test_the_demo_finds_the_planted_difference_and_shuffled_labels_give_chance(i
     result = installed("brainscale", "demo", tmp_path)
     assert result.returncode == 0 and "simulated" in result.stderr, result.stderr
     head = tmp_path / "run/finetune/group"
-    scores = json.loads((head / "scores.json").read_text())
-    static = [scores["baseline"], scores["members"]["linear"]]
-    assert scores["test"]["auroc"] >= 0.85
-    assert all(scores["test"]["auroc"] > each["test"]["auroc"] + 0.05 for each in static)
+    for each in (head, head.with_name("group-fst")):
+        scores = json.loads((each / "scores.json").read_text())
+        static = max(found["test"]["auroc"] for found in (scores["baseline"], scores["members"]["linear"]))
+        for found in (scores, scores["members"]["network"]):
+            assert found["test"]["auroc"] > max(0.85, static + 0.05), each.name
     by_system = pd.read_csv(head / "attribution.tsv", sep="\t").groupby("system").attribution.mean()
     assert set(by_system.nlargest(2).index) == {"visual", "frontal"}
     page = (tmp_path / "run/report.html").read_text()
@@ -99,7 +100,7 @@ def test_the_demo_finds_the_planted_difference_and_shuffled_labels_give_chance(i
         "output": str(tmp_path / "shuffled"),
         "compute": {"launcher": "direct", "device": "cpu"},
     }
-    del job["pretrain"]
+    del job["pretrain"], job["finetune"]["group-fst"]
     job["finetune"]["group"]["controls"] = False
     # With 50 people in each group, chance gives an AUROC of 0.5 with a standard deviation of 0.06.
     scores = run(job | {"split": {"folds": 2}})["group"]

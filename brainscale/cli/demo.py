@@ -21,7 +21,7 @@ def prepare_demo(folder: str) -> str:
     if not storage.exists(storage.join(cohort, "dataset_description.json")):
         simulate_cohort(cohort)
         log.info(f"Its patients' {' and '.join(AFFECTED)} networks fluctuate faster than its controls'")
-    head = {"target": "group", "positive": "patient", "controls": True}
+    head = {"target": "group", "positive": "patient"}
     files = {
         spec: {
             "store": storage.join(folder, "store"),
@@ -36,7 +36,7 @@ def prepare_demo(folder: str) -> str:
             "model": {"preset": "tiny", "regions": 32},
             "compute": {"workers": 2, "zero_stage": 2, "device": "cpu"},
             "pretrain": {"steps": 60, "validate_every": 10},
-            "finetune": {"group": head},
+            "finetune": {"group": head | {"controls": True}, "group-fst": head | {"model": "fst-mamba"}},
         },
     }
     for url, content in files.items():

@@ -129,7 +129,7 @@ class BrainMambaConfig(ModelConfig):
     unit_lr: PositiveFloat | None = None
     """The multiple of a head's rate at which the units' weights step. Unset, 0.1. It rises to 1 with the
     number of windows of under 16 time points, and to 4 with the number of units, except in resting fMRI and
-    beside `spatial_filters`. In fMRI, the series encoder steps no faster."""
+    beside `spatial_filters`. In task fMRI, the series encoder steps no faster."""
     states: NonNegativeInt | None = None
     """The most prototypes that pretraining looks for in windows at events. It takes one for every 40 samples.
     Unset, 256."""

@@ -139,7 +139,9 @@ class BrainMambaHead(BrainHead):
         shape, config = self.spec.shape, self.encoder.config
         unit_lr = config.unit_lr or self._unit_lr(average.count)
         self.encoder.places.lr_factor = unit_lr  # type: ignore[assignment]
-        if self.encoder.series_view and not shape.rate:  # which would learn a few courses of fMRI by heart
+        # It would learn a few courses of task fMRI by heart. At rest, noise and crops prevent that, and only
+        # at the full rate do the scans learn how fast the sources fluctuate.
+        if self.encoder.series_view and not shape.rate and not shape.is_resting:
             self.encoder.series_view.lr_factor = lr_factor(config.width) * min(1.0, unit_lr)
         share = min(1.0, _SAMPLES_OF_A_SOURCE * config.sources / average.count)
         self.noise_level = config.feature_noise * math.sqrt(share)
