@@ -14,12 +14,11 @@ validation:
 
 nav:
   - index.md
-  - choosing.md
-  - Tutorials: [tutorial.md, tutorial-study.md, tutorial-cluster.md]
-  - Data: [starting.md, data.md, stores.md]
-  - Training: [training.md, heads.md, scores.md, tuning.md, maps.md, sharing.md, python.md]
+  - Tutorials: [tutorial.md, tutorial-study.md]
+  - recipes.md
+  - Guides: [data.md, public-data.md, training.md, scores.md, applying.md, python.md]
   - At scale: [sizing.md, clusters.md, resuming.md, gpu.md]
-  - Look-up: [reference.md, python-reference.md, glossary.md, models.md, formats.md, benchmarks.md]
+  - Look-up: [reference.md, python-reference.md, models.md, benchmarks.md, formats.md, glossary.md]
   - development.md
 
 plugins:

@@ -280,10 +280,12 @@ def evaluate(
 
     Examples
     --------
-    This needs other people than the model's own, and Haxby's data have one.
+    Haxby's data have one person, so the runs that the model never saw stand in for another cohort.
 
-    >>> found = brainscale.evaluate("runs/abide/finetune/autism/model", "stores/other")  # doctest: +SKIP
-    >>> found.test["auroc"], found.interval["auroc"]  # doctest: +SKIP
+    >>> model = "runs/haxby/finetune/category/model"
+    >>> found = brainscale.evaluate(model, "stores/haxby", where={"fold": 0}, group="run")
+    >>> found.n, 0 <= found.test["accuracy"] <= 1
+    (24, True)
     """
     from brainscale.inference.evaluate import evaluate_model
 

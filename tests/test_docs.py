@@ -1,12 +1,15 @@
 """The manual: its commands and Python run, and what it points to exists."""
 
 import doctest
+import inspect
 import json
 import os
 import re
 import shlex
 from contextlib import nullcontext
+from pathlib import Path
 
+import nibabel
 import numpy
 import pandas as pd
 import pytest
@@ -15,54 +18,80 @@ import typer
 
 import brainscale
 from brainscale.cli import app
-from tests.support.commands import ROOT, command, invoke
+from tests.support.commands import ROOT, command, history, invoke
 
-# In reading order, because a page uses what those before it made.
-FIRST = ["README.md", *(f"docs/{name}.md" for name in ("starting", "data", "training", "heads", "tutorial"))]
-PAGES = [ROOT / name for name in FIRST]
-PAGES += sorted({*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("jobs/*/*.md")} - set(PAGES))
-ON_S3 = ROOT / "docs/tutorial-cluster.md"
-STUDY = ROOT / "docs/tutorial-study.md"
-SMALL_STUDY = ["data.source.where={site: [OLIN, SBL], fold: [0, 1, 2]}", "data.windows.length=32"]
-SMALL_STUDY += ["data.windows.max_per_recording=1", "model={preset: tiny, regions: 8}"]
-SMALL_STUDY += ["pretrain.steps=2", "compute.micro_batch_size=64", "tune.trials=2", "split.test=0"]
-SMALL_STUDY += ["finetune.autism.epochs=2", "finetune.autism.permutations=2", "finetune.eegnet.epochs=1"]
-# The job keeps its data and the heads that the manual uses, and is cut to a few steps in this process.
-SHORT = ["compute.launcher=direct", "compute.workers=1", "compute.zero_stage=0", "pretrain.steps=2"]
-EPOCHS = {
-    "jobs/haxby.yaml": ["finetune.category.epochs=1", "finetune.dynamics=null"],
-    "objects-job.yaml": ["finetune.trial-type.epochs=1"],
+# The README comes before docs/, which uses its run.
+PAGES = [page for pattern in ("*.md", "docs/*.md", "jobs/*/*.md") for page in sorted(ROOT.glob(pattern))]
+TUTORIAL, STUDY, RECIPES = (ROOT / f"docs/{name}.md" for name in ("tutorial", "tutorial-study", "recipes"))
+# Their own tests start the scheduler, the server or the installation that these need.
+ELSEWHERE = {"fetch", "logs", "stop", "demo"}
+
+FEW_PEOPLE = ["source.where={site: [OLIN, SBL], fold: [0, 1, 2]}", "windows.length=32"]
+FEW_PEOPLE += ["windows.max_per_recording=1"]
+SMALL_ABIDE = [*(f"data.{each}" for each in FEW_PEOPLE), "split.test=0"]
+SMALL_EEG = ["data.source.where={fold: [0, 1]}", "data.windows.max_per_recording=2"]
+TINY = ["model={preset: tiny, regions: 8}", "compute.micro_batch_size=64"]
+SHORT = ["pretrain.steps=2", "compute.zero_stage=0"]
+# The overrides that cut each job or spec to a few samples and steps.
+CUTS = {
+    "jobs/haxby.yaml": [*SHORT, *TINY, "finetune.category={epochs: 1, controls: false}", "finetune.dynamics=null"],
+    "objects-job.yaml": [*SHORT, *TINY, "finetune.trial-type.epochs=1"],
+    "study.yaml": [
+        *(*SMALL_ABIDE, *SHORT, *TINY, "tune.trials=2"),
+        *("finetune.autism.epochs=2", "finetune.autism.permutations=2"),
+    ],
+    "diagnosis.yaml": [*SMALL_ABIDE, *SHORT, *TINY, "finetune.autism.epochs=1"],
+    "trials.yaml": [*SHORT, *TINY, "finetune.object.epochs=1"],
+    "depth.yaml": [
+        *(*SHORT, *TINY, "finetune.depth.epochs=1"),
+        "data.source.recordings=sub-0[1-4]/eeg/*_eeg.edf",
+        "data.windows.max_per_recording=20",
+    ],
+    "data_shards/abide.yaml": FEW_PEOPLE,
+    "encoder.yaml": ["pretrain.steps=2", *TINY],
+    "jobs/eeg-motor.yaml": [*SHORT, *TINY, "data.source.where={run: 3}", "data.windows.max_per_recording=2"],
+    "transfer.yaml": [*SMALL_EEG, "model.regions=8", "finetune.task.epochs=1"],
+    "mine.yaml": [*SMALL_EEG, "model.regions=8", "finetune.power.epochs=1", "finetune.eegnet.epochs=1"],
 }
-# Their own tests start the scheduler, the processes or the installation that these need.
-ELSEWHERE = {"fetch", "status", "logs", "stop", "demo"}
 
 
-def blocks(language, pages=PAGES):
-    return [
-        block for page in pages for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
-    ]
+def blocks(language, text):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.S)
 
 
-def commands_in(text):
-    lines = (re.match(r"(?:\S+=\S+ )?(?:\.venv/bin/)?brainscale (.*)", line) for line in text.splitlines())
-    return [shlex.split(os.path.expandvars(line[1]), comments=True) for line in lines if line]
+def commands_in(text, language="sh"):
+    lines = "".join(blocks(language, text)).splitlines()
+    found = (re.match(r"(?:\.venv/bin/)?brainscale (.*)", line) for line in lines)
+    return [shlex.split(os.path.expandvars(line[1]), comments=True) for line in found if line]
 
 
-def parse(name, arguments):
-    typer.main.get_command(app).commands[name].make_context(name, arguments)
+def parse(name, *arguments):
+    typer.main.get_command(app).commands[name].make_context(name, list(arguments))
 
 
-def follow(text):
-    """Returns how many commands there were."""
-    commands = commands_in(text)
+def follow(commands):
     for name, *arguments in commands:
         if name in ELSEWHERE or (name == "doctor" and "--cluster" in arguments):
-            parse(name, arguments)
-        elif name != "submit" and arguments and arguments[0] in EPOCHS:
-            invoke(name, *arguments, *SHORT, *EPOCHS[arguments[0]])
+            parse(name, *arguments)
+        elif name == "submit":
+            invoke(name, *arguments, "--dry-run")
+        elif name == "explain":
+            invoke(name, *arguments, "--samples", 6, "--steps", 2)
         else:
-            invoke(name, *arguments, *["--dry-run"] * (name == "submit"))
-    return len(commands)
+            invoke(name, *arguments, *CUTS.get(arguments[0], ()))
+
+
+def recipe(title, bucket="s3://lab"):
+    """Saves a recipe's files, and gives its commands."""
+    (text,) = (part for part in RECIPES.read_text().split("\n## ") if part.startswith(title))
+    text = text.replace("s3://lab", bucket)
+    for block in blocks("(?:yaml|python)", text):
+        Path(block.split()[1]).write_text(block)
+    return commands_in(text)
+
+
+def scores(head):
+    return json.loads(Path(head, "scores.json").read_text())
 
 
 @pytest.fixture
@@ -75,51 +104,121 @@ def checkout(shared_data, tmp_path, monkeypatch):
         os.symlink(ROOT / name, name)
 
 
-def test_the_commands_and_the_python_run(checkout, monkeypatch):
-    assert follow("".join(blocks("sh", [page for page in PAGES if page not in (ON_S3, STUDY)]))) > 15
-    for block in blocks("python"):
+def test_the_guides_commands_and_python_run(checkout, monkeypatch):
+    text = "".join(page.read_text() for page in PAGES if page not in (TUTORIAL, STUDY, RECIPES))
+    assert len(commands := commands_in(text)) > 5
+    follow(commands)
+    for block in blocks("python", text):
         exec(block, {})
     # The examples of the Python reference.
     public, runner = {name: getattr(brainscale, name) for name in brainscale.__all__}, doctest.DocTestRunner()
-    monkeypatch.setattr(brainscale, "run", lambda job: public["run"](job, [*SHORT, *EPOCHS[job]]))
+    monkeypatch.setattr(brainscale, "run", lambda job: public["run"](job, CUTS[job]))
     for name, value in public.items():
         names = {"brainscale": brainscale, "numpy": numpy, "pandas": pd, "torch": torch}
         example = doctest.DocTestParser().get_doctest(value.__doc__, names, name, None, None)
-        assert example.examples and not runner.run(example).failed, name
+        result = runner.run(example)
+        assert result.attempted and not result.failed, name
 
 
-def test_the_cluster_tutorial_runs_on_s3(checkout, shared_data, bucket, tmp_path):
-    invoke("init", shared_data / "haxby", "--name", "objects")
-    follow("".join(blocks("sh", [ON_S3])).replace("s3://lab", bucket))
-    assert "Held-out skill" in (tmp_path / "objects.html").read_text()
+@pytest.mark.parametrize("name", brainscale.__all__)
+def test_the_python_reference_names_each_parameter(name):
+    value = getattr(brainscale, name)
+    described = [(value, value.__doc__)]
+    if inspect.isclass(value):
+        own = [getattr(value, key) for key in vars(value) if not key.startswith("_")]
+        described = [(each, each.__doc__) for each in own if inspect.isroutine(each) and each.__doc__]
+        described += [(value.__init__, value.__doc__)] * inspect.isfunction(value.__init__)
+    for function, text in described:
+        if function.__module__.startswith("brainscale"):
+            for parameter in inspect.signature(function).parameters.keys() - {"self"}:
+                assert re.search(rf"\b{parameter}\b", text), f"{function.__qualname__}: {parameter}"
 
 
-def test_the_whole_study_runs_on_a_few_people(checkout, tmp_path):
-    (tmp_path / "study.yaml").write_text(*blocks("yaml", [STUDY]))
-    _, tune, run, explain, export = commands_in("".join(blocks("sh", [STUDY])))
-    invoke("shard", "data_shards/abide.yaml", *(each[5:] for each in SMALL_STUDY if each.startswith("data.")))
-    tuned = command(*tune, *SMALL_STUDY)  # in a process of its own, for Ray
+def test_the_first_tutorial(checkout):
+    follow(commands_in(TUTORIAL.read_text()))
+    report = Path("runs/objects/report.html").read_text()
+    names = re.findall(r"(?m)^\| `(\w+)` \|", TUTORIAL.read_text())
+    assert names and all(name in report for name in names)
+    assert len(pd.read_csv("objects.tsv", sep="\t")) == 96
+
+
+def test_the_whole_study(checkout, tmp_path):
+    (tmp_path / "study.yaml").write_text(*blocks("yaml", STUDY.read_text()))
+    _, tune, run, explain, export = commands_in(STUDY.read_text())
+    follow([["shard", "data_shards/abide.yaml"]])
+    tuned = command(*tune, *CUTS["study.yaml"])  # in a process of its own, for Ray
     assert tuned.returncode == 0, tuned.stderr
     trials = pd.read_csv("runs/study/tune/trials.tsv", sep="\t")
     assert sorted(trials.best) == [0, 1]
     assert trials.validation_auroc.max() == trials.validation_auroc[trials.best.idxmax()]
     assert not [*tmp_path.glob("runs/**/predictions.tsv"), *tmp_path.glob("runs/**/scores.json")]
-    invoke(*run)
-    heads = tmp_path / "runs/study/tune/best/finetune"
-    autism, eegnet = (json.loads((heads / name / "scores.json").read_text()) for name in ("autism", "eegnet"))
+    follow([run, explain, [*(each.replace("/fold-0", "") for each in export), "--member", "linear"]])
+    autism = scores("runs/study/tune/best/finetune/autism")
     assert autism["p_value"] >= 1 / 3 and list(autism["by"]["site"]) == ["OLIN", "SBL"]
-    assert eegnet["n"] == autism["n"] and eegnet["confounds"] == ["site", "age"]
-    invoke(*explain, "--samples", 6, "--steps", 2)
-    invoke(*(each.replace("/fold-0", "") for each in export), "--member", "linear")
     for name in ("autism.nii.gz", "autism-connections.tsv", "autism-export/model.onnx"):
         assert (tmp_path / name).stat().st_size
 
 
-def test_the_commands_that_are_too_long_to_run_can_be_parsed():
-    commands = commands_in("".join(blocks("text")))
+def test_recipe_a_diagnosis(checkout):
+    follow(recipe("A diagnosis"))
+    found = scores("runs/diagnosis/finetune/autism")
+    assert found["level"] == "subject" and "covariates" in found
+    assert Path("runs/diagnosis/report.html").exists()
+
+
+def test_recipe_decoding_trials(checkout):
+    follow(recipe("Decoding trials"))
+    assert scores("runs/trials/finetune/object")["n"] == 6
+    assert nibabel.load("faces.nii.gz").get_fdata().any() and Path("faces-time.png").exists()
+
+
+def test_recipe_labels_along_eeg(checkout):
+    follow(recipe("Labels along"))
+    predicted = pd.read_csv("depth.tsv", sep="\t").prediction
+    assert len(predicted) > 100 and predicted.notna().all()
+
+
+def test_recipe_pretraining_from_s3(checkout, bucket):
+    *start, status = recipe("Pretraining on a cluster", bucket)
+    # The submitted job runs here, since tests/launch has the real schedulers.
+    follow([*start, ["run", "encoder.yaml"], status])
+    assert len(brainscale.load_model(f"{bucket}/runs/encoder/pretrain/model").units) == 200
+
+
+def test_recipe_resuming(checkout):
+    _, stop, resume, status = recipe("Resuming")
+    cut = [*TINY, "pretrain.steps=23"]
+    invoke(*stop, *cut)
+    assert len(history("runs/resumed", "pretrain")) == 20
+    resumed = command(*resume, *cut)  # in a process of its own, for Ray
+    assert resumed.returncode == 0, resumed.stderr
+    invoke(*status)
+    invoke("pretrain", "jobs/haxby.yaml", *cut)
+    losses = [[line["loss"] for line in history(f"runs/{run}", "pretrain")] for run in ("resumed", "haxby")]
+    numpy.testing.assert_allclose(*losses, rtol=1e-4)
+
+
+def test_recipe_fine_tuning(checkout):
+    follow(recipe("Fine-tuning"))
+    assert not scores("runs/transfer/finetune/task")["controls"]["random_encoder"]["is_head"]
+
+
+def test_recipe_your_own_model(checkout):
+    follow(recipe("Bringing your own"))
+    power, eegnet = (scores(f"runs/mine/finetune/{name}") for name in ("power", "eegnet"))
+    assert power["n"] == eegnet["n"] and "network" in eegnet["members"]
+    assert "p_arithmetic" in pd.read_csv("mine.tsv", sep="\t")
+
+
+def test_every_recipe_has_a_test():
+    assert RECIPES.read_text().count("\n## ") == sum(name.startswith("test_recipe_") for name in globals())
+
+
+def test_the_commands_with_placeholders_can_be_parsed():
+    commands = commands_in("".join(page.read_text() for page in PAGES), "text")
     assert commands
-    for name, *arguments in commands:
-        parse(name, arguments)
+    for each in commands:
+        parse(*each)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -29,7 +29,7 @@ class Target:
     positive : int, optional
         The class that AUROC is for.
     names : sequence of str
-        Of `columns`.
+        The names of `columns`.
     columns : ndarray of shape (samples, names), optional
         The truth of a task that has several values for each sample.
 
@@ -49,7 +49,15 @@ class Target:
 
     @classmethod
     def of_columns(cls, table: pd.DataFrame, level: str) -> "Target":
-        """From a column of numbers for each output. A sample with a blank in any is left out."""
+        """Makes a target from columns of numbers.
+
+        Parameters
+        ----------
+        table : DataFrame
+            A row for each sample, and a column for each output. A sample with a blank in any is left out.
+        level : {"subject", "sample"}
+            What is scored.
+        """
         columns = table.to_numpy(float)
         complete = ~np.isnan(columns).any(1)
         values = np.full(len(columns), np.nan)

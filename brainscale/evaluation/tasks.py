@@ -45,6 +45,11 @@ class Task(plugins.Configurable):
     target : Target
         What `read_target` gave. In a model that is only applied, it has the names but no samples.
 
+    Attributes
+    ----------
+    changes_samples : bool
+        Set it if `example` changes the samples, so that a frozen encoder's outputs are not kept.
+
     Examples
     --------
     >>> class Median(brainscale.Task):
@@ -57,14 +62,30 @@ class Task(plugins.Configurable):
     ...         return {"mae": float(abs(outputs - truth).mean())}
     """
 
-    # Whether `example` changes the samples, so that a frozen encoder's outputs cannot be kept.
     changes_samples: ClassVar[bool] = False
 
     @classmethod
     def read_target(
         cls, name: str, head: Finetune, samples: pd.DataFrame, participant_columns: list[str]
     ) -> Target:
-        """The truth for each row of `samples`. Raises UserError for a mistake in the job or the table."""
+        """Reads the labels, and raises UserError for a mistake in the job or the table.
+
+        Parameters
+        ----------
+        name : str
+            The head's name in the job.
+        head : Finetune
+            Its settings.
+        samples : DataFrame
+            A row for each sample, with all its columns.
+        participant_columns : list of str
+            The columns that describe a person, which are usually scored per subject.
+
+        Returns
+        -------
+        Target
+            Each sample's truth, usually from `Target.of_columns`.
+        """
         raise NotImplementedError
 
     def __init__(self, name: str, head: Finetune, target: Target) -> None:
@@ -77,7 +98,7 @@ class Task(plugins.Configurable):
         self.options = self.read_options(own, f"finetune.{name}.options")
 
     def check(self, data: Cohorts, model: ModelConfig) -> None:
-        """Raises UserError for data that it cannot train on, before the job does any work."""
+        """Raises UserError for `data` or a `model` that it cannot use, before the job does any work."""
 
     @property
     def suits_linear_models(self) -> bool:
@@ -85,44 +106,61 @@ class Task(plugins.Configurable):
         return False
 
     def fit(self, architecture: Architecture, train: np.ndarray) -> Architecture:
-        """Learns what it needs from the labels of `train`, and sets the head's outputs and their scale."""
+        """Learns what it needs from the training labels.
+
+        Parameters
+        ----------
+        architecture : Architecture
+            What builds the head.
+        train : ndarray
+            The indices of the training samples.
+
+        Returns
+        -------
+        Architecture
+            The same, with the number of outputs and their scale.
+        """
         return replace(architecture, outputs=len(self.target.names))
 
     def adapt(self, architecture: Architecture) -> None:
-        """Takes what `as_input` needs to know of a head that has been trained already."""
+        """Takes what `as_input` needs from the `architecture` of a head that has been trained already."""
 
     def example(self, sample: Sample, index: int, seed: int) -> tuple[Sample, np.ndarray]:
-        """What the head is given for a sample, and its truth. The seed is fixed outside training."""
+        """Gives the head's input for a `sample`, and its truth.
+
+        `index` is the sample's row in the target. `seed` is for random changes, and is fixed outside
+        training. The sample's arrays are read-only.
+        """
         return sample, self.target.truth[index]
 
     def as_input(self, sample: Sample) -> Sample:
-        """What a trained head is given for a sample."""
+        """Gives a trained head's input for a `sample`."""
         return sample
 
     def losses(self, outputs: Tensor, truth: Tensor) -> Tensor:
-        """One for each sample. `outputs` is batch × outputs."""
+        """Gives a loss for each sample, from the `outputs` (batch × outputs) and the `truth`."""
         raise NotImplementedError
 
     def batch_losses(self, outputs: Tensor, truth: Tensor, batch: Batch) -> Tensor:
-        """`losses`, for a task that needs the batch too."""
+        """Gives the `losses` of `outputs` and `truth`, for a task that needs the `batch` too."""
         return self.losses(outputs, truth)
 
     def predictions(self, outputs: Tensor) -> Tensor:
-        """From the head's outputs, such as logits, to what is written and scored, such as probabilities."""
+        """Turns `outputs`, such as logits, into what is written and scored, such as probabilities."""
         return outputs
 
     def score(self, truth: np.ndarray, outputs: np.ndarray) -> dict[str, float | None]:
-        """The metrics of rows of predictions. An undefined one is None."""
+        """Gives a dict of metrics for rows of `truth` and predicted `outputs`. An undefined one is None."""
         raise NotImplementedError
 
     def resampled(self, resamples: Resamples, truth: np.ndarray, outputs: np.ndarray) -> Metrics:
-        """Each metric in each jackknife sample of the groups."""
+        """Gives each metric of `truth` and `outputs` in each of the jackknife's `resamples`."""
         drawn = (np.repeat(np.arange(len(truth)), counts[resamples.group]) for counts in resamples.counts)
         table = pd.DataFrame([self.score(truth[rows], outputs[rows]) for rows in drawn], dtype=float)
         return {name: table[name].to_numpy() for name in table}
 
     def tested(self, indices: np.ndarray, data: Cohorts) -> np.ndarray:
-        """Which of the test or validation samples are scored."""
+        """Chooses which of the test or validation samples, at `indices` in `data`, are scored."""
         return indices
 
     def rows(
@@ -133,13 +171,20 @@ class Task(plugins.Configurable):
         truth: np.ndarray,
         outputs: np.ndarray,
     ) -> tuple[pd.DataFrame, np.ndarray, np.ndarray]:
-        """From each sample's truth and predictions to the rows that are scored, with their names."""
+        """Gives the rows that are scored: a table that names them, their truth, and their predictions.
+
+        `samples`, `truth` and `outputs` have a row for each sample. A task that scores units also needs the
+        table `units`, and the mask `present` of samples × units.
+        """
         rows, truth_means = at_level(self.target.level, samples, truth.reshape(len(truth), -1))
         _, output_means = at_level(self.target.level, samples, outputs)
         return rows, truth_means.reshape(-1, *truth.shape[1:]), output_means
 
     def table(self, rows: pd.DataFrame, outputs: np.ndarray, truth: np.ndarray | None = None) -> pd.DataFrame:
-        """`rows` with the columns of `predictions.tsv`. `predict` gives no truth."""
+        """Gives `rows` with the columns of `outputs` and `truth`, as in `predictions.tsv`.
+
+        `predict` has no truth.
+        """
         columns = {"target": truth, "prediction": outputs}
         tables = [
             pd.DataFrame(values, columns=[f"{kind}_{name}" for name in self.target.names])
@@ -155,7 +200,7 @@ class Task(plugins.Configurable):
         return values[:, :count], values[:, count:]
 
     def predicted_by(self, method: Method, data: Cohorts, test: np.ndarray) -> tuple[str, pd.DataFrame]:
-        """A classical method's name, and its table for the test samples."""
+        """Gives the name of a classical `method`, and its table for the samples `test` of `data`."""
         name, outputs = self._outputs_of(method)
         rows, truth, outputs = self.rows(
             data.samples.iloc[test], data.units, None, self.target.truth[test], outputs
@@ -175,7 +220,11 @@ class Task(plugins.Configurable):
         return "; ".join(dict.fromkeys(names)), np.stack(outputs, 1)
 
     def baseline(self, job: Job, data: Cohorts, parts: Parts) -> tuple[str, pd.DataFrame] | None:
-        """The name and the table of a baseline of the task's own, or None for the best classical method."""
+        """Gives the name and the table of the task's own baseline, or None for the best classical method.
+
+        `job` has the settings, `data` the samples, and `parts` their indices for training, validation and the
+        test.
+        """
         return None
 
 

@@ -150,6 +150,13 @@ class Dataset(torch.utils.data.Dataset):
     def graph(self, index: int, window: int = 0) -> "Data":
         """One window of an item as a torch-geometric graph, with an edge to each unit from its neighbours.
 
+        Parameters
+        ----------
+        index : int
+            The item's place in the data set.
+        window : int
+            Which of its windows, where a sample has several.
+
         Returns
         -------
         Data

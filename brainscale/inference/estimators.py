@@ -295,7 +295,7 @@ class Embedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ArrayEstimator
 
     @torch.no_grad()
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Loads the model, and checks X against it. `y` is ignored."""
+        """Loads the model, checks `X` against it, and returns the estimator. `y` is ignored."""
         trained = self._load()
         arrays = self._arrays(trained, X, fits=True)
         self.model_ = embedding_model(trained, arrays.spec, arrays.average(self.device))
@@ -305,7 +305,7 @@ class Embedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ArrayEstimator
 
     @torch.no_grad()
     def transform(self, X: Any) -> np.ndarray:
-        """Samples × features, as float32."""
+        """Gives the encodings of `X`, as samples × features in float32."""
         trained = self.trained_ if hasattr(self, "trained_") else self._load()
         arrays = self._arrays(trained, X)
         if hasattr(self, "model_"):
@@ -371,7 +371,7 @@ class Imputer(TransformerMixin, ArrayEstimator):
         return tags
 
     def set_output(self, *, transform: str | None = None) -> Self:
-        """Changes nothing, as no data frame has three axes, but lets a pipeline's later steps give one."""
+        """Ignores `transform`, as no data frame has three axes, but lets a pipeline's later steps take it."""
         return self
 
     def _load(self) -> Trained:
@@ -385,14 +385,14 @@ class Imputer(TransformerMixin, ArrayEstimator):
         return trained
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Loads the model. Of X it notes only the number of units and the scale. `y` is ignored."""
+        """Loads the model, notes the units and scale of `X`, and returns the estimator. `y` is ignored."""
         self.trained_ = self._load()
         self._read(X, fits=True)
         return self
 
     @torch.no_grad()
     def transform(self, X: Any) -> np.ndarray | list[np.ndarray]:
-        """X with its NaNs predicted: an array, or a list where the samples differ in length."""
+        """Gives `X` with its NaNs predicted: an array, or a list where the samples differ in length."""
         trained = self.trained_ if hasattr(self, "trained_") else self._load()
         assert isinstance(trained.module, Masked)
         signals = self._read(X)

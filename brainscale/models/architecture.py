@@ -47,6 +47,7 @@ class InputSpec:
     Attributes
     ----------
     units : UnitSet
+        The units' names, positions and systems.
     shape : Shape
         The windows in a sample, their `shortest` and `longest` length, and the `repetition_time` in seconds.
 

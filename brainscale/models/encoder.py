@@ -42,15 +42,24 @@ class Amount:
 class Encoding(NamedTuple):
     """What an encoder gives.
 
+    Attributes
+    ----------
+    units : Tensor of shape (batch, units, unit_width)
+        Each unit's encoding, which is zero for a missing unit.
+    brain : Tensor of shape (batch, brain_width), optional
+        The encoding of the whole brain.
+    order : Tensor of shape (batch, units), optional
+        The order in which a head scans the units, with the missing ones last.
+
     Examples
     --------
     >>> brainscale.Encoding(units=torch.zeros(2, 5, 8), brain=torch.zeros(2, 16)).brain.shape[1]
     16
     """
 
-    units: Tensor  # batch × units × `unit_width`; zero for missing units
-    brain: Tensor | None = None  # batch × `brain_width`
-    order: Tensor | None = None  # batch × units: where to scan the units, with the missing ones last
+    units: Tensor
+    brain: Tensor | None = None
+    order: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -79,6 +88,12 @@ class Encoder(nn.Module, plugins.Configurable):
     specs : sequence of InputSpec
         The units and shape of each kind of input that it trains on: just one, unless `takes_any_units`.
 
+    Attributes
+    ----------
+    takes_any_units : bool
+        Set it if one set of weights serves any units and rates. They are then read from `batch.units` and
+        `batch.repetition_time`.
+
     Examples
     --------
     >>> class Power(brainscale.Encoder):
@@ -91,7 +106,6 @@ class Encoder(nn.Module, plugins.Configurable):
     ...         return brainscale.Encoding(self.embed(power[..., None]) * batch.present[..., None])
     """
 
-    # Whether one set of weights serves any units and rates, which it then reads from each batch.
     takes_any_units: ClassVar[bool] = False
     # The objective that was written for it, which is also its default.
     objective: ClassVar[str | None] = None
@@ -108,26 +122,33 @@ class Encoder(nn.Module, plugins.Configurable):
 
     @classmethod
     def sized(cls, config: Any, shape: Shape) -> Any:
-        """Fills in the keys of `config` that were left to the training samples' shape."""
+        """Gives `config` with the keys filled in that depend on the `shape` of the training samples."""
         patch = min(max(math.ceil(shape.longest / _PATCHES), _SMALLEST_PATCH), _LARGEST_PATCH)
         return config.model_copy(update={"patch": config.patch or patch})
 
     @classmethod
     def pretrain_defaults(cls, config: Any, stage: Pretrain, amount: Amount) -> dict[str, Any]:
-        """Chooses the keys that a job's `pretrain` may leave unset."""
+        """Gives the values of the keys that a job's `pretrain` may leave unset.
+
+        `config` is the job's `model`, `stage` its `pretrain`, and `amount` counts the training data.
+        """
         return {"steps": 1000, "lr": 0.001, "batch_size": 16}
 
     @classmethod
     def head_defaults(cls, config: Any, head: Finetune, kind: TargetKind, amount: Amount) -> dict[str, Any]:
-        """Chooses the keys that a head may leave unset."""
+        """Gives the values of the keys that a `head` may leave unset.
+
+        `config` is the job's `model`, `kind` is "classes", "numbers" or "units", and `amount` counts the
+        labelled data.
+        """
         return {"epochs": 20, "lr": 0.001, "batch_size": 16}
 
     def forward(self, batch: Batch) -> Encoding:
-        """Encodes each unit, and perhaps the whole brain, of each sample."""
+        """Gives the `Encoding` of each unit, and perhaps of the whole brain, for each sample of `batch`."""
         raise NotImplementedError
 
     def explained_inputs(self, batch: Batch) -> tuple[Tensor, ...]:
-        """The signal, and any further arguments of `forward` that attributions should be taken on.
+        """Gives the signal of `batch`, and any further arguments of `forward` to take attributions on.
 
         Each is batch × windows × units × time. A step that ignores the signal's scale belongs here, since no
         gradient would show what it contributes.
@@ -139,17 +160,32 @@ class Encoder(nn.Module, plugins.Configurable):
         return Readout(self.config, bidirectional=True, adds_mean=True)
 
     def fit(self, spec: InputSpec, average: Average) -> None:
-        """Fits buffers in closed form on the training samples of one of `specs`, before the first step.
+        """Fits buffers in closed form on the training samples, before the first step.
 
         Checkpoints hold only the buffers that the steps change, so it is called again after a resume.
+
+        Parameters
+        ----------
+        spec : InputSpec
+            The kind of input, which is one of the encoder's `specs`.
+        average : callable
+            `average(function)` is the mean over training samples of the function's value on a batch of one.
         """
 
     def amplitude(self, units: UnitSet) -> float | None:
-        """Gives the rough root mean square of its training signals on these units, if `fit` has kept it."""
+        """Gives the rough root mean square of its training signals on `units`, if `fit` has kept it."""
         return None
 
     def finish(self, spec: InputSpec, rows: SampleRows) -> None:
-        """Fits buffers that depend on the trained weights, for one of `specs`, when pretraining ends."""
+        """Fits buffers that depend on the trained weights, when pretraining ends.
+
+        Parameters
+        ----------
+        spec : InputSpec
+            The kind of input, which is one of the encoder's `specs`.
+        rows : callable
+            `rows(function, most)` stacks the function's values for at most that many training samples.
+        """
 
     def learnt(self) -> list[str]:
         """The names, in the state dict, of all that pretraining learns. A random control has none of it."""
@@ -160,6 +196,18 @@ class Encoder(nn.Module, plugins.Configurable):
         """Starts from a trained encoder of this class, whose units may be others.
 
         By default it takes each parameter of the same name and shape, and on the same inputs the buffers too.
+
+        Parameters
+        ----------
+        source : Encoder
+            The trained encoder.
+        same_cleaning : bool
+            Whether its data were cleaned as this encoder's are.
+
+        Returns
+        -------
+        Transfer
+            The names of the parameters that were `loaded`, and whether the encoder is `fitted` already.
         """
         old = source.state_dict()
         loaded = []

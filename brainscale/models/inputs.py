@@ -162,6 +162,7 @@ class Batch:
     Attributes
     ----------
     signal : Tensor of shape (batch, windows, units, time)
+        The cleaned signal.
     neighbours : Tensor of shape (batch, windows, units, k)
         Each unit's most correlated units, and -1 where there is none.
     present : Tensor of shape (batch, units)
@@ -206,9 +207,20 @@ class Batch:
         units: UnitSet | None = None,
         device: torch.device | str = "cpu",
     ) -> Self:
-        """Stacks a store's samples. One `repetition_time` may stand for all, and unset it is their own.
+        """Stacks a store's samples into a batch.
 
-        Signals in float16 travel to a `device` as they are, and become float32 there.
+        Parameters
+        ----------
+        samples : sequence
+            Items of a store or of a `Dataset`, which have the same units.
+        seeds : tuple of int, optional
+            One for each sample, which decides its random draws.
+        repetition_time : float or sequence of float, optional
+            Seconds per time point, for all samples or for each. Unset, it is their own.
+        units : UnitSet, optional
+            The samples' units. Unset, they are the model's own.
+        device : str or torch.device
+            Where the batch goes. Signals in float16 travel as they are, and become float32 there.
         """
         if repetition_time is None:
             repetition_time = [sample.repetition_time for sample in samples]
@@ -228,7 +240,7 @@ class Batch:
         return replace(self, context=Context(None, None))
 
     def followed_by(self, other: "Batch") -> "Batch":
-        """Joins two batches of the same units, without their context."""
+        """Joins this batch and `other`, which has the same units, without their context."""
         time, both = max(self.signal.shape[-1], other.signal.shape[-1]), (self, other)
         seconds = [each.repetition_time for each in both if each.repetition_time is not None]
         return Batch(
@@ -244,6 +256,7 @@ class Batch:
         )
 
     def to(self, device: torch.device | str) -> Self:
+        """Gives the same batch on `device`."""
         context = self.context
         if context and context.rows is not None:
             context = Context(context.others and context.others.to(device), sent(context.rows, device))
@@ -265,12 +278,12 @@ class Batch:
             )
 
     def between(self, start: int, stop: int) -> Self:
-        """These time points of each window. A sample that ends before them keeps one point of padding."""
+        """Gives the time points from `start` to before `stop`. A shorter sample keeps a point of padding."""
         lengths = (self.lengths - start).clamp(1, stop - start)
         return replace(self, signal=self.signal[..., start:stop], lengths=lengths)
 
     def cropped(self, time: int) -> Self:
-        """A random stretch of this many time points of each sample. A shorter sample is padded."""
+        """Gives a random stretch of `time` time points of each sample. A shorter sample is padded."""
         missing = time - self.signal.shape[-1]
         if missing >= 0:
             return (
@@ -283,7 +296,7 @@ class Batch:
 
     @property
     def in_time(self) -> Tensor:
-        """Batch × time; False in the padding."""
+        """A mask of batch × time, which is False in the padding."""
         return torch.arange(self.signal.shape[-1], device=self.signal.device) < self.lengths[:, None]
 
     def masked_signal(self) -> Tensor:
@@ -291,7 +304,20 @@ class Batch:
         return torch.where(self.present[:, None, :, None] & self.in_time[:, None, None], self.signal, 0)
 
     def uniform(self, purpose: str, *shape: int) -> Tensor:
-        """Batch × shape random numbers that depend on each sample's seed, and not on its company."""
+        """Draws random numbers that depend on each sample's seed, and not on the rest of the batch.
+
+        Parameters
+        ----------
+        purpose : str
+            Any name. Draws for different purposes are independent.
+        *shape : int
+            The shape of one sample's numbers.
+
+        Returns
+        -------
+        Tensor of shape (batch, *shape)
+            Uniform between 0 and 1.
+        """
         if self.seeds is None:
             return torch.rand(len(self.lengths), *shape, device=self.signal.device)
         numbers = uniform(self.seeds, purpose, math.prod(shape), self.signal.device)

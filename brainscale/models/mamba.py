@@ -69,9 +69,14 @@ class Mamba(SelectiveSSM):
 
     Parameters
     ----------
-    d_model, d_state, d_conv, expand : int
-        The width of a token, the size of the state, the convolution's length, and the inner width as a
-        multiple of `d_model`.
+    d_model : int
+        The width of a token.
+    d_state : int
+        The size of the state.
+    d_conv : int
+        The length of the convolution.
+    expand : int
+        The inner width, as a multiple of `d_model`.
     selective : bool
         False makes the scan time-invariant.
 

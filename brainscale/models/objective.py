@@ -111,7 +111,7 @@ class Objective(nn.Module, plugins.Configurable):
 
     @classmethod
     def check(cls, encoder: type[Encoder]) -> None:
-        """Raises UserError for an encoder that it cannot train, before the job does any work."""
+        """Raises UserError if it cannot train the class `encoder`, before the job does any work."""
 
     def __init__(self, encoder: Encoder, options: Any = None) -> None:
         super().__init__()
@@ -123,25 +123,45 @@ class Objective(nn.Module, plugins.Configurable):
         """Fits buffers on the training samples of one kind of input, after the encoder's `fit`.
 
         It is called before the first step, and again after a resume.
+
+        Parameters
+        ----------
+        spec : InputSpec
+            The kind of input, which is one of the encoder's `specs`.
+        average : callable
+            `average(function)` is the mean over training samples of the function's value on a batch of one.
         """
 
     def losses(self, batch: Batch) -> Terms:
-        """`loss`, and any other terms to log, each with one value for each sample."""
+        """Gives a dict of `loss` and any other terms to log, with one value for each sample of `batch`."""
         raise NotImplementedError
 
     def metrics(self, means: dict[str, float]) -> dict[str, float]:
-        """What to log, as `validation_NAME`, from each term's mean over the validation samples.
+        """Gives what to log as `validation_NAME`, from the terms' `means` over the validation samples.
 
         A ratio of sums, such as the share of variance explained, is the ratio of two such means.
         """
         return means
 
     def step(self, learner: Learner, micro_batches: list[MicroBatch]) -> Terms:
-        """This rank's part of each term's mean. Override it only for a loss that couples the samples."""
+        """Computes a step's losses and gradients. Override it only for a loss that couples the samples.
+
+        Parameters
+        ----------
+        learner : Learner
+            Its `run` calls the model under ZeRO, and its `backward` takes each micro-batch's loss.
+        micro_batches : list of MicroBatch
+            This worker's share of the step, each with a `batch` and its samples' `weights`.
+
+        Returns
+        -------
+        dict of Tensor
+            This worker's part of each term's mean.
+        """
         return accumulate(learner, micro_batches, lambda micro: learner.run(self.losses, micro.batch))
 
     def embed(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The brain's encoding, which is the mean of the units' if the encoder has none, and each unit's."""
+        """Gives the brain's encoding of `batch`, or else the mean of the units', and each unit's."""
         units, brain, _ = self.encoder(batch)
         if brain is None:
             brain = units.sum(1) / batch.present.sum(1, keepdim=True).clamp(min=1)

@@ -417,7 +417,17 @@ class Classifier(ClassifierMixin, _HeadEstimator):
     _task = "classification"
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
-        """`y` has a label for each sample. `groups`, such as subjects, stay whole when the head validates."""
+        """Trains the head, and returns the estimator.
+
+        Parameters
+        ----------
+        X : array-like of shape (samples, units, time)
+            The cleaned signal.
+        y : array-like of shape (samples,)
+            Each sample's class.
+        groups : array-like of shape (samples,), optional
+            Such as subjects. The head holds out whole groups to weigh its members.
+        """
         labels = column_or_1d(y, warn=True)
         if pd.isna(labels).any():
             raise InputError("y has missing labels. Leave those samples out.")
@@ -431,11 +441,11 @@ class Classifier(ClassifierMixin, _HeadEstimator):
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """Samples × classes, in the order of `classes_`."""
+        """Gives samples × classes probabilities for `X`, in the order of `classes_`."""
         return self._outputs(X).softmax(1).numpy()
 
     def predict(self, X: Any) -> np.ndarray:
-        """The most probable class of each sample."""
+        """Gives the most probable class of each sample of `X`."""
         chosen = self.predict_proba(X).argmax(1)
         return self.classes_[chosen]
 
@@ -451,7 +461,17 @@ class Regressor(RegressorMixin, _HeadEstimator):
     _task = "regression"
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
-        """`y` has a value for each sample. `groups`, such as subjects, stay whole when the head validates."""
+        """Trains the head, and returns the estimator.
+
+        Parameters
+        ----------
+        X : array-like of shape (samples, units, time)
+            The cleaned signal.
+        y : array-like of shape (samples,)
+            Each sample's value.
+        groups : array-like of shape (samples,), optional
+            Such as subjects. The head holds out whole groups to weigh its members.
+        """
         values = column_or_1d(y, dtype=float, warn=True)
         assert_all_finite(values, input_name="y")
         if len(np.unique(values)) < 2:
@@ -459,5 +479,5 @@ class Regressor(RegressorMixin, _HeadEstimator):
         return self._fit(X, Target(values, None, "sample"), groups)
 
     def predict(self, X: Any) -> np.ndarray:
-        """A value for each sample, on the scale of `y`."""
+        """Gives a value for each sample of `X`, on the scale of the training values."""
         return self._outputs(X)[:, 0].numpy()
