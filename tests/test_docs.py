@@ -137,8 +137,8 @@ def test_the_python_reference_names_each_parameter(name):
 def test_the_first_tutorial(checkout):
     follow(commands_in(TUTORIAL.read_text()))
     report = Path("runs/objects/report.html").read_text()
-    names = re.findall(r"(?m)^\| `(\w+)` \|", TUTORIAL.read_text())
-    assert names and all(name in report for name in names)
+    names = re.findall(r"(?m)^\| ([A-Z][\w ]+) \|", TUTORIAL.read_text())
+    assert names and all(f"<th>{name}" in report for name in names)
     assert len(pd.read_csv("objects.tsv", sep="\t")) == 96
 
 
