@@ -283,7 +283,7 @@ def evaluate(
     Haxby's data have one person, so the runs that the model never saw stand in for another cohort.
 
     >>> model = "runs/haxby/finetune/category/model"
-    >>> found = brainscale.evaluate(model, "stores/haxby", where={"fold": 0}, group="run")
+    >>> found = brainscale.evaluate(model, "stores/haxby", where={"fold": "0"}, group="run")
     >>> found.n, 0 <= found.test["accuracy"] <= 1
     (24, True)
     """

@@ -34,7 +34,13 @@ TINY = ["model={preset: tiny, regions: 8}", "compute.micro_batch_size=64"]
 SHORT = ["pretrain.steps=2", "compute.zero_stage=0"]
 # The overrides that cut each job or spec to a few samples and steps.
 CUTS = {
-    "jobs/haxby.yaml": [*SHORT, *TINY, "finetune.category={epochs: 1, controls: false}", "finetune.dynamics=null"],
+    "jobs/haxby.yaml": [
+        *SHORT,
+        *TINY,
+        "finetune.category={target: trial_type, epochs: 1}",
+        "finetune.dynamics=null",
+    ],
+    "jobs/whole-brain.yaml": ["model.preset=tiny", "finetune.sex=null", "finetune.age=null"],
     "objects-job.yaml": [*SHORT, *TINY, "finetune.trial-type.epochs=1"],
     "study.yaml": [
         *(*SMALL_ABIDE, *SHORT, *TINY, "tune.trials=2"),
@@ -44,8 +50,7 @@ CUTS = {
     "trials.yaml": [*SHORT, *TINY, "finetune.object.epochs=1"],
     "depth.yaml": [
         *(*SHORT, *TINY, "finetune.depth.epochs=1"),
-        "data.source.recordings=sub-0[1-4]/eeg/*_eeg.edf",
-        "data.windows.max_per_recording=20",
+        "data.source.recordings=sub-0[1246]/eeg/*_eeg.edf",
     ],
     "data_shards/abide.yaml": FEW_PEOPLE,
     "encoder.yaml": ["pretrain.steps=2", *TINY],
@@ -99,14 +104,16 @@ def checkout(shared_data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("BRAINSCALE_DATA", str(shared_data))
     # Sharding then stays in this process.
-    monkeypatch.setattr("brainscale.runtime.ray_runtime.RayRuntime", nullcontext)
+    for module in ("launch.pipeline", "commands", "runtime.ray_runtime"):
+        monkeypatch.setattr(f"brainscale.{module}.RayRuntime", nullcontext)
     for name in ("jobs", "data_shards", "cluster"):
         os.symlink(ROOT / name, name)
 
 
 def test_the_guides_commands_and_python_run(checkout, monkeypatch):
     text = "".join(page.read_text() for page in PAGES if page not in (TUTORIAL, STUDY, RECIPES))
-    assert len(commands := commands_in(text)) > 5
+    commands = commands_in(text)
+    assert len(commands) > 5
     follow(commands)
     for block in blocks("python", text):
         exec(block, {})
