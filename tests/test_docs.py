@@ -31,7 +31,8 @@ FEW_PEOPLE += ["windows.max_per_recording=1"]
 SMALL_ABIDE = [*(f"data.{each}" for each in FEW_PEOPLE), "split.test=0"]
 SMALL_EEG = ["data.source.where={fold: [0, 1]}", "data.windows.max_per_recording=2"]
 TINY = ["model={preset: tiny, regions: 8}", "compute.micro_batch_size=64"]
-SHORT = ["pretrain.steps=2", "compute.zero_stage=0"]
+HERE = ["compute.launcher=direct", "compute.zero_stage=0"]  # in this process, without Ray
+SHORT = [*HERE, "pretrain.steps=2"]
 # The overrides that cut each job or spec to a few samples and steps.
 CUTS = {
     "jobs/haxby.yaml": [
@@ -43,7 +44,7 @@ CUTS = {
     "jobs/whole-brain.yaml": ["model.preset=tiny", "finetune.sex=null", "finetune.age=null"],
     "objects-job.yaml": [*SHORT, *TINY, "finetune.trial-type.epochs=1"],
     "study.yaml": [
-        *(*SMALL_ABIDE, *SHORT, *TINY, "tune.trials=2"),
+        *(*SMALL_ABIDE, *TINY, "pretrain.steps=2", "tune.trials=2"),
         *("finetune.autism.epochs=2", "finetune.autism.permutations=2"),
     ],
     "diagnosis.yaml": [*SMALL_ABIDE, *SHORT, *TINY, "finetune.autism.epochs=1"],
@@ -55,8 +56,14 @@ CUTS = {
     "data_shards/abide.yaml": FEW_PEOPLE,
     "encoder.yaml": ["pretrain.steps=2", *TINY],
     "jobs/eeg-motor.yaml": [*SHORT, *TINY, "data.source.where={run: 3}", "data.windows.max_per_recording=2"],
-    "transfer.yaml": [*SMALL_EEG, "model.regions=8", "finetune.task.epochs=1"],
-    "mine.yaml": [*SMALL_EEG, "model.regions=8", "finetune.power.epochs=1", "finetune.eegnet.epochs=1"],
+    "transfer.yaml": [*HERE, *SMALL_EEG, "model.regions=8", "finetune.task.epochs=1"],
+    "mine.yaml": [
+        *HERE,
+        *SMALL_EEG,
+        "model.regions=8",
+        "finetune.power.epochs=1",
+        "finetune.eegnet.epochs=1",
+    ],
 }
 
 
@@ -104,7 +111,7 @@ def checkout(shared_data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("BRAINSCALE_DATA", str(shared_data))
     # Sharding then stays in this process.
-    for module in ("launch.pipeline", "commands", "runtime.ray_runtime"):
+    for module in ("commands", "runtime.ray_runtime"):
         monkeypatch.setattr(f"brainscale.{module}.RayRuntime", nullcontext)
     for name in ("jobs", "data_shards", "cluster"):
         os.symlink(ROOT / name, name)
@@ -195,12 +202,12 @@ def test_recipe_pretraining_from_s3(checkout, bucket):
 def test_recipe_resuming(checkout):
     _, stop, resume, status = recipe("Resuming")
     cut = [*TINY, "pretrain.steps=23"]
-    invoke(*stop, *cut)
+    invoke(*stop, *cut, *HERE)
     assert len(history("runs/resumed", "pretrain")) == 20
     resumed = command(*resume, *cut)  # in a process of its own, for Ray
     assert resumed.returncode == 0, resumed.stderr
     invoke(*status)
-    invoke("pretrain", "jobs/haxby.yaml", *cut)
+    invoke("pretrain", "jobs/haxby.yaml", *cut, *HERE)
     losses = [[line["loss"] for line in history(f"runs/{run}", "pretrain")] for run in ("resumed", "haxby")]
     numpy.testing.assert_allclose(*losses, rtol=1e-4)
 
