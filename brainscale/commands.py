@@ -280,12 +280,12 @@ def evaluate(
 
     Examples
     --------
-    Haxby's data have one person, so the runs that the model never saw stand in for another cohort.
+    The people of the job's test fold stand in for another cohort.
 
-    >>> model = "runs/haxby/finetune/category/model"
-    >>> found = brainscale.evaluate(model, "stores/haxby", where={"fold": "0"}, group="run")
-    >>> found.n, 0 <= found.test["accuracy"] <= 1
-    (24, True)
+    >>> model = brainscale.run("jobs/abide.yaml").output + "/finetune/autism/model"
+    >>> found = brainscale.evaluate(model, "stores/abide", where={"fold": "0"})
+    >>> found.level, 0 <= found.test["auroc"] <= 1
+    ('subject', True)
     """
     from brainscale.inference.evaluate import evaluate_model
 

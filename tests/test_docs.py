@@ -41,6 +41,7 @@ CUTS = {
         "finetune.category={target: trial_type, epochs: 1}",
         "finetune.dynamics=null",
     ],
+    "jobs/abide.yaml": [*SMALL_ABIDE, *SHORT, *TINY, "finetune={autism: {target: diagnosis, epochs: 1}}"],
     "jobs/whole-brain.yaml": ["model.preset=tiny", "finetune.sex=null", "finetune.age=null"],
     "objects-job.yaml": [*SHORT, *TINY, "finetune.trial-type.epochs=1"],
     "study.yaml": [
