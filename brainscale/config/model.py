@@ -104,7 +104,12 @@ class BrainMambaConfig(ModelConfig):
     }
     reads_graphs: ClassVar[bool] = False
     keeps_last_epoch: ClassVar[bool] = True
-    head_keys: ClassVar[set[str]] = ModelConfig.head_keys | {"feature_noise", "unit_lr", "spatial_filters"}
+    head_keys: ClassVar[set[str]] = ModelConfig.head_keys | {
+        "feature_noise",
+        "unit_lr",
+        "spatial_filters",
+        "series_gain",
+    }
 
     preset: Literal["tiny", "small", "medium", "base", "large", "huge"] = "small"
     """The size. The graph encoder has a quarter as many layers as the series encoder."""
@@ -126,6 +131,9 @@ class BrainMambaConfig(ModelConfig):
     spatial_filters: bool = True
     """In fMRI windows of 4 to 15 time points, and in longer trials of up to 30 s, a head also reads the
     whitened units through filters of its own, beside the sources."""
+    series_gain: PositiveFloat = 0.3
+    """In resting fMRI, how strongly a head reads the series encoder beside the graph encoder. More lets it
+    fit the training recordings' courses sooner."""
     unit_lr: PositiveFloat | None = None
     """The multiple of a head's rate at which the units' weights step. Unset, 0.1. It rises to 1 with the
     number of windows of under 16 time points, and to 4 with the number of units, except in resting fMRI and

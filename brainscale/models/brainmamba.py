@@ -245,9 +245,12 @@ class Analysis(NamedTuple):
     series: SeriesView | None
     graph: GraphView | None
 
-    def summary(self) -> Tensor:
-        """Gives the two encoders' summaries side by side."""
-        return torch.cat([view.summary for view in (self.series, self.graph) if view], 1)
+    def summary(self, series_gain: float = 1.0) -> Tensor:
+        """Gives the two encoders' summaries side by side. The gain applies only where there are both."""
+        if self.series and self.graph:
+            return torch.cat([series_gain * self.series.summary, self.graph.summary], 1)
+        (view,) = (each for each in (self.series, self.graph) if each)
+        return view.summary
 
 
 class UnitView(NamedTuple):

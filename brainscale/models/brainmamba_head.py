@@ -139,8 +139,8 @@ class BrainMambaHead(BrainHead):
         shape, config = self.spec.shape, self.encoder.config
         unit_lr = config.unit_lr or self._unit_lr(average.count)
         self.encoder.places.lr_factor = unit_lr  # type: ignore[assignment]
-        # It would learn a few courses of task fMRI by heart. At rest, noise and crops prevent that, and only
-        # at the full rate do the scans learn how fast the sources fluctuate.
+        # It would learn a few courses of task fMRI by heart. At rest, `series_gain` holds that back instead,
+        # since only at the full rate do the scans learn how fast the sources fluctuate.
         if self.encoder.series_view and not shape.rate and not shape.is_resting:
             self.encoder.series_view.lr_factor = lr_factor(config.width) * min(1.0, unit_lr)
         share = min(1.0, _SAMPLES_OF_A_SOURCE * config.sources / average.count)
@@ -190,7 +190,8 @@ class BrainMambaHead(BrainHead):
         blend = partial(self.filters, series, noise) if self.filters else None
         # In training, a missing unit is just one more that has been dropped out.
         analysis = self.encoder.analyse(series, windows, not self.encoder.training, noise, blend)
-        brain = analysis.summary() * (_READOUT_GAIN if self.filters else 1)
+        series_gain = self.encoder.config.series_gain if self.spec.shape.is_resting else 1.0
+        brain = analysis.summary(series_gain) * (_READOUT_GAIN if self.filters else 1)
         if self.peaks:
             with torch.autocast(brain.device.type, enabled=False):
                 peaks = self.peaks(analysis.patches.sources, analysis.patches.steps, noise)

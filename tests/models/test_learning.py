@@ -128,3 +128,10 @@ def test_spatial_filters_find_a_faint_pattern_under_strong_shared_noise():
     pattern = np.outer(2 * CLASSES - 1, rng.choice([-0.12, 0.12], 120))[..., None]
     problem = Problem(noise + rng.standard_normal((320, 120, 6)) + pattern, at_events=True)
     assert problem.accuracy() > 0.9 and problem.accuracy(spatial_filters=False) < 0.75
+
+
+def test_few_resting_recordings_teach_how_fast_the_sources_fluctuate():
+    noise = np.random.default_rng(0).standard_normal((320, 8, 49))
+    # The two classes have the same covariance, so the graph cannot tell them apart.
+    problem = Problem((noise[..., 1:] + (2 * CLASSES - 1)[:, None, None] * noise[..., :-1]) / np.sqrt(2))
+    assert problem.accuracy(steps=80) > 0.9 and problem.accuracy(views="network") < 0.7
