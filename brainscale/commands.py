@@ -283,7 +283,7 @@ def evaluate(
     The people of the job's test fold stand in for another cohort.
 
     >>> model = brainscale.run("jobs/abide.yaml").output + "/finetune/autism/model"
-    >>> found = brainscale.evaluate(model, "stores/abide", where={"fold": "0"})
+    >>> found = brainscale.evaluate(model, "stores/abide", where={"fold": 0})
     >>> found.level, 0 <= found.test["auroc"] <= 1
     ('subject', True)
     """

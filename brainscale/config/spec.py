@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from numbers import Real
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -28,8 +29,8 @@ def _duration(value: Any) -> int | str:
 
 Duration = Annotated[int | str, BeforeValidator(_duration)]
 AS_LIST = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
-# `where: {included: true}` compares with a table's text.
-_Word = Annotated[Text, BeforeValidator(lambda value: str(value) if isinstance(value, bool) else value)]
+# `where: {included: true}`, and a number from Python, compare with a table's text.
+_Word = Annotated[Text, BeforeValidator(lambda value: str(value) if isinstance(value, Real) else value)]
 OneOrMore = Annotated[list[_Word], AS_LIST]
 
 
