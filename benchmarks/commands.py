@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import yaml
 
+from benchmarks.workloads import unit_set
 from brainscale.config.loading import validate
 from brainscale.config.spec import Spec
 from brainscale.data.planning import plan_store
@@ -17,7 +18,7 @@ COMMAND = [sys.executable, "-m", "brainscale"]
 PAPER = {"preset": "paper", "width": 32, "bottleneck": 16}
 
 
-def simulated_store(folder, subjects, units, time_points):
+def simulated_store(folder, subjects, units, time_points, are_voxels=False):
     (raw := Path(folder, "raw")).mkdir(parents=True)
     rng = np.random.default_rng(0)
     for subject in range(subjects):
@@ -26,6 +27,9 @@ def simulated_store(folder, subjects, units, time_points):
             rng.standard_normal((time_points, units), np.float32),
         )
     spec = {"store": f"{folder}/store", "source": {"root": str(raw), "recordings": "*.npy"}, "zarr": False}
+    if are_voxels:
+        unit_set(units).table.to_csv(raw / "units.tsv", sep="\t", index=False)
+        spec["units"] = {"table": "units.tsv"}
     return write_store(plan_store(validate(Spec, spec, "spec")), None).url
 
 

@@ -1,6 +1,6 @@
-"""Times whole training steps and their memory: beside mambapy, at ten times the size, and on every voxel.
+"""Times whole training steps and their memory: beside the bare model and mambapy, and on every voxel.
 
-Usage: python -m benchmarks.steps {default,paper}
+Usage: python -m benchmarks.steps {bare,default,paper}
 """
 
 import math
@@ -8,18 +8,27 @@ import multiprocessing
 import resource
 import statistics
 import sys
+import tempfile
 import time
 
+import numpy as np
 import psutil
 import torch
 
-from benchmarks import workloads
+from benchmarks import bare, workloads
+from benchmarks.commands import job_file, simulated_store
 from benchmarks.literal import LiteralFSTMamba, on_mambapy
+from benchmarks.meter import peak_bytes
+from brainscale.config.job import load_job
 from brainscale.config.model import FSTMambaConfig
+from brainscale.launch.pipeline import run_job
 from brainscale.launch.sizing.fake_step import FakeStep
 from brainscale.models.fst_mamba import FSTMamba
 
 VOXELS, WHOLE_BRAIN, COMPONENTS, FRAMES = 11_776, 235_000, 53, 200
+# Samples, voxels and frames: short trials, and long windows.
+BESIDE_BARE = [(7, 70_853, 6), (2, WHOLE_BRAIN, 64)]
+WARM_UP_STEPS, TIMED_STEPS = 3, 7
 
 
 def masked_pretraining(samples, units, time_points):
@@ -55,10 +64,43 @@ def _measure(make, arguments, rounds):
     return statistics.median(seconds), (peak - before) / 2**20, peak / 2**20, loss
 
 
+def in_fresh_process(function, *arguments):
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, arguments)
+
+
 def measure(make, *arguments, rounds=3):
     """In a fresh process: a step's seconds, the MiB that it adds and in all, and the first loss."""
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(_measure, (make, arguments, rounds))
+    return in_fresh_process(_measure, make, arguments, rounds)
+
+
+def _job_step(job):
+    """A step's CPU seconds in a job, with the loader and DeepSpeed, and the GiB that the job has peaked at."""
+    from brainscale.training import loop
+
+    starts, learning_rate = [], loop.learning_rate
+
+    def noting(*arguments):  # the loop calls it once in each step
+        starts.append((time.process_time(), peak_bytes(psutil.Process())))
+        return learning_rate(*arguments)
+
+    loop.learning_rate = noting
+    run_job(load_job(job, ()), "pretrain", WARM_UP_STEPS + TIMED_STEPS + 1)
+    seconds, peaks = np.array(starts[WARM_UP_STEPS:]).T
+    return np.median(np.diff(seconds)), peaks[-1] / 2**30
+
+
+def default_against_bare():
+    print("| samples × voxels × frames | the job's step | the bare model's | ratio | the process's peak |")
+    print("|---" * 5 + "|")
+    for samples, voxels, frames in BESIDE_BARE:
+        with tempfile.TemporaryDirectory() as folder:
+            store = in_fresh_process(simulated_store, folder, 2 * samples, voxels, frames, True)
+            job = job_file(f"{folder}/run", store, pretrain={"batch_size": samples})
+            ours, peak = in_fresh_process(_job_step, job)
+        theirs = in_fresh_process(bare.step_seconds, samples, voxels, frames)
+        cells = f"{ours:.3f} s | {theirs:.3f} s | {ours / theirs:.1f} | {peak:.2f} GiB"
+        print(f"| {samples} × {voxels:,} × {frames} | {cells} |", flush=True)
 
 
 def row(name, first, second):
@@ -97,4 +139,5 @@ def paper_against_mambapy():
 
 
 if __name__ == "__main__":
-    {"default": default_against_paper, "paper": paper_against_mambapy}[sys.argv[1]]()
+    parts = {"bare": default_against_bare, "default": default_against_paper, "paper": paper_against_mambapy}
+    parts[sys.argv[1]]()
