@@ -129,7 +129,8 @@ class Pretraining:
         self.batch = Batch.of(samples, device=ranks.device)
 
     def step(self, number=1):
-        batch = replace(self.batch, seeds=tuple(range(number * SAMPLES, (number + 1) * SAMPLES)))
+        seeds = tuple(range(number * SAMPLES, (number + 1) * SAMPLES))
+        batch = replace(self.batch, seeds=seeds, step_seed=number)
         loss = self.model.step(self.engine, [MicroBatch(batch, self.weights)])["loss"]
         return float(loss), self.engine.gradient_norm()
 

@@ -38,7 +38,7 @@ def batch(samples, units, time_points, neighbours=30):
         torch.full((samples,), time_points),
         tuple(range(samples)),
         np.full(samples, 2.0),
-        np.full(samples, 2.0),
+        step_seed=0,
     )
 
 
@@ -52,9 +52,11 @@ def brainmamba(units, time_points, seed=0, **settings):
 
 
 def default_model(units, time_points):
+    """`units` is a set, or a number of voxels."""
+    units = unit_set(units) if isinstance(units, int) else units
     shape = Shape(1, time_points, time_points, repetition_time=2.0, neighbours=30)
     config = sized(BrainMambaConfig(), shape)
-    return build_model(Architecture("pretrained", shape, config, objective="masked"), [unit_set(units)])
+    return build_model(Architecture("pretrained", shape, config, objective="masked"), [units])
 
 
 def head(pretrained):

@@ -457,7 +457,7 @@ class BrainMamba(Encoder):
         """The one way into the model. `hidden` broadcasts to the signal, and marks what to leave out."""
         units = batch.units or self.specs[0].units
         size, windows, count, _ = batch.signal.shape
-        if count != len(units):
+        if batch.part is None and count != len(units):
             raise ValueError(f"The batch has {count} units, not {len(units)}. Give it `units`.")
         visible = batch.present[:, None, :, None] & batch.in_time[:, None, None]
         visible = (visible if hidden is None else visible & ~hidden).expand_as(batch.signal)
@@ -473,6 +473,7 @@ class BrainMamba(Encoder):
             units,
             scale,
             traced_ratio(self.config.time_step, batch.traced_time, windows),
+            batch.part,
         )
 
     def analyse(
@@ -480,7 +481,7 @@ class BrainMamba(Encoder):
     ) -> Analysis:
         """Finds the sources, and passes them through the series encoder and the graph encoder."""
         assert self.config.patch
-        weights = self.places(series.units)
+        weights = self.places(series.units, series.part)
         sources = estimate_sources(series.values, series.visible, weights, refine)
         patches = in_patches(sources, series, self.config.patch)
         spectrogram = by_band = None

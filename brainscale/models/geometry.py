@@ -1,7 +1,9 @@
 """Where a set of units lies: among themselves, and among the units that a model knows."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -19,14 +21,6 @@ _NEIGHBOURS, _INTERPOLATED = 8, 4
 # An offset reaches about this share of the distance between known units.
 _REACH = 0.6
 _FAR_MM = 1000.0
-
-
-class Geometry(NamedTuple):
-    positions: Tensor  # units × 3, in mm
-    neighbours: Edges  # from the nearest others
-    distances: Tensor  # to them, as multiples of the typical distance to the nearest
-    anchors: Tensor  # units × j: the rows of the offsets that make up each unit's own
-    shares: Tensor  # the weights of those rows
 
 
 def placed(units: UnitSet) -> np.ndarray:
@@ -85,17 +79,49 @@ def _interpolation(units: UnitSet, known: Sequence[UnitSet]) -> tuple[np.ndarray
     return rows, shares
 
 
-def geometry_of(units: UnitSet, known: Sequence[UnitSet], device: torch.device) -> Geometry:
-    """`known` are the anchors of the sets that the model was built for, in the order of its offsets."""
-    positions = placed(units)
-    distances, neighbours = _nearest(positions, positions, _NEIGHBOURS + 1)
-    rows, shares = _interpolation(units, known)
-    # The nearest is the unit itself. It stays only where there is no other.
-    first = min(1, len(units) - 1)
-    return Geometry(
-        sent(torch.from_numpy(positions).float(), device),
-        Edges(sent(torch.from_numpy(neighbours[:, first:].copy()), device)),
-        sent(torch.from_numpy(distances[:, first:] / _spacing(positions)).clamp(max=10).float(), device),
-        sent(torch.from_numpy(rows), device),
-        sent(torch.from_numpy(shares).float(), device),
-    )
+@dataclass(frozen=True, eq=False)
+class Geometry:
+    """Only the decoder reads the neighbours, so they are found when it first asks."""
+
+    points: np.ndarray  # units × 3, in mm
+    anchors: Tensor  # units × j: the rows of the offsets that make up each unit's own
+    shares: Tensor  # the weights of those rows
+    whole: "Geometry | None" = None  # the set that these units are a part of
+
+    @classmethod
+    def of(cls, units: UnitSet, known: Sequence[UnitSet], device: torch.device) -> Self:
+        """`known` are the anchors of the sets that the model was built for, in the order of its offsets."""
+        rows, shares = map(torch.from_numpy, _interpolation(units, known))
+        return cls(placed(units), sent(rows, device), sent(shares.float(), device))
+
+    def part(self, rows: np.ndarray) -> "Geometry":
+        """These units alone. Each has its neighbours among them."""
+        index = sent(torch.from_numpy(rows), self.anchors.device)
+        return Geometry(self.points[rows], self.anchors[index], self.shares[index], self)
+
+    @cached_property
+    def positions(self) -> Tensor:
+        return sent(torch.from_numpy(self.points).float(), self.anchors.device)
+
+    @cached_property
+    def spacing(self) -> float:
+        """The typical distance to the nearest unit, in the whole set."""
+        return self.whole.spacing if self.whole else _spacing(self.points)
+
+    @cached_property
+    def neighbours(self) -> tuple[Edges, Tensor]:
+        """The edges from the nearest others, and their lengths as multiples of `spacing`."""
+        distances, rows = _nearest(self.points, self.points, _NEIGHBOURS + 1)
+        # The nearest is the unit itself. It stays only where there is no other.
+        first, device = min(1, len(self.points) - 1), self.anchors.device
+        lengths = torch.from_numpy(distances[:, first:] / self.spacing).clamp(max=10).float()
+        return Edges(sent(torch.from_numpy(rows[:, first:].copy()), device)), sent(lengths, device)
+
+    @cached_property
+    def _tree(self) -> "scipy.spatial.KDTree":
+        return scipy.spatial.KDTree(self.points)
+
+    def random_patches(self, count: int, size: int, seed: int) -> np.ndarray:
+        """The sorted rows of the `size` units around each of `count` random ones. Patches may overlap."""
+        centres = np.random.default_rng(seed).choice(self.points, count, replace=False)
+        return np.unique(self._tree.query(centres, size)[1])

@@ -180,6 +180,10 @@ class Batch:
         The windows around the samples, for a head with `context`. See `in_sequence`.
     traced_time : Tensor of shape (batch,), optional
         Only `export` sets it, to make the repetition times an input. `repetition_time` then has their bounds.
+    step_seed : int, optional
+        In training, it decides the random draws that all samples of a step share, on every worker.
+    part : ndarray, optional
+        Only `of_part` sets it, to the rows of `units` that are left.
 
     Examples
     --------
@@ -197,6 +201,8 @@ class Batch:
     units: UnitSet | None = None
     context: Context | None = None
     traced_time: Tensor | None = None
+    step_seed: int | None = None
+    part: np.ndarray | None = None
 
     @classmethod
     def of(
@@ -281,6 +287,13 @@ class Batch:
         """Gives the time points from `start` to before `stop`. A shorter sample keeps a point of padding."""
         lengths = (self.lengths - start).clamp(1, stop - start)
         return replace(self, signal=self.signal[..., start:stop], lengths=lengths)
+
+    def of_part(self, rows: np.ndarray) -> Self:
+        """These units alone, without their graphs."""
+        index = sent(torch.from_numpy(rows), self.signal.device)
+        signal, present = self.signal.index_select(2, index), self.present.index_select(1, index)
+        no_edges = self.neighbours.new_empty(*signal.shape[:3], 0)
+        return replace(self, signal=signal, neighbours=no_edges, present=present, part=rows)
 
     def cropped(self, time: int) -> Self:
         """Gives a random stretch of `time` time points of each sample. A shorter sample is padded."""

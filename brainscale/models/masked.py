@@ -35,6 +35,8 @@ _TILE = 64
 _PRIOR_POINTS = 16
 # More units than this are hidden in that many clusters, since a voxel's neighbours would give it away.
 _MOST_CLUSTERS = 400
+# Of more units than this, a training step takes this share, in patches of this many, which keep neighbours.
+_MOST_UNITS, _SHARE_OF_UNITS, _PATCH_UNITS = 20_000, 1 / 16, 32
 # A crop has this many blocks of at least this many time points, and this many stretches that may be gaps.
 _BLOCKS, _SHORTEST_BLOCK, _STRETCHES = 4, 16, 8
 # The shares of the training samples that lose stretches of all units, and that lose whole units.
@@ -152,7 +154,7 @@ class Decoder(nn.Module):
         self.likeness = nn.Parameter(torch.zeros(config.sources, 1))
 
     def _from_neighbours(self, error: Tensor, weights: UnitWeights) -> Tensor:
-        neighbours, distances = weights.geometry.neighbours, weights.geometry.distances
+        neighbours, distances = weights.geometry.neighbours
         ends = weights.keys, neighbours.gather(weights.keys).flatten(1), distances
         edges = for_each_unit(_edge_weights, ends, _layers(self.of_edge))
         passed = neighbours.sum(error.transpose(0, 1).flatten(1), edges)
@@ -308,6 +310,15 @@ class Masked(Objective):
         """The signal as the model predicts it. `hidden` broadcasts to it, and marks what is not read."""
         return predict(self.encoder, self.decoder, batch, hidden, _PREDICTED_VALUES)
 
+    def _some_units(self, batch: Batch, number: int) -> Batch:
+        """A whole brain's voxels repeat each other, so many steps on a few teach more than one on all."""
+        units = self.encoder.specs[number].units
+        if not self.training or batch.step_seed is None or len(units) <= _MOST_UNITS:
+            return batch
+        count = math.ceil(_SHARE_OF_UNITS * len(units) / _PATCH_UNITS)
+        geometry = self.encoder.places.geometry(units)
+        return batch.of_part(geometry.random_patches(count, _PATCH_UNITS, batch.step_seed))
+
     def _crop(self, batch: Batch, time: int) -> Batch:
         """A stretch of one window. A second window might overlap it, and show what is hidden."""
         size, windows = batch.signal.shape[:2]
@@ -318,19 +329,21 @@ class Masked(Objective):
             )
         return batch.cropped(time)
 
-    def _cluster_of_unit(self, number: int, device: torch.device) -> Tensor:
+    def _cluster_of_unit(self, number: int, batch: Batch) -> Tensor:
+        device = batch.signal.device
         if (number, device) not in self._clusters:
             clusters = spatial_clusters(placed(self.encoder.specs[number].units), _MOST_CLUSTERS)
             self._clusters[number, device] = sent(torch.from_numpy(clusters), device)
-        return self._clusters[number, device]
+        cluster = self._clusters[number, device]
+        return cluster if batch.part is None else cluster[sent(torch.from_numpy(batch.part), device)]
 
     def _hidden(self, batch: Batch, number: int) -> Tensor:
         """Batch × units × time."""
-        units, time = batch.signal.shape[2:]
+        units, time = len(self.encoder.specs[number].units), batch.signal.shape[3]
         moments = torch.arange(time, device=batch.signal.device)
         block = moments // max(_SHORTEST_BLOCK, -(-time // _BLOCKS))
         draws = batch.uniform("blocks", min(units, _MOST_CLUSTERS), _BLOCKS)
-        cluster = self._cluster_of_unit(number, moments.device)
+        cluster = self._cluster_of_unit(number, batch)
         if not self.training:
             return (draws < self.options.hidden)[..., block].index_select(1, cluster)
         plan = batch.uniform("plan", 2 + _STRETCHES)[:, None]
@@ -353,7 +366,7 @@ class Masked(Objective):
 
     def losses(self, batch: Batch) -> Terms:
         number = self.encoder.number_of(batch.units)
-        batch = self._crop(batch, self.crops[number])
+        batch = self._crop(self._some_units(batch, number), self.crops[number])
         hidden = self._hidden(batch, number)
         exists = batch.present[..., None] & batch.in_time[:, None]
         given = batch.signal[:, 0], hidden & exists

@@ -21,7 +21,7 @@ from brainscale.data.units import UnitSet
 from brainscale.kernels import simulated
 from brainscale.models.blocks import Affine, for_each_unit, summed_over_units, takes_blocks
 from brainscale.models.edges import weighted_rows
-from brainscale.models.geometry import Geometry, anchors_of, geometry_of
+from brainscale.models.geometry import Geometry, anchors_of
 from brainscale.models.inputs import require_repetition_times, sent
 
 # Rates that differ by less than this share count as equal.
@@ -49,6 +49,7 @@ class Series:
     units: UnitSet
     scale: Tensor  # what the signal was divided by
     traced_ratio: Tensor | None = None  # in an export, where `ratio` has only its bounds
+    part: np.ndarray | None = None  # as in `Batch`
 
 
 def step_ratio(time_step: float | None, seconds: np.ndarray, typical: float | None) -> np.ndarray:
@@ -147,7 +148,7 @@ class CoordinateEmbedding(nn.Module):
     def geometry(self, units: UnitSet) -> Geometry:
         device = self.frequencies.device
         if (units, device) not in self._geometries:
-            self._geometries[units, device] = geometry_of(units, self.known, device)
+            self._geometries[units, device] = Geometry.of(units, self.known, device)
         return self._geometries[units, device]
 
     def offsets_at(self, units: UnitSet) -> Tensor:
@@ -167,14 +168,15 @@ class CoordinateEmbedding(nn.Module):
         precision = (4 * torch.tanh(0.3 / 4 * noise)).exp()
         return loadings * (0.5 / math.sqrt(self.sizes[0])), precision, code, keys
 
-    def forward(self, units: UnitSet) -> UnitWeights:
-        geometry = self.geometry(units)
+    def forward(self, units: UnitSet, part: np.ndarray | None = None) -> UnitWeights:
+        """`part` has the rows of the units that are wanted. Unset, all are."""
+        geometry = self.geometry(units) if part is None else self.geometry(units).part(part)
         layers = map(Affine.of, (self.linear, self.hidden, self.bend))
         with torch.autocast(self.frequencies.device.type, enabled=False):
-            places = geometry.positions, self.offsets_at(units)
+            places = geometry.positions, weighted_rows(self.offsets, geometry.anchors, geometry.shares)
             loadings, precision, code, keys = for_each_unit(self._weights_at, places, *layers)
         return UnitWeights(
-            loadings, precision * (3 * min(1, _INDEPENDENT_UNITS / len(units))), code, keys, geometry
+            loadings, precision * (3 * min(1, _INDEPENDENT_UNITS / len(loadings))), code, keys, geometry
         )
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import tee
 
@@ -251,7 +251,8 @@ class Loader:
             else batch_of(self.data, indices, samples, seeds, device)
         )
         weights = torch.tensor((places < len(batch.indices)) / len(batch.indices), dtype=torch.float32)
-        return MicroBatch(stacked.to(device), sent(weights, device), truth, features)
+        stacked = replace(stacked.to(device), step_seed=batch.seed)
+        return MicroBatch(stacked, sent(weights, device), truth, features)
 
 
 # The passes over the samples that come before and after a stage's steps. The ranks share the work.

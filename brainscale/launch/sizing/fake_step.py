@@ -26,6 +26,7 @@ def _batch(spec: InputSpec, size: int, graphs: bool) -> Batch:
         torch.full([size], shape.longest),
         repetition_time=np.full(size, shape.repetition_time, float),
         units=spec.units,
+        step_seed=0,
     )
 
 
