@@ -3,7 +3,7 @@
 import io
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
@@ -24,7 +24,7 @@ from brainscale.evaluation.targets import Target, label_column
 from brainscale.evaluation.trees import Arrays, fit_trees, tree_outputs
 from brainscale.models.architecture import InputSpec, Shape
 from brainscale.models.classical import ClassicalFeatures, suitable_blocks
-from brainscale.models.inputs import Average, Batch, affordable_samples
+from brainscale.models.inputs import Average, Batch, OfSample, affordable_samples, total_of
 from brainscale.recordings.tables import canonical, labels, numbers
 
 # The classical models that a head is scored against. The best in the training groups is its baseline.
@@ -176,10 +176,9 @@ class Baselines:
     def _blocks(self) -> dict[str, tuple[ClassicalFeatures, str]]:
         """Gives the fitted features that hold each block, and its name there."""
 
-        def mean(function: Callable[[Batch], Tensor], most: int | None) -> Tensor:
+        def mean(function: OfSample, most: int | None) -> Tensor:
             chosen = self._reference[:most]
-            values = (function(batch).double() for batch in self._batches(chosen))
-            return sum(values, torch.zeros(())) / len(chosen)
+            return total_of(map(function, self._batches(chosen))) / len(chosen)
 
         fine = ClassicalFeatures(self._spec, self._regions, [name for name in self._names if name != _COARSE])
         blocks = {name: (fine, name) for name in fine.sizes}

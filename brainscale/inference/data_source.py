@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from torch import Tensor
 
 from brainscale.config.loading import differences
@@ -29,7 +28,7 @@ from brainscale.inference.raw import Reading, is_numbered, plan_of_spec, plans_o
 from brainscale.inference.transfer import check_other_units, has_units
 from brainscale.models.architecture import InputSpec, Shape
 from brainscale.models.context import Neighbours
-from brainscale.models.inputs import Average, Batch
+from brainscale.models.inputs import Average, Batch, OfSample, total_of
 from brainscale.runtime import storage
 
 # Batches for a model outside a job.
@@ -48,11 +47,9 @@ def sample_average(count: int, read: Callable[[np.ndarray], Iterable[Batch]], se
     """Over a seeded choice among the samples. `read` gives a batch of one for each of its rising indices."""
     order = np.random.default_rng(seed).permutation(count)
 
-    @torch.no_grad()
-    def average(function: Callable[[Batch], Tensor], most: int | None = None) -> Tensor:
+    def average(function: OfSample, most: int | None = None) -> Tensor:
         chosen = np.sort(order[: most or _FITTED_SAMPLES])
-        total = sum(function(batch).double() for batch in read(chosen))
-        return torch.as_tensor(total) / len(chosen)
+        return total_of(map(function, read(chosen))) / len(chosen)
 
     return Average(average, count)
 

@@ -4,15 +4,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from brainscale.kernels import simulated
 from brainscale.models.inputs import Average, Batch
+from brainscale.models.whitening import leading_patterns
 
 # The covariance keeps as many patterns as fit in this many values, within these bounds.
-_PATTERN_VALUES, _RANKS, _PASSES = 2**23, (32, 1024), 3
+_PATTERN_VALUES, _RANKS = 2**23, (32, 1024)
 # It is fitted on about this many time points, from a number of samples within these bounds.
 _FITTED_POINTS, _SAMPLES = 2**15, (128, 4096)
 # Added to the covariances, as shares of the variance. The first grows with the units per fitted time point.
 _LEAST_RIDGE, _RIDGE_PER_UNIT, _TIME_RIDGE = 1e-3, 0.3, 0.3
-_ITERATIONS = 30
+# It iterates this often, or until the squared residual has fallen to this share.
+_ITERATIONS, _SOLVED = 30, 1e-10
 
 
 class GaussianPredictor(nn.Module):
@@ -40,23 +43,14 @@ class GaussianPredictor(nn.Module):
         def rows(batch: Batch) -> Tensor:
             return batch.masked_signal()[0, 0] / scale
 
-        def times_covariance(batch: Batch) -> Tensor:
-            values = rows(batch)
-            projected = values.T if rank == self.units else values.T @ basis.to(values.dtype)
-            return values @ projected / batch.lengths[0]
+        def series(batch: Batch) -> Tensor:
+            return rows(batch) / batch.lengths[0].to(scale.dtype).sqrt()
 
         def of_time(batch: Batch) -> Tensor:
             values = nn.functional.pad(rows(batch), (0, self.time - batch.signal.shape[-1]))
             return values.T @ values / self.units
 
-        # Subspace iteration, which never forms the covariance of many units.
-        start = torch.randn(self.units, rank, generator=torch.Generator().manual_seed(0))
-        product = (torch.eye(rank) if rank == self.units else start).to(scale.device, torch.float64)
-        for _ in range(1 if rank == self.units else _PASSES):
-            basis = product if rank == self.units else torch.linalg.qr(product).Q
-            product = average(times_covariance, most)
-        variances, vectors = torch.linalg.eigh(basis.T @ product)
-
+        basis, variances, vectors = leading_patterns(average, series, scale.new_empty(self.units, rank), most)
         in_time = average(of_time, _SAMPLES[0])
         variance = in_time[0, 0].clamp(min=1e-12)
         left = (variance - variances.sum() / self.units).clamp(min=0) * (rank < self.units)
@@ -67,28 +61,37 @@ class GaussianPredictor(nn.Module):
         self.floor = (left + ridge * variance).to(scale.dtype)
         self.time_precision = torch.linalg.inv(in_time / variance + _TIME_RIDGE * identity).to(scale.dtype)
 
-    def _times_precision(self, values: Tensor) -> Tensor:
-        shares = self.variances / (self.variances + self.floor)
-        return values - self.patterns @ (shares[:, None] * (self.patterns.T @ values))
+    def _times_precision(self, frames: Tensor) -> Tensor:
+        shares, flat = self.variances / (self.variances + self.floor), frames.flatten(0, 1)
+        return flat.addmm(flat @ self.patterns * shares, self.patterns.T, alpha=-1).view_as(frames)
 
     def _filled(self, guess: Tensor, unknown: Tensor, in_time: bool) -> Tensor:
-        """Conjugate gradients toward the most probable unknown values. Each sample has its own steps."""
-        axes = (1, 2) if in_time else (1,)
+        """Conjugate gradients toward the most probable unknown values, of samples × time × units.
 
-        def apply(values: Tensor) -> Tensor:
-            return self._times_precision(values @ self.time_precision if in_time else values) * unknown
+        Each sample has its own steps.
+        """
+        # Only a real CPU can look at the residual without waiting.
+        may_stop = guess.is_cpu and not simulated.device.get()
+
+        def apply(frames: Tensor) -> Tensor:
+            return self._times_precision(self.time_precision @ frames if in_time else frames).mul_(unknown)
 
         def dot(first: Tensor, second: Tensor) -> Tensor:
-            return (first * second).sum(axes, keepdim=True).clamp(min=1e-20)
+            each = (first * second).sum(2, keepdim=True)
+            return (each.sum(1, keepdim=True) if in_time else each).clamp(min=1e-20)
 
-        direction = residual = -apply(guess)
+        residual = -apply(guess)
+        guess, direction = guess.clone(), residual.clone()
+        first = squares = dot(residual, residual)
         for _ in range(_ITERATIONS):
             applied = apply(direction)
-            before = dot(residual, residual)
-            step = before / dot(direction, applied)
-            guess = guess + step * direction
-            residual = residual - step * applied
-            direction = residual + dot(residual, residual) / before * direction
+            step = squares / dot(direction, applied)
+            guess.addcmul_(step, direction)
+            residual.addcmul_(step, applied, value=-1)
+            before, squares = squares, dot(residual, residual)
+            if may_stop and (squares <= (_SOLVED * first).clamp(min=1e-20)).all():
+                break
+            direction.mul_(squares / before).add_(residual)
         return guess
 
     def predict(self, values: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]:
@@ -98,5 +101,6 @@ class GaussianPredictor(nn.Module):
         cached the result makes none.
         """
         with torch.autocast(values.device.type, enabled=False):
-            across_units = self._filled(values * visible, 1 - visible, in_time=False)
-            return across_units, self._filled(across_units, 1 - visible, in_time=True)
+            known, unknown = (values * visible).mT.contiguous(), (1 - visible).mT.contiguous()
+            across_units = self._filled(known, unknown, in_time=False)
+            return across_units.mT, self._filled(across_units, unknown, in_time=True).mT

@@ -1,10 +1,10 @@
 """What the models are given: a batch of samples, with its random numbers."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -337,6 +337,41 @@ class Batch:
         return numbers.view(len(self.seeds), *shape)
 
 
+class Product(NamedTuple):
+    """`left @ right`, for an `Average` to add up without making that large matrix for each sample."""
+
+    left: Tensor
+    right: Tensor
+
+
+OfSample = Callable[[Batch], Tensor | Product]
+_THIN_PRODUCT = 60
+
+
+def _joined(terms: Iterable[Tensor | Product]) -> Iterator[Tensor | Product]:
+    """Makes one product of several thin ones, each of which would cost a pass over the whole sum."""
+    terms = iter(terms)
+    for term in terms:
+        if isinstance(term, Product):
+            lefts, rights = zip(term, *islice(terms, _THIN_PRODUCT // len(term.right)), strict=True)
+            term = Product(torch.cat(lefts, 1), torch.cat(rights))
+        yield term
+
+
+@torch.no_grad()
+def total_of(terms: Iterable[Tensor | Product]) -> Tensor:
+    """The float64 sum of one term or more."""
+    total = None
+    for term in _joined(terms):
+        if isinstance(term, Product):
+            left, right = term.left.double(), term.right.double()
+            total = left @ right if total is None else total.addmm_(left, right)
+        else:
+            total = term.double() + (0 if total is None else total)
+    assert total is not None
+    return total
+
+
 @dataclass(frozen=True)
 class Average:
     """Called with a function, it gives the float64 mean over training samples of its value on a batch of one.
@@ -344,10 +379,10 @@ class Average:
     Each call reads the samples again: at most `most` of them, or unset as many as is cheap, up to 256.
     """
 
-    mean: Callable[[Callable[[Batch], Tensor], int | None], Tensor]
+    mean: Callable[[OfSample, int | None], Tensor]
     count: int  # of the samples that it can read
 
-    def __call__(self, function: Callable[[Batch], Tensor], most: int | None = None) -> Tensor:
+    def __call__(self, function: OfSample, most: int | None = None) -> Tensor:
         return self.mean(function, most)
 
 
@@ -359,12 +394,4 @@ def affordable_samples(values: float) -> int:
 def average_over(batches: Iterable[Batch]) -> Average:
     """An `Average` of batches of one that are at hand, for use outside a job."""
     held = list(batches)
-
-    @torch.no_grad()
-    def average(function: Callable[[Batch], Tensor], most: int | None = None) -> Tensor:
-        first, *others = held[:most]
-        return sum((function(batch).double() for batch in others), function(first).double()) / (
-            1 + len(others)
-        )
-
-    return Average(average, len(held))
+    return Average(lambda function, most: total_of(map(function, held[:most])) / len(held[:most]), len(held))

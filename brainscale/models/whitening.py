@@ -1,6 +1,7 @@
 """Whitened descriptions of a sample. They have no learnt weights, and are fitted on training samples."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -11,14 +12,15 @@ from torch import Tensor, nn
 from brainscale.data.bands import BAND_EDGES
 from brainscale.models.anatomy import Anatomy
 from brainscale.models.architecture import Shape
-from brainscale.models.inputs import Average, Batch
+from brainscale.models.inputs import Average, Batch, Product
 from brainscale.models.sequences import masked_mean
 
 # Added to the eigenvalues, as a share of their mean. fMRI has few time points per region, and in EEG and MEG
 # the weak directions are the local sources.
 _FMRI_RIDGE, _SENSOR_RIDGE, _NOISE_RIDGE = 0.3, 0.03, 0.3
 # The noise has as many patterns as fit in this many values, within these bounds.
-_NOISE_VALUES, _NOISE_RANKS, _NOISE_PASSES = 2**23, (32, 256), 3
+_NOISE_VALUES, _NOISE_RANKS = 2**23, (32, 256)
+_FURTHER_PASSES = 2
 
 
 def soft_log(matrices: Tensor) -> Tensor:
@@ -34,6 +36,30 @@ def soft_log(matrices: Tensor) -> Tensor:
 def of_eigenvalues(matrices: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
     values, vectors = torch.linalg.eigh(matrices.double())
     return (vectors * function(values)[..., None, :]) @ vectors.mT
+
+
+def leading_patterns(
+    average: Average, series: Callable[[Batch], Tensor], like: Tensor, most: int | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Subspace iteration on the mean of `series @ series.T`, which it never forms for many units.
+
+    It gives an orthonormal basis with the shape and the device of `like`, which is units × patterns, and
+    the variances and axes within that basis.
+    """
+    units, rank = like.shape
+
+    def times_covariance(basis: Tensor, batch: Batch) -> Product:
+        values = series(batch)
+        return Product(values, values.T if rank == units else values.T @ basis)
+
+    start = torch.randn(units, rank, generator=torch.Generator().manual_seed(0))
+    basis = (torch.eye(rank) if rank == units else start).to(like.device, torch.float64)
+    product = average(partial(times_covariance, basis.to(like.dtype)), most)
+    for _ in range(0 if rank == units else _FURTHER_PASSES):
+        basis = torch.linalg.qr(product).Q
+        product = average(partial(times_covariance, basis.to(like.dtype)), most)
+    variances, axes = torch.linalg.eigh(basis.T @ product)
+    return basis, variances, axes
 
 
 def centred_in_time(series: Tensor, batch: Batch) -> Tensor:
@@ -163,7 +189,7 @@ class EvokedResponse(nn.Module):
 
     def whitened(self, values: Tensor, visible: Tensor) -> Tensor:
         """Does the same to each time point of rows × units × time."""
-        frames = ((values - self.level[:, None]) / self.spread * visible).mT
+        frames = ((values - self.level[:, None]) / self.spread * visible).mT.contiguous()
         return (frames - frames @ self.noise @ self.noise.T).mT * visible
 
     def fit(self, average: Average) -> None:
@@ -179,19 +205,12 @@ class EvokedResponse(nn.Module):
         self.level.copy_(level / share.clamp(min=1e-9))
         self.spread.copy_(variance.mean().sqrt().where(variance.any(), 1))
 
-        def times_covariance(batch: Batch) -> Tensor:
-            series = (
-                (centred_in_time(batch.masked_signal(), batch)[0] / self.spread).transpose(0, 1).flatten(1)
-            )
-            return series @ (series.T @ basis.to(series.dtype)) / series.shape[1]
+        def series(batch: Batch) -> Tensor:
+            joined = centred_in_time(batch.masked_signal(), batch)[0].transpose(0, 1).flatten(1)
+            return joined / (self.spread * joined.shape[1] ** 0.5)
 
-        # Subspace iteration, which never forms the units × units covariance.
-        product = torch.randn(self.noise.shape, generator=torch.Generator().manual_seed(0)).to(level)
-        for _ in range(_NOISE_PASSES):
-            basis = torch.linalg.qr(product).Q
-            product = average(times_covariance)
+        basis, values, vectors = leading_patterns(average, series, self.noise)
         # The root of the part to take out. As a matrix function it does not depend on eigenvectors' signs.
-        values, vectors = torch.linalg.eigh(basis.T @ product)
         values = values.clamp(min=0)
         removed = 1 - ((values[0] + _NOISE_RIDGE) / (values + _NOISE_RIDGE)).sqrt()
         self.noise.copy_(basis @ (vectors * removed.sqrt()) @ vectors.T)

@@ -17,7 +17,16 @@ from brainscale.errors import BrainscaleError
 from brainscale.evaluation.tasks import Task
 from brainscale.models.context import Neighbours
 from brainscale.models.heads import Head
-from brainscale.models.inputs import Average, Batch, Features, affordable_samples, sent
+from brainscale.models.inputs import (
+    Average,
+    Batch,
+    Features,
+    OfSample,
+    Product,
+    affordable_samples,
+    sent,
+    total_of,
+)
 from brainscale.models.objective import MicroBatch
 from brainscale.runtime.seeds import derived_seed
 from brainscale.training.ranks import Ranks
@@ -283,31 +292,27 @@ class Passes:
         values = len(kind.units) * kind.spec["windows"]["per_sample"] * lengths.mean()
         return affordable_samples(values)
 
-    @torch.no_grad()
-    def mean(
-        self, indices: np.ndarray, function: Callable[[int, Batch], Tensor], most: int | None = None
-    ) -> Tensor:
-        """Takes the mean of what a function gives for a sample's index and its batch of one. The samples are
-        of one kind."""
-        chosen = np.random.default_rng(self.seed).permutation(indices)[: most or self._affordable(indices)]
-        own = chosen[self.ranks.rank :: self.ranks.size].tolist()
-        total: Tensor | float = 0.0
-        for index, batch in self._batches(own or chosen[:1].tolist()):  # a rank without any needs the shape
-            values = function(index, batch)
-            if not values.isfinite().all():
-                raise BrainscaleError(
-                    f"The sample {self.data.samples.key.iloc[index]} gives values that are not finite. Check "
-                    "its recording, or set clean.standardize."
-                )
-            total = values.double() * bool(own) + total
-        assert isinstance(total, Tensor)
-        return self.ranks.sum(total) / len(chosen)
+    def _finite(self, index: int, term: Tensor | Product) -> Tensor | Product:
+        if not all(each.isfinite().all() for each in _tensors(term)):
+            raise BrainscaleError(
+                f"The sample {self.data.samples.key.iloc[index]} gives values that are not finite. Check "
+                "its recording, or set clean.standardize."
+            )
+        return term
 
     def average(self, indices: np.ndarray) -> Average:
-        def average(function: Callable[[Batch], Tensor], most: int | None = None) -> Tensor:
-            return self.mean(indices, lambda _, batch: function(batch), most)
+        """The samples are of one kind."""
 
-        return Average(average, len(indices))
+        def mean(function: OfSample, most: int | None) -> Tensor:
+            chosen = np.random.default_rng(self.seed).permutation(indices)[
+                : most or self._affordable(indices)
+            ]
+            own = chosen[self.ranks.rank :: self.ranks.size].tolist()
+            batches = self._batches(own or chosen[:1].tolist())  # a rank without any needs the shape
+            total = total_of(self._finite(index, function(batch)) for index, batch in batches)
+            return self.ranks.sum(total * bool(own)) / len(chosen)
+
+        return Average(mean, len(indices))
 
     @torch.no_grad()
     def rows(self, indices: np.ndarray, function: Callable[[Batch], Tensor], size: int) -> Tensor:

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from brainscale.migrations.per_unit import Frontend
 from brainscale.models.architecture import InputSpec, Shape
+from brainscale.models.inputs import Product, total_of
 from brainscale.models.whitening import TangentSpace, soft_log
 from tests.support.models import UNITS, average_of, batch, config, sample, unit_set
 
@@ -74,3 +75,9 @@ def test_the_evoked_response_loses_the_pattern_of_the_noise():
         return frontend.evoked(given, given.signal).norm() / np.linalg.norm(pattern)
 
     assert kept(shared) < 0.35 * kept(np.arange(UNITS) - 5.0)
+
+
+def test_products_of_any_widths_add_up_as_their_matrices_do():
+    torch.manual_seed(0)
+    terms = [Product(torch.randn(5, width), torch.randn(width, 3)) for width in [25, 7, 100, 2, 70, 1]]
+    torch.testing.assert_close(total_of(terms), sum(left.double() @ right.double() for left, right in terms))
