@@ -19,6 +19,7 @@ from benchmarks import bare, workloads
 from benchmarks.commands import job_file, simulated_store
 from benchmarks.literal import LiteralFSTMamba, on_mambapy
 from benchmarks.meter import peak_bytes
+from brainscale.cli import ask_for_huge_pages
 from brainscale.config.job import load_job
 from brainscale.config.model import FSTMambaConfig
 from brainscale.launch.pipeline import run_job
@@ -75,7 +76,7 @@ def measure(make, *arguments, rounds=3):
 
 
 def _job_step(job):
-    """A step's CPU seconds in a job, with the loader and DeepSpeed, and the GiB that the job has peaked at."""
+    """A step's CPU seconds in a job, with the loader and DeepSpeed, and the job's peak in GiB."""
     from brainscale.training import loop
 
     starts, learning_rate = [], loop.learning_rate
@@ -91,6 +92,7 @@ def _job_step(job):
 
 
 def default_against_bare():
+    ask_for_huge_pages()  # as the command does, and for both models
     print("| samples × voxels × frames | the job's step | the bare model's | ratio | the process's peak |")
     print("|---" * 5 + "|")
     for samples, voxels, frames in BESIDE_BARE:

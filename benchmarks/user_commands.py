@@ -127,7 +127,7 @@ def measure(folder):
     sharding = cpu_seconds(lambda: plain_sharding(folder), 1)
     row("`shard`", command("shard", folder / "study.yaml"), imports["shard"], sharding)
     command("shard", folder / "other.yaml")
-    store, other, run = brainscale.open_store(folder / "stores/study"), folder / "stores/other", folder / "run"
+    store, run = brainscale.open_store(folder / "stores/study"), folder / "run"
     X, y = np.stack([store[index].signal[0] for index in range(len(store))]), store.samples.trial_type
     plain, tested = plain_work(folder, X, y), PEOPLE["other"] * TRIALS
     answer = plain["read"] + plain["forward"]
@@ -148,7 +148,7 @@ def measure(folder):
     work = steps * plain["finetune"] + len(X) * answer + 3 * plain["ridge"]
     row("`finetune`", seconds, imports["train"], work)
 
-    given, out = (run / "finetune/kind/model", other), folder / "out"
+    given, out = (run / "finetune/kind/model", folder / "stores/other"), folder / "out"
     row("`predict`", command("predict", *given, "--out", out / "a.tsv"), imports["apply"], tested * answer)
     row("`evaluate`", command("evaluate", *given), imports["apply"], tested * answer)
     work = tested * (answer + plain["write"])
@@ -157,7 +157,9 @@ def measure(folder):
     work = 3 * EXPLAINED * PATH_POINTS * plain["gradient"] + PICTURES * plain["picture"]
     seconds = command("explain", *given, "--out", out / "map", "--samples", EXPLAINED)
     row("`explain`", seconds, imports["draw"], work)
-    row("`report`", command("report", run), imports["draw"], PICTURES * plain["picture"])
+    # A report draws a map too, of up to 16 samples at 12 points.
+    work = 16 * 12 * plain["gradient"] + 2 * PICTURES * plain["picture"]
+    row("`report`", command("report", run), imports["draw"], work)
 
     head = brainscale.Classifier(epochs=EPOCHS, batch_size=BATCH, units=store.units, repetition_time=SECONDS)
     began = time.process_time()
@@ -170,8 +172,13 @@ def measure(folder):
     gaps = X[:BATCH].copy()
     gaps[:, ::10] = np.nan
     imputer = brainscale.Imputer(run / "pretrain/model").fit(gaps)
-    estimator("`Imputer.transform`", lambda: imputer.transform(gaps), BATCH * (plain["read"] + plain["decode"]))
-    print(f"\nThe input has {len(X)} trials of {X.shape[1]:,} voxels.")
+    estimator(
+        "`Imputer.transform`", lambda: imputer.transform(gaps), BATCH * (plain["read"] + plain["decode"])
+    )
+    block = "import torch, brainscale; block = brainscale.Mamba(8)"
+    loading = cpu_of("-c", f"{block}; block(torch.ones(1, 2, 8))") - cpu_of("-c", block)
+    print(f"\nLoading the compiled kernels takes {loading:.2f} s.")
+    print(f"The input has {len(X)} trials of {X.shape[1]:,} voxels.")
 
 
 def main(size, kept=None):

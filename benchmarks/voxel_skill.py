@@ -1,6 +1,6 @@
-"""Whether pretraining on a part of the voxels in each step learns as much as on all, in the same CPU time.
+"""Whether pretraining on a part of the voxels in each step learns as much as on all, in less CPU time.
 
-Usage: python -m benchmarks.voxel_skill [STEPS ON ALL VOXELS] [FRAMES]
+Usage: python -m benchmarks.voxel_skill [STEPS ON ALL VOXELS] [STEPS ON A PART] [FRAMES]
 
 Both are scored on all voxels of held-out simulated runs, in the 3 mm MNI mask.
 """
@@ -35,7 +35,9 @@ def trained(units, signals, steps):
     optimizer = torch.optim.AdamW(parameter_groups(model, stage), fused=True)
     rng, began = np.random.default_rng(0), time.process_time()
     for step in range(1, steps + 1):
-        batch = batch_of(signals[rng.choice(len(signals) - TEST, BATCH, False)], rng.integers(2**31, size=BATCH))
+        batch = batch_of(
+            signals[rng.choice(len(signals) - TEST, BATCH, False)], rng.integers(2**31, size=BATCH)
+        )
         model.losses(replace(batch, step_seed=step))["loss"].mean().backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), stage.clip)
         for group in optimizer.param_groups:
@@ -54,20 +56,19 @@ def simulated(frames):
     return brain.units(), torch.cat([torch.from_numpy(each).mT for each in runs]).contiguous()
 
 
-def main(steps=100, frames=6):
+def main(on_all=200, on_parts=2000, frames=6):
     torch.set_num_threads(1)
     units, signals = simulated(frames)
 
     def row(name, steps):
         seconds, skill = trained(units, signals, steps)
         print(f"| {name} | {steps} | {seconds:.0f} | {skill:.3f} |", flush=True)
-        return seconds
 
     print("| voxels in a step | steps | CPU seconds | held-out skill |\n" + "|---" * 4 + "|")
-    with patch.object(masked, "_MOST_UNITS", len(units)):
-        whole = row(f"All {len(units):,}", steps)
-    part = row("A part", steps)
-    row("A part", int(steps * whole / part))
+    row("A part", on_all)
+    row("A part", on_parts)
+    with patch.object(masked, "MOST_UNITS", len(units)):
+        row(f"All {len(units):,}", on_all)
 
 
 if __name__ == "__main__":

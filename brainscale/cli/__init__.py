@@ -1,5 +1,6 @@
 """The `brainscale` command. Heavy modules are imported by the command that needs them."""
 
+import os
 import sys
 from typing import Annotated
 
@@ -157,7 +158,14 @@ def _start() -> None:
     log_to_console()
 
 
+def ask_for_huge_pages() -> None:
+    """Before torch allocates anything. On a whole brain, page faults would take a third of a step."""
+    if os.path.exists("/sys/kernel/mm/transparent_hugepage"):  # or torch would warn
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
 def main() -> None:
+    ask_for_huge_pages()
     try:
         with signals.interrupt_at_once():
             app(prog_name="brainscale")
