@@ -175,6 +175,7 @@ def applying(
     if isinstance(place, str) and torch.device(place).type == "cuda" and not torch.cuda.is_available():
         raise UserError("--device is cuda, but torch sees no GPU. Check the driver, or use cpu.")
     trained = Trained.load(str(model), allow_code, member)
+    trained.module.requires_grad_(False)  # `explain` wants the gradients of the inputs alone
     if not embeds:
         log.info(f"The answers are those of {answer_of(trained.require_head().weights)}")
     source = _source(trained, data, overrides, embeds, labels)

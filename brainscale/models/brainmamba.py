@@ -31,6 +31,7 @@ from brainscale.models.sources import (
     Series,
     UnitWeights,
     estimate_sources,
+    laid_out,
     resample,
     resampled_lengths,
     row_products,
@@ -62,6 +63,8 @@ FEWEST_TO_WHITEN = 4
 # The time points that pretraining works on at once, for fMRI and for EEG and MEG.
 _FMRI_SPAN, _SENSOR_SPAN = 64, 512
 _SHORT_WINDOW, _STEPS_OF_ONE_CROP, _FEWEST_EPOCHS, _FEWEST_STEPS = 16, 10, 2, 200
+# Of more units than this, a pretraining step takes a part. It then needs this many steps to learn each unit.
+MOST_UNITS, _FEWEST_STEPS_ON_PARTS = 20_000, 2000
 _EPOCHS_OF_ONE_SAMPLE, _ANOMALY_SAMPLES = 50, 1500
 
 
@@ -392,11 +395,8 @@ class BrainMamba(Encoder):
         steps = max(
             _STEPS_OF_ONE_CROP * crops**0.45 * math.sqrt(size), _FEWEST_EPOCHS * amount.samples / batch_size
         )
-        return {
-            "steps": max(10 * math.ceil(steps / 10), _FEWEST_STEPS),
-            "lr": 0.004,
-            "batch_size": batch_size,
-        }
+        fewest = _FEWEST_STEPS_ON_PARTS if amount.units > MOST_UNITS else _FEWEST_STEPS
+        return {"steps": max(10 * math.ceil(steps / 10), fewest), "lr": 0.004, "batch_size": batch_size}
 
     @classmethod
     def head_defaults(
@@ -460,11 +460,11 @@ class BrainMamba(Encoder):
         if batch.part is None and count != len(units):
             raise ValueError(f"The batch has {count} units, not {len(units)}. Give it `units`.")
         visible = batch.present[:, None, :, None] & batch.in_time[:, None, None]
-        visible = (visible if hidden is None else visible & ~hidden).expand_as(batch.signal)
+        visible = laid_out((visible if hidden is None else visible & ~hidden).expand_as(batch.signal))
         number = self.number_of(units)
         scale, typical = self.scales[number], self.specs[number].shape.repetition_time
         seconds = np.full(size, np.nan) if batch.repetition_time is None else batch.repetition_time
-        values = torch.where(visible, batch.signal, 0).div_(scale).flatten(0, 1)
+        values = torch.where(visible, laid_out(batch.signal), 0).div_(scale).flatten(0, 1)
         return Series(
             values,
             visible.flatten(0, 1).to(values.dtype),

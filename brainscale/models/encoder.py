@@ -37,6 +37,7 @@ class Amount:
     samples: int
     time_points: int  # of all samples together
     modality: str
+    units: int = 0  # of the largest set, in pretraining
 
 
 class Encoding(NamedTuple):

@@ -71,7 +71,8 @@ class Head(nn.Module):
     def extract_features(self, batch: Batch, *others: Tensor) -> Features:
         """Runs the encoder. `others` are those of `Encoder.explained_inputs`."""
         size = len(batch.present)
-        order = (~batch.present).argsort(dim=1, stable=True)
+        # Only the readout scans the units, and an encoder with a brain vector needs none.
+        order = (~batch.present[:, : 0 if self.brain_width else None]).argsort(dim=1, stable=True)
         empty = Features(batch.signal.new_zeros(size, 0, 0), order, batch.signal.new_zeros(size, 0))
         if self.encoder is None:
             return empty

@@ -18,7 +18,15 @@ from brainscale.data.units import spatial_clusters
 from brainscale.errors import UserError
 from brainscale.models.architecture import Architecture, InputSpec
 from brainscale.models.blocks import Affine, for_each_unit, summed_over_units
-from brainscale.models.brainmamba import Analysis, BrainMamba, UnitView, in_patches, lr_factor, span_of
+from brainscale.models.brainmamba import (
+    MOST_UNITS,
+    Analysis,
+    BrainMamba,
+    UnitView,
+    in_patches,
+    lr_factor,
+    span_of,
+)
 from brainscale.models.encoder import Encoder, SampleRows
 from brainscale.models.gaussian import GaussianPredictor
 from brainscale.models.geometry import placed
@@ -26,7 +34,7 @@ from brainscale.models.heads import Head, zeroed
 from brainscale.models.inputs import Average, Batch, Features, sent
 from brainscale.models.objective import Objective, Terms
 from brainscale.models.sequences import masked_mean
-from brainscale.models.sources import KEY_WIDTH, Series, UnitWeights, resample
+from brainscale.models.sources import KEY_WIDTH, Series, UnitWeights, resample, row_products
 from brainscale.models.spectra import log_power
 
 # How many time points a unit's error is carried each way, in each of two hops.
@@ -35,8 +43,9 @@ _TILE = 64
 _PRIOR_POINTS = 16
 # More units than this are hidden in that many clusters, since a voxel's neighbours would give it away.
 _MOST_CLUSTERS = 400
-# Of more units than this, a training step takes this share, in patches of this many, which keep neighbours.
-_MOST_UNITS, _SHARE_OF_UNITS, _PATCH_UNITS = 20_000, 1 / 16, 32
+# Beyond `MOST_UNITS`, a training step takes this share of the units, in patches of this many. In a patch, a
+# unit has its neighbours. Larger ones lower the skill, since they cover the brain less evenly.
+_SHARE_OF_UNITS, _PATCH_UNITS = 1 / 16, 8
 # A crop has this many blocks of at least this many time points, and this many stretches that may be gaps.
 _BLOCKS, _SHORTEST_BLOCK, _STRETCHES = 4, 16, 8
 # The shares of the training samples that lose stretches of all units, and that lose whole units.
@@ -114,16 +123,18 @@ def _predict_units(
     adjustments = shared.of_unit[1](F.gelu(shared.of_unit[0](encodings)))
     gains, own_loadings = adjustments.split([3, adjustments.shape[-1] - 3], -1)
     overall, alike, nearby = (1 + gains).split(1, -1)
-    # `baddbmm` adds a product with one pass over the values fewer.
-    predicted = passed.baddbmm(loadings.expand(len(values), -1, -1), shared.corrected)
-    predicted = predicted.baddbmm(own_loadings, shared.probes)
+    predicted = (passed + row_products(loadings, shared.corrected)).baddbmm(own_loadings, shared.probes)
 
     error = values - predicted * visible
-    slopes = error @ shared.weighted.mT * (alike / (10 * (counts + _PRIOR_POINTS)))
+    if error.shape[2] <= shared.sources.shape[1]:  # the cheaper order of the same product
+        from_alike = error @ (shared.weighted.mT @ shared.sources)
+    else:
+        from_alike = error @ shared.weighted.mT @ shared.sources
     direct, first_hop, second_hop = shared.bands
     through_hidden = _filtered(error, first_hop) * (shared.inside - visible)
     from_moments = _filtered(error, direct) + _filtered(through_hidden, second_hop)
-    predicted = predicted.baddbmm(slopes, shared.sources).addcmul(nearby, from_moments)
+    predicted = predicted.addcmul(alike / (10 * (counts + _PRIOR_POINTS)), from_alike)
+    predicted = predicted.addcmul(nearby, from_moments)
     return predicted * (overall * shared.scale)
 
 
@@ -313,7 +324,7 @@ class Masked(Objective):
     def _some_units(self, batch: Batch, number: int) -> Batch:
         """A whole brain's voxels repeat each other, so many steps on a few teach more than one on all."""
         units = self.encoder.specs[number].units
-        if not self.training or batch.step_seed is None or len(units) <= _MOST_UNITS:
+        if not self.training or batch.step_seed is None or len(units) <= MOST_UNITS:
             return batch
         count = math.ceil(_SHARE_OF_UNITS * len(units) / _PATCH_UNITS)
         geometry = self.encoder.places.geometry(units)

@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
+import xxhash
 from torch import Tensor, nn
 
 from brainscale.config.model import BrainMambaConfig
@@ -34,6 +35,7 @@ _OFFSET_GAIN = 10.0
 # Neighbouring voxels share their noise, so more units than this are no more evidence.
 _INDEPENDENT_UNITS = 300
 KEY_WIDTH = 8
+_SHORT_WINDOW = 16
 # Gradient steps with momentum, which are stable for any mask and fastest with half of the units hidden.
 _ITERATIONS, _STEP, _MOMENTUM = 4, 1.6, 0.35
 
@@ -73,8 +75,15 @@ def traced_ratio(time_step: float | None, seconds: Tensor | None, windows: int) 
     return ratio.where((ratio - 1).abs() >= SAME_RATE, 1)
 
 
+def laid_out(signal: Tensor) -> Tensor:
+    """The same values. In memory, a short window has its units last, or every loop would be a few long."""
+    return signal.mT.contiguous().mT if signal.shape[-1] < _SHORT_WINDOW else signal
+
+
 def row_products(matrix: Tensor, rows: Tensor) -> Tensor:
-    """`matrix @ rows`. Left to broadcast, torch would copy the rows or the result to put time first."""
+    """`matrix @ rows`, with no copy of rows that are `laid_out`. Short ones make one product together."""
+    if rows.shape[-1] < _SHORT_WINDOW:
+        return F.linear(rows.mT.contiguous(), matrix).mT
     return torch.bmm(matrix.expand(len(rows), -1, -1), rows)
 
 
@@ -128,6 +137,7 @@ class CoordinateEmbedding(nn.Module):
         self.sizes = [config.sources, 1, config.graph_width, 2 * KEY_WIDTH]
         self.known = [anchors_of(units, config.most_offsets) for units in dict.fromkeys(unit_sets)]
         self._geometries: dict[tuple[UnitSet, torch.device], Geometry] = {}
+        self._last: tuple[object, UnitWeights] | None = None
         size = sum(self.sizes)
 
         directions = nn.functional.normalize(torch.randn(3, _WAVES), dim=0)
@@ -170,7 +180,23 @@ class CoordinateEmbedding(nn.Module):
 
     def forward(self, units: UnitSet, part: np.ndarray | None = None) -> UnitWeights:
         """`part` has the rows of the units that are wanted. Unset, all are."""
-        geometry = self.geometry(units) if part is None else self.geometry(units).part(part)
+        learns = torch.is_grad_enabled() and any(each.requires_grad for each in self.parameters())
+        if part is not None or learns or not self._is_worth_keeping(units):
+            self._last = None
+            return self._weights(self.geometry(units) if part is None else self.geometry(units).part(part))
+        # A checksum sees every change, even one through `.data`, and costs a small part of the network.
+        state = (each.detach().flatten().view(torch.uint8) for each in (*self.parameters(), *self.buffers()))
+        checksums = [xxhash.xxh3_128_digest(each.numpy().data) for each in state]
+        key = units, checksums, torch.is_inference_mode_enabled()
+        if self._last is None or self._last[0] != key:
+            self._last = key, self._weights(self.geometry(units))
+        return self._last[1]
+
+    def _is_worth_keeping(self, units: UnitSet) -> bool:
+        """On a CPU, a whole brain's weights cost more than all else that a few samples need."""
+        return takes_blocks(len(units), 1, self.frequencies.device.type) and not simulated.device.get()
+
+    def _weights(self, geometry: Geometry) -> UnitWeights:
         layers = map(Affine.of, (self.linear, self.hidden, self.bend))
         with torch.autocast(self.frequencies.device.type, enabled=False):
             places = geometry.positions, weighted_rows(self.offsets, geometry.anchors, geometry.shares)
@@ -195,7 +221,7 @@ def _normal_equations(values: Tensor, loadings: Tensor, weighted: Tensor) -> tup
 def _projected_error(
     values: Tensor, visible: Tensor, negated: Tensor, weighted: Tensor, sources: Tensor
 ) -> Tensor:
-    return weighted.mT @ values.addcmul(negated @ sources, visible)
+    return row_products(weighted.T, values.addcmul(row_products(negated, sources), visible))
 
 
 def _mask_numbers(visible: Tensor) -> Tensor:
@@ -213,8 +239,6 @@ def _error_by_masks(
     Voxels are hidden in a few patterns, and those with one pattern act through one sources × sources matrix.
     """
     units, count = weights.loadings.shape
-    if simulated.device.get():  # fake tensors have no patterns to find
-        return None
     numbers = [_mask_numbers(row) for row in visible_rows]
     if max(int(each.max()) for each in numbers) * count > units:
         return None
@@ -246,13 +270,13 @@ def estimate_sources(values: Tensor, visible: Tensor, weights: Loadings, refine:
         gram, projected = summed_over_units(_normal_equations, (values, loadings, weighted))
         covariance = torch.linalg.inv_ex(gram + torch.eye(len(gram), device=gram.device)).inverse
         sources = row_products(covariance, projected)
-        if not refine:
-            return sources
         is_large = takes_blocks(len(loadings), values[:, 0].numel(), values.device.type)
-        error = _error_by_masks(visible, weights, projected) if is_large else None
+        looks_at_masks = is_large and not simulated.device.get()  # fake tensors have no values
+        if not refine or (looks_at_masks and visible.min() == 1):
+            return sources
+        error = _error_by_masks(visible, weights, projected) if looks_at_masks else None
         if error is None:
-            for_rows = [each.expand(len(values), -1, -1) for each in (-loadings, weighted)]
-            error = partial(summed_over_units, _projected_error, (values, visible, *for_rows))
+            error = partial(summed_over_units, _projected_error, (values, visible, -loadings, weighted))
         step = (_STEP * covariance).expand(len(values), -1, -1)
         velocity = step @ (error(sources) - sources)
         for _ in range(_ITERATIONS - 1):

@@ -174,7 +174,8 @@ def with_defaults(job: Job, data: Cohorts, pretraining: Cohorts) -> Job:
         "finetune": {},
     }
     if job.pretrain:
-        amount = Amount(len(pretraining), int(pretraining.samples.length.sum()), pretraining.modality)
+        units = max(len(kind.units) for kind in pretraining.kinds)
+        amount = Amount(len(pretraining), int(pretraining.samples.length.sum()), pretraining.modality, units)
         if (chosen := job.pretrain.objective or encoder.objective) is None:
             raise UserError(f"pretrain.objective: {job.model.encoder} has no objective of its own. Name one.")
         values = encoder.pretrain_defaults(job.model, job.pretrain, amount) | {"objective": chosen}

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from brainscale.models import blocks
 from brainscale.models import sources as ridge
 from tests.models.test_brainmamba import model, timed
-from tests.support.models import UNITS, sample
+from tests.support.models import UNITS, sample, unit_set
 
 
 def use_blocks(monkeypatch, units):
@@ -72,3 +72,14 @@ def test_the_blocks_gradients_are_summed_in_float32(monkeypatch):
         total = blocks.summed_over_units(lambda rows, each: (rows @ each).sum(), [torch.ones(512, 1)], weight)
     total.backward()
     assert total == 512 and weight.grad == 512  # in bf16, 256 + 1 is 256
+
+
+def test_a_whole_brains_weights_are_kept_until_they_change_or_learn(monkeypatch):
+    use_blocks(monkeypatch, 4)
+    places, units = model().encoder.places, unit_set()
+    with torch.no_grad():
+        first = places(units)
+        assert places(units) is first
+        places.offsets.data[3] += 1
+        assert (places(units).loadings != first.loadings).any(1).nonzero().tolist() == [[3]]
+    assert places(units).loadings.requires_grad

@@ -8,14 +8,16 @@ import pandas as pd
 import pytest
 import torch
 
+from brainscale.config.job import Pretrain
 from brainscale.config.model import BrainMambaConfig
 from brainscale.data.units import UnitSet
 from brainscale.errors import UserError
-from brainscale.models import geometry
+from brainscale.models import geometry, masked
 from brainscale.models.architecture import Architecture, InputSpec, Shape
+from brainscale.models.brainmamba import BrainMamba
 from brainscale.models.building import build_model
 from brainscale.models.classical import ClassicalFeatures
-from brainscale.models.encoder import sized
+from brainscale.models.encoder import Amount, sized
 from brainscale.models.gaussian import GaussianPredictor
 from brainscale.models.inputs import Batch, average_over
 from brainscale.models.masked import predict
@@ -206,3 +208,43 @@ def test_the_presets_rise_to_over_300_million_parameters():
         with torch.device("meta"):
             counts.append(sum(each.numel() for each in build_model(architecture, [unit_set()]).parameters()))
     assert counts == sorted(counts) and counts[0] < 10**5 and counts[-1] > 3 * 10**8
+
+
+def use_parts(monkeypatch):
+    """A pretraining step then takes about a third of the units."""
+    for name, value in {"MOST_UNITS": 5, "_SHARE_OF_UNITS": 0.3, "_PATCH_UNITS": 2}.items():
+        monkeypatch.setattr(masked, name, value)
+
+
+def test_a_step_on_many_units_reads_and_trains_a_part_that_its_seed_alone_decides(monkeypatch):
+    use_parts(monkeypatch)
+    net, samples, trained = model().train(), [sample(0, missing=[3]), sample(1)], []
+    for step in range(20):
+        given = replace(batch(samples, (0, 1)), step_seed=step)
+        losses = net.losses(given)["loss"]
+        signal, offsets = given.signal.requires_grad_(), net.encoder.places.offsets
+        read, own = torch.autograd.grad(net.losses(given)["loss"].sum(), [signal, offsets])
+        trained.append(own.any(1))
+        assert 2 <= trained[-1].sum() <= 4 and not read[:, :, ~trained[-1]].any()
+    assert torch.stack(trained).any(0).all()
+    alone = [net.losses(replace(batch([samples[i]], (i,)), step_seed=step))["loss"] for i in (0, 1)]
+    torch.testing.assert_close(losses, torch.cat(alone))
+    whole = replace(given, step_seed=None)
+    assert torch.equal(net.eval().losses(given)["loss"], net.losses(whole)["loss"])
+
+
+def test_a_part_of_the_units_keeps_its_weights_and_its_hidden_values():
+    net, given, rows = model(), batch([sample(0)], (0,)), np.array([0, 2, 3, 7, 9])
+    part = given.of_part(rows)
+    hidden = net._hidden(part, 0)
+    assert torch.equal(hidden, net._hidden(given, 0)[:, rows])
+    changed = replace(part, signal=part.signal.masked_fill(hidden[:, None], torch.nan))
+    assert torch.equal(net.predict(part, hidden), net.predict(changed, hidden))
+    alone = replace(part, part=None, units=UnitSet(unit_set().table.iloc[rows]))
+    torch.testing.assert_close(net.embed(part), net.embed(alone))
+
+
+def test_steps_on_a_part_of_the_units_are_more_by_default():
+    amounts = (Amount(100, 600, "fmri", units) for units in (20_000, 20_001))
+    found = [BrainMamba.pretrain_defaults(BrainMambaConfig(), Pretrain(), each)["steps"] for each in amounts]
+    assert found == [200, 2000]

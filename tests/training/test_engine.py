@@ -16,9 +16,9 @@ from brainscale.models.building import build_model
 from brainscale.models.encoder import sized
 from brainscale.training.loader import Layout
 from tests.models.test_blocks import use_blocks
-from tests.models.test_brainmamba import model, timed
+from tests.models.test_brainmamba import model, timed, use_parts
 from tests.support.cohorts import small_job
-from tests.support.commands import assert_same_run, run
+from tests.support.commands import assert_same_run, history, run
 from tests.support.models import sample, unit_set
 
 
@@ -71,6 +71,17 @@ def test_zero3_in_many_sub_groups_trains_and_resumes_as_in_one(
     run(job, "pretrain", 3)
     run(job, "pretrain")
     assert_same_run(tmp_path, reference, ["pretrain"], 1e-4)
+
+
+def test_steps_on_a_part_of_the_units_resume_under_zero3_in_other_micro_batches(
+    small_store, reference, tmp_path, monkeypatch
+):
+    use_parts(monkeypatch)
+    run(small_job(small_store.url, tmp_path / "once"), "pretrain")
+    run(small_job(small_store.url, tmp_path / "twice", compute={"micro_batch_size": 4}), "pretrain", 3)
+    run(small_job(small_store.url, tmp_path / "twice", compute={"zero_stage": 3}), "pretrain")
+    assert_same_run(tmp_path / "twice", tmp_path / "once", ["pretrain"], 1e-4)
+    assert history(tmp_path / "once", "pretrain")[0]["loss"] != history(reference, "pretrain")[0]["loss"]
 
 
 def test_zero3_leaves_torchs_linear_layer_as_it_was():
