@@ -289,7 +289,7 @@ class Batch:
         return replace(self, signal=self.signal[..., start:stop], lengths=lengths)
 
     def of_part(self, rows: np.ndarray) -> Self:
-        """These units alone, without their graphs."""
+        """Gives only the units at the indices `rows`, without their graphs."""
         index = sent(torch.from_numpy(rows), self.signal.device)
         signal, present = self.signal.index_select(2, index), self.present.index_select(1, index)
         no_edges = self.neighbours.new_empty(*signal.shape[:3], 0)
