@@ -11,7 +11,7 @@ from brainscale.models.encoder import Encoder
 from brainscale.models.ensemble import ProbeFeatures
 from brainscale.models.inputs import Average, Batch
 from brainscale.models.sources import estimate_sources
-from brainscale.models.whitening import centred_in_time, of_eigenvalues, soft_log
+from brainscale.models.whitening import centred_in_time, inverses, of_eigenvalues, soft_log
 
 # Added to a covariance of the sources, as shares of their mean variance.
 _NOISE_RIDGE, _GRAPH_RIDGE, _WINDOW_RIDGE = 0.3, 0.3, 3.0
@@ -121,7 +121,7 @@ class SourceFeatures(ProbeFeatures):
             if "course" in self.sizes and self.shape.has_connectivity:
                 among_units = self.to_units @ sources
                 covariance = among_units @ among_units.mT / batch.lengths[:, None, None, None]
-                precision = torch.linalg.inv_ex(covariance + _WINDOW_RIDGE * identity).inverse
+                precision = inverses(covariance + _WINDOW_RIDGE * identity)
                 blocks.append(self.course(precision @ among_units).flatten(1))
             elif "course" in self.sizes:
                 blocks.append(self._whitened(self.course(signal), self.course(sources), batch.present))

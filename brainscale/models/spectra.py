@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from brainscale.config.model import BrainMambaConfig
 from brainscale.data.bands import BAND_EDGES
 from brainscale.models.sequences import Noise, masked_mean
+from brainscale.models.whitening import inverses
 
 # Power falls about as 1 / f. It is weighted to be flat, and stays as it is at this many Hz.
 _PIVOT_HZ = 8
@@ -111,7 +112,7 @@ class SensorTokens(nn.Module):
     def forward(self, sources: Tensor, coefficients: Tensor, steps: Tensor, noise: Noise) -> Tensor:
         """Gives rows × patches × width, from the sources, their `Spectrogram`, and each row's length."""
         covariance, power = _with_ridge(sources @ sources.mT / steps[:, None, None], _WAVE_RIDGE)
-        whitening = torch.linalg.inv_ex(covariance).inverse * (1 + _WAVE_RIDGE) * power.rsqrt()
+        whitening = inverses(covariance) * (1 + _WAVE_RIDGE) * power.rsqrt()
         waves = whitening @ (sources.unflatten(2, (-1, self.patch)) @ self.bins).flatten(2)
         counts = (steps / self.patch).ceil().to(waves.dtype)[:, None, None]
         spread = (waves.detach().square().sum(2, keepdim=True).mean(1, keepdim=True) / counts).sqrt()
@@ -166,7 +167,7 @@ class SpectralPeaks(nn.Module):
         spectra = F.pad(spectra, (0, 0, 0, -self.width % self.band)).unflatten(3, (-1, self.band))
         bands = spectra.permute(0, 3, 1, 4, 2, 5).flatten(3)  # rows × bands × channels × coefficients
         covariance, _ = _with_ridge(bands @ bands.mT, _PEAK_RIDGE)
-        beams = (torch.linalg.inv_ex(covariance).inverse @ self.patterns).mT @ bands
+        beams = (inverses(covariance) @ self.patterns).mT @ bands
         heights = beams.square().unflatten(3, (self.band, -1)).sum(4)
         exists = (torch.arange(heights.shape[1] * self.band, device=steps.device) < self.width).view(
             1, -1, 1, self.band

@@ -21,6 +21,19 @@ _FMRI_RIDGE, _SENSOR_RIDGE, _NOISE_RIDGE = 0.3, 0.03, 0.3
 # The noise has as many patterns as fit in this many values, within these bounds.
 _NOISE_VALUES, _NOISE_RANKS = 2**23, (32, 256)
 _FURTHER_PASSES = 2
+_LARGEST_BATCHED = 100
+
+
+def inverses(matrices: Tensor) -> Tensor:
+    """Inverts a batch of matrices, without making the host wait for a GPU.
+
+    After `torch.set_num_threads`, MKL fails on a batch of large matrices, so a CPU takes those one by one.
+    """
+    is_large = matrices.is_cpu and matrices.shape[-1] > _LARGEST_BATCHED
+    if not is_large or torch.compiler.is_exporting() or not matrices.numel():
+        return torch.linalg.inv_ex(matrices).inverse
+    each = matrices.reshape(-1, *matrices.shape[-2:])
+    return torch.stack([torch.linalg.inv_ex(matrix).inverse for matrix in each]).view(matrices.shape)
 
 
 def soft_log(matrices: Tensor) -> Tensor:
@@ -30,7 +43,7 @@ def soft_log(matrices: Tensor) -> Tensor:
     gradient at repeated eigenvalues, and does not make the host wait for a GPU.
     """
     identity = torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
-    return (2 * identity).add(torch.linalg.inv_ex(matrices + identity).inverse, alpha=-4)
+    return (2 * identity).add(inverses(matrices + identity), alpha=-4)
 
 
 def of_eigenvalues(matrices: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:

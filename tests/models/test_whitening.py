@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -81,3 +83,16 @@ def test_products_of_any_widths_add_up_as_their_matrices_do():
     torch.manual_seed(0)
     terms = [Product(torch.randn(5, width), torch.randn(width, 3)) for width in [25, 7, 100, 2, 70, 1]]
     torch.testing.assert_close(total_of(terms), sum(left.double() @ right.double() for left, right in terms))
+
+
+def test_large_matrices_are_inverted_on_several_threads():
+    code = """
+import torch
+from brainscale.models.whitening import inverses
+torch.set_num_threads(2)
+series = torch.randn(13, 2, 200, 200, generator=torch.Generator().manual_seed(0))
+matrices = series @ series.mT / 200 + torch.eye(200)
+print(float((inverses(matrices) @ matrices - torch.eye(200)).abs().max()))
+"""
+    # In a process of its own, since setting the threads cannot be undone.
+    assert float(subprocess.check_output([sys.executable, "-c", code], timeout=120)) < 1e-4
