@@ -181,18 +181,19 @@ def approximate(folder):
 
 
 def shard_cohort(folder, recordings):
-    from brainscale.data.writer import write_store
+    from brainscale.data import writer
     from brainscale.runtime.ray_runtime import RayRuntime
     from tests.support.cohorts import plan, series_cohort
 
+    writer._FEW_RECORDINGS = 0  # so that both sizes go to Ray
     spec = series_cohort(folder, recordings, units=1000)
     for number, path in enumerate(sorted(folder.glob("raw/*.npy"))):
         np.save(path, np.random.default_rng(number).standard_normal((VOLUMES, 1000), np.float32))
     with RayRuntime() as runtime:
         runtime.start()
-        write_store(plan(spec, store=f"{folder}/warm", source={"recordings": "sub-0?.npy"}), runtime)
+        writer.write_store(plan(spec, store=f"{folder}/warm", source={"recordings": "sub-0?.npy"}), runtime)
         start = time.perf_counter()
-        write_store(plan(spec, windows={"length": 50}, graph={"neighbours": NEIGHBOURS}), runtime)
+        writer.write_store(plan(spec, windows={"length": 50}, graph={"neighbours": NEIGHBOURS}), runtime)
         return time.perf_counter() - start
 
 

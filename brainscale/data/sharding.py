@@ -35,7 +35,6 @@ from brainscale.recordings.recording import Recording
 from brainscale.runtime import storage
 
 _TAR_BYTES = 2**28
-_WHOLE_BRAIN_VOXELS = 2**18
 # A task's libraries, and its copies of a recording: as read (twice for float64), cleaned, and for the graph.
 _BASE_BYTES, _BYTES_PER_VALUE = 2**28, 24
 
@@ -103,12 +102,11 @@ class ShardTask:
 
     def values(self, entry: Entry) -> int:
         """A rough measure of the work: the values that are read, correlated and written."""
-        recording, units = entry.recording, len(self.units.table)
-        if recording.family == "volumes":  # whose grid may be far larger than the units
-            return _WHOLE_BRAIN_VOXELS * recording.header.time_points
-        return (
-            self._values_read(entry) + self.spec.graph.stored * units**2 + self.expected_bytes(entry)[1] // 2
-        )
+        read, lookup = self._values_read(entry), self.units.lookup
+        if entry.recording.family == "volumes":  # whose grid may be far larger than the units
+            voxels = lookup["parcels"].size if "parcels" in lookup else int(lookup["shape"].prod())
+            read = voxels * entry.recording.header.time_points
+        return read + self.spec.graph.stored * len(self.units.table) ** 2 + self.expected_bytes(entry)[1] // 2
 
     def memory(self, entry: Entry) -> int:
         tars = 2 * min(_TAR_BYTES, self.expected_bytes(entry)[1])

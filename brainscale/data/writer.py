@@ -11,6 +11,7 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
+from threadpoolctl import threadpool_limits
 
 from brainscale.config.loading import redacted
 from brainscale.data import planning
@@ -160,13 +161,15 @@ _GPU_SHARE = 0.25
 _RETRIES = 3
 # The most in a batch: recordings, and the values that are read and written for them.
 _BATCH_RECORDINGS, _BATCH_VALUES = 64, 2**23
+# Up to this many recordings and values, one process is done in about the time that Ray takes to start.
+_FEW_RECORDINGS, _FEW_VALUES = 128, 2**28
 
 # Each recording with its cache entry, or with why it failed.
 Results = Iterator[tuple[Entry, CacheEntry | str]]
 
 
 def write_store(plan: Plan, runtime: RayRuntime | None, pinned_by: str | None = None) -> Store:
-    """Without a runtime, the work is done in this process. `pinned_by` is a run that will use the version."""
+    """Without a runtime, Ray is never used. `pinned_by` is a run that will use the version."""
     task, planned = task_of(plan), plan
     _check_destination(task.url())
     report_notes(plan)
@@ -286,12 +289,17 @@ def _shard(
     if not entries:
         return
     storage.check_writable(task.url())
-    if runtime:
+    is_little = len(entries) <= _FEW_RECORDINGS and sum(map(task.values, entries)) <= _FEW_VALUES
+    if runtime and (cluster() or not is_little):
         runtime.start()
         results = shard_on_ray(task, entries, earlier)
     else:
         results = ((each, shard_recording(task, each, earlier[each.recording.path])) for each in entries)
-    with ProgressBar("shard", len(entries)) as bar, Journal(task.url()) as journal:
+    import scipy.linalg  # noqa: F401 (a limit reaches only the libraries that are loaded)
+
+    # Ray's workers have one thread, and the last bits of a product depend on the number.
+    threads = threadpool_limits(1 if runtime else None)
+    with threads, ProgressBar("shard", len(entries)) as bar, Journal(task.url()) as journal:
         for done, (entry, result) in enumerate(results, 1):
             if not isinstance(result, str):
                 journal.add(entries_by_kind(task, [(entry, result)]))

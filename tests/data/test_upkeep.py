@@ -8,11 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
 from typer.testing import CliRunner
 
-from brainscale import open_store
+from brainscale import open_store, shard
 from brainscale.cli import app
-from brainscale.data import versions
+from brainscale.data import versions, writer
 from brainscale.data.cache import Cache
 from brainscale.errors import DamagedError, UserError
 from brainscale.recordings.formats import series
@@ -116,16 +117,31 @@ def test_inspect_describes_and_verifies(tmp_path, spec, reference, cli):
 
 
 def test_sharding_on_ray_resumes_after_a_kill_to_the_fingerprint_of_one_process(tmp_path):
-    spec = merged(series_cohort(tmp_path, subjects=80), windows={"length": 4, "stride": 1})
+    spec = merged(series_cohort(tmp_path, subjects=129), windows={"length": 8, "stride": 1})
     file = save_yaml(tmp_path / "spec.yaml", spec)
     with Background("shard", file) as running:
         running.wait_for(lambda: list(tmp_path.glob("store/receipts/journal-*")), pause=0.01)
         running.process.kill()
         running.finish()
+    assert "Starting Ray" in running.output
     done = len(Cache(spec["store"]).of("tars"))
-    assert 0 < done < 80 and not (tmp_path / "store/manifest.json").exists()
-    assert f"({80 - done} sharded now)" in command("shard", file).stderr
+    assert 0 < done < 129 and not (tmp_path / "store/manifest.json").exists()
+    rest = command("shard", file).stderr
+    assert f"({129 - done} sharded now)" in rest and "Ray" not in rest  # too few are left to repay its start
     assert open_store(spec["store"]).fingerprint == build(spec, store=str(tmp_path / "alone")).fingerprint
+
+
+def test_little_is_sharded_in_this_process_on_one_thread_as_on_rays_workers(tmp_path, monkeypatch):
+    threads, shard_recording = set(), writer.shard_recording
+
+    def watched(*arguments):
+        threads.update(pool["num_threads"] for pool in threadpool_info())
+        return shard_recording(*arguments)
+
+    monkeypatch.setattr(writer, "shard_recording", watched)
+    with threadpool_limits(2):
+        assert len(shard(save_yaml(tmp_path / "spec.yaml", series_cohort(tmp_path, subjects=2)))) == 2
+    assert threads == {1}
 
 
 ON_RAY = """
