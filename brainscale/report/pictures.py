@@ -63,6 +63,10 @@ def _dot_size(count: int) -> float:
     return float(np.clip(7000 / count, 1, 120))
 
 
+def _scale(colours: Colours) -> ScalarMappable:
+    return ScalarMappable(Normalize(colours["vmin"], colours["vmax"]), colours["cmap"])
+
+
 def _view(axes: Axes, place: int, count: int, name: str) -> Axes:
     view = axes.inset_axes((place / count, 0, 0.96 / count, 0.92), xticks=[], yticks=[])
     view.set_title(name, fontsize=9)
@@ -120,20 +124,17 @@ def _scalp(axes: Axes, table: pd.DataFrame, values: np.ndarray, colours: Colours
 
 
 def _markers(axes: Axes, table: pd.DataFrame, values: np.ndarray, colours: Colours, graded: bool) -> None:
-    from nilearn.plotting import plot_markers
+    from nilearn.plotting import plot_glass_brain
 
     order = np.argsort(np.abs(values), kind="stable")
     order = order[has_position(table)[order]]
     strength = np.abs(values[order]) / (np.abs(values).max() or 1) if graded else np.full(len(order), 0.2)
-    plot_markers(
-        values[order],
+    # `plot_markers` would find each dot's colour alone, which takes seconds for a whole brain.
+    plot_glass_brain(None, axes=axes, figure=axes.figure).add_markers(
         table[AXES].to_numpy(float)[order],
+        _scale(colours).to_rgba(values[order]),
         _dot_size(len(order)) * (0.2 + 1.8 * strength),
-        axes=axes,
-        figure=axes.figure,
-        colorbar=False,
         alpha=0.9,
-        **{f"node_{key}": value for key, value in colours.items()},
     )
 
 
@@ -226,8 +227,7 @@ def _strongest(axes: Axes, values: pd.Series, title: str) -> None:
 
 
 def _colour_bar(axes: Axes, colours: Colours, label: str) -> None:
-    scale = ScalarMappable(Normalize(colours["vmin"], colours["vmax"]), colours["cmap"])
-    bar = axes.figure.colorbar(scale, cax=axes, orientation="horizontal")
+    bar = axes.figure.colorbar(_scale(colours), cax=axes, orientation="horizontal")
     bar.set_label(label, fontsize=9)
     axes.tick_params(labelsize=8)
     axes.locator_params("x", nbins=5)
