@@ -171,6 +171,7 @@ def applying(
 
     from brainscale.inference.model_folder import Trained
     from brainscale.inference.predict import Inference
+    from brainscale.models.blocks import fixed_weights
 
     if isinstance(place, str) and torch.device(place).type == "cuda" and not torch.cuda.is_available():
         raise UserError("--device is cuda, but torch sees no GPU. Check the driver, or use cpu.")
@@ -181,7 +182,8 @@ def applying(
     source = _source(trained, data, overrides, embeds, labels)
     if isinstance(place, str):
         trained.module.to(place)
-        yield Inference(trained, source)
+        with fixed_weights():
+            yield Inference(trained, source)
         return
     with RayRuntime() as runtime:
         runtime.start()

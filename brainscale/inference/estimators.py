@@ -31,6 +31,7 @@ from brainscale.inference.model_folder import Trained
 from brainscale.inference.raw import rows_by_name
 from brainscale.inference.transfer import embedding_model, has_units
 from brainscale.models.architecture import InputSpec, Shape
+from brainscale.models.blocks import fixed_weights
 from brainscale.models.inputs import Average, Batch
 from brainscale.models.masked import Masked
 from brainscale.recordings.formats import AXES, unit_table
@@ -73,6 +74,8 @@ def read_signals(X: Any, allow_gaps: bool) -> list[np.ndarray]:
     for index, signal in enumerate(signals):
         if signal.shape[:2] != signals[0].shape[:2]:
             raise InputError(f"Samples 0 and {index} of X differ in their units or windows. Only time may.")
+        if np.isfinite(signal).all():
+            continue
         unknown = np.isnan(signal)
         if np.isinf(signal).any() or not (allow_gaps or (unknown.any((0, 2)) == unknown.all((0, 2))).all()):
             raise InputError(
@@ -147,7 +150,7 @@ class Arrays:
         for index, given in enumerate(signals):
             signal = given if rows is None else given[:, rows]
             signal = np.nan_to_num(signal) if np.isnan(signal).any() else signal
-            present = np.asarray(signal.any((0, 2)))
+            present = np.einsum("wut->u", signal != 0)  # `any` is slow along a short axis
             if not present.any():
                 raise InputError(f"Sample {index} of X has no signal in any unit. Leave it out.")
             graphs = np.stack([nearest_neighbours(window, neighbours) for window in signal])
@@ -304,6 +307,7 @@ class Embedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ArrayEstimator
         return self
 
     @torch.no_grad()
+    @fixed_weights()
     def transform(self, X: Any) -> np.ndarray:
         """Gives the encodings of `X`, as samples × features in float32."""
         trained = self.trained_ if hasattr(self, "trained_") else self._load()
@@ -391,6 +395,7 @@ class Imputer(TransformerMixin, ArrayEstimator):
         return self
 
     @torch.no_grad()
+    @fixed_weights()
     def transform(self, X: Any) -> np.ndarray | list[np.ndarray]:
         """Gives `X` with its NaNs predicted: an array, or a list where the samples differ in length."""
         trained = self.trained_ if hasattr(self, "trained_") else self._load()

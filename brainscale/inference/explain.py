@@ -17,6 +17,7 @@ from brainscale.evaluation.confounds import design_matrix
 from brainscale.evaluation.targets import merged_labels
 from brainscale.inference.data_source import DataSource
 from brainscale.inference.model_folder import Trained
+from brainscale.models.blocks import fixed_weights
 from brainscale.models.context import Neighbours
 from brainscale.models.ensemble import Ensemble
 from brainscale.models.heads import Contribution, FSTMambaHead
@@ -201,6 +202,7 @@ def _known_classes(model: Trained, source: DataSource) -> list[str | None]:
     return [keys.get(label_key(label)) for label in merged_labels(source.samples[column], head["merge"])]
 
 
+@fixed_weights()
 def mean_attribution(
     model: Trained,
     source: DataSource,

@@ -22,6 +22,7 @@ from brainscale.inference.data_source import DataSource, batch_size
 from brainscale.inference.model_folder import Allowed, Trained
 from brainscale.inference.predict import Inference, Pass, T
 from brainscale.launch.ray_launcher import worker_needs
+from brainscale.models.blocks import fixed_weights
 from brainscale.runtime import ray_workers
 from brainscale.runtime.ray_workers import PIECES_PER_WORKER, Crash, WorkerPool
 
@@ -69,6 +70,7 @@ class _LoadedModel:
         self._inference = Inference(model, setup.source)
         self._passes: dict[bytes, Pass[Any]] = {}
 
+    @fixed_weights()
     def __call__(self, piece: tuple[bytes, np.ndarray]) -> list[Any]:
         pickled_maker, indices = piece
         if pickled_maker not in self._passes:

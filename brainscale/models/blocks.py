@@ -5,7 +5,9 @@ stay in the cache, and the backward pass computes them again instead of keeping 
 and any set on a GPU, goes through whole.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -157,3 +159,29 @@ def for_each_unit(function: Callable[..., Result], by_unit: Sequence[Tensor], *s
 def summed_over_units(function: Callable[..., Result], by_unit: Sequence[Tensor], *shared: Any) -> Result:
     """As `for_each_unit`, for a function whose results are sums over the units."""
     return _run(function, by_unit, shared, summed=True)
+
+
+# What follows from a model's weights alone. For a whole brain, it costs more than all else in a small batch.
+
+_known: ContextVar[dict[Hashable, Any] | None] = ContextVar("known", default=None)
+
+
+@contextmanager
+def fixed_weights() -> Iterator[None]:
+    """Marks a pass over samples in which no weight changes, and none needs a gradient."""
+    token = _known.set({})
+    try:
+        yield
+    finally:
+        _known.reset(token)
+
+
+def once_in_pass(function: Callable[..., Result], *arguments: Hashable) -> Result:
+    """`function(*arguments)`, which inside `fixed_weights` is computed only the first time."""
+    known, key = _known.get(), (function, *arguments)
+    if known is None:
+        return function(*arguments)
+    if key not in known:
+        with torch.no_grad():
+            known[key] = function(*arguments)
+    return known[key]

@@ -14,13 +14,12 @@ import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
-import xxhash
 from torch import Tensor, nn
 
 from brainscale.config.model import BrainMambaConfig
 from brainscale.data.units import UnitSet
 from brainscale.kernels import simulated
-from brainscale.models.blocks import Affine, for_each_unit, summed_over_units, takes_blocks
+from brainscale.models.blocks import Affine, for_each_unit, once_in_pass, summed_over_units, takes_blocks
 from brainscale.models.edges import weighted_rows
 from brainscale.models.geometry import Geometry, anchors_of
 from brainscale.models.inputs import require_repetition_times, sent
@@ -137,7 +136,6 @@ class CoordinateEmbedding(nn.Module):
         self.sizes = [config.sources, 1, config.graph_width, 2 * KEY_WIDTH]
         self.known = [anchors_of(units, config.most_offsets) for units in dict.fromkeys(unit_sets)]
         self._geometries: dict[tuple[UnitSet, torch.device], Geometry] = {}
-        self._last: tuple[object, UnitWeights] | None = None
         size = sum(self.sizes)
 
         directions = nn.functional.normalize(torch.randn(3, _WAVES), dim=0)
@@ -162,8 +160,7 @@ class CoordinateEmbedding(nn.Module):
         return self._geometries[units, device]
 
     def offsets_at(self, units: UnitSet) -> Tensor:
-        geometry = self.geometry(units)
-        return weighted_rows(self.offsets, geometry.anchors, geometry.shares)
+        return self._offsets(self.geometry(units))
 
     def _weights_at(
         self, positions: Tensor, offsets: Tensor, *layers: Affine
@@ -180,26 +177,16 @@ class CoordinateEmbedding(nn.Module):
 
     def forward(self, units: UnitSet, part: np.ndarray | None = None) -> UnitWeights:
         """`part` has the rows of the units that are wanted. Unset, all are."""
-        learns = torch.is_grad_enabled() and any(each.requires_grad for each in self.parameters())
-        if part is not None or learns or not self._is_worth_keeping(units):
-            self._last = None
-            return self._weights(self.geometry(units) if part is None else self.geometry(units).part(part))
-        # A checksum sees every change, even one through `.data`, and costs a small part of the network.
-        state = (each.detach().flatten().view(torch.uint8) for each in (*self.parameters(), *self.buffers()))
-        checksums = [xxhash.xxh3_128_digest(each.numpy().data) for each in state]
-        key = units, checksums, torch.is_inference_mode_enabled()
-        if self._last is None or self._last[0] != key:
-            self._last = key, self._weights(self.geometry(units))
-        return self._last[1]
+        geometry = self.geometry(units)
+        return once_in_pass(self._weights, geometry) if part is None else self._weights(geometry.part(part))
 
-    def _is_worth_keeping(self, units: UnitSet) -> bool:
-        """On a CPU, a whole brain's weights cost more than all else that a few samples need."""
-        return takes_blocks(len(units), 1, self.frequencies.device.type) and not simulated.device.get()
+    def _offsets(self, geometry: Geometry) -> Tensor:
+        return weighted_rows(self.offsets, geometry.anchors, geometry.shares)
 
     def _weights(self, geometry: Geometry) -> UnitWeights:
         layers = map(Affine.of, (self.linear, self.hidden, self.bend))
         with torch.autocast(self.frequencies.device.type, enabled=False):
-            places = geometry.positions, weighted_rows(self.offsets, geometry.anchors, geometry.shares)
+            places = geometry.positions, self._offsets(geometry)
             loadings, precision, code, keys = for_each_unit(self._weights_at, places, *layers)
         return UnitWeights(
             loadings, precision * (3 * min(1, _INDEPENDENT_UNITS / len(loadings))), code, keys, geometry
@@ -214,8 +201,15 @@ class Loadings(Protocol):
     def precision(self) -> Tensor: ...
 
 
-def _normal_equations(values: Tensor, loadings: Tensor, weighted: Tensor) -> tuple[Tensor, Tensor]:
-    return weighted.T @ loadings, row_products(weighted.T, values)
+def _filters(weights: Loadings) -> tuple[Tensor, Tensor]:
+    """Gives the loadings times their precision, and the sources' covariance when every unit is visible."""
+    weighted = weights.loadings * weights.precision
+    gram = weighted.T @ weights.loadings
+    return weighted, torch.linalg.inv_ex(gram + torch.eye(len(gram), device=gram.device)).inverse
+
+
+def _projected(values: Tensor, weighted: Tensor) -> Tensor:
+    return row_products(weighted.T, values)
 
 
 def _projected_error(
@@ -266,9 +260,8 @@ def estimate_sources(values: Tensor, visible: Tensor, weights: Loadings, refine:
     """
     loadings = weights.loadings
     with torch.autocast(values.device.type, enabled=False):
-        weighted = loadings * weights.precision
-        gram, projected = summed_over_units(_normal_equations, (values, loadings, weighted))
-        covariance = torch.linalg.inv_ex(gram + torch.eye(len(gram), device=gram.device)).inverse
+        weighted, covariance = once_in_pass(_filters, weights)
+        projected = summed_over_units(_projected, (values, weighted))
         sources = row_products(covariance, projected)
         is_large = takes_blocks(len(loadings), values[:, 0].numel(), values.device.type)
         looks_at_masks = is_large and not simulated.device.get()  # fake tensors have no values

@@ -36,6 +36,8 @@ from brainscale.inference.model_config import check_rates
 from brainscale.inference.model_folder import Description, Trained, described
 from brainscale.inference.provenance import Provenance
 from brainscale.inference.transfer import check_other_units, has_units
+from brainscale.models.blocks import fixed_weights
+from brainscale.models.brainmamba import BrainMamba
 from brainscale.models.encoder import Amount
 from brainscale.models.inputs import Features
 from brainscale.recordings.formats import Units
@@ -95,6 +97,9 @@ def similar_groups(signals: Sequence[np.ndarray], target: Target) -> np.ndarray:
 
 
 # Runs the jobs' fine-tuning routine on arrays in the calling process, without DeepSpeed or checkpoints.
+
+# The default encoder finds its units' weights for each micro-batch, so one of fewer frames saves little.
+_FEWEST_FRAMES = 128
 
 
 class ArrayCohort(Cohorts):
@@ -177,7 +182,10 @@ class LocalTrainer:
         self, plan: StagePlan, model: Any, criterion: Any, features: dict[int, Features] | None
     ) -> Loader:
         size, passes = plan.config.samples_per_step, self.passes(plan.data)
-        layout = Layout.of(size, 1, batch_size(plan.specs[0], size))
+        shape, largest = plan.specs[0].shape, batch_size(plan.specs[0], size)
+        if isinstance(model.encoder, BrainMamba):
+            largest = max(largest, _FEWEST_FRAMES // (shape.windows * shape.longest))
+        layout = Layout.of(size, 1, largest)
         return Loader(plan.data, passes.stream, layout, passes.ranks, self.seed, plan.task, features)
 
     @contextmanager
@@ -395,6 +403,7 @@ class _HeadEstimator(ArrayEstimator):
         return self
 
     @torch.no_grad()
+    @fixed_weights()
     def _outputs(self, X: Any) -> torch.Tensor:
         check_is_fitted(self, "trained_")
         arrays = Arrays.for_model(self.trained_, self._read(X), self.units, self.repetition_time)

@@ -15,6 +15,7 @@ from brainscale.data.cohorts import Cohorts, Stream
 from brainscale.data.store import Sample
 from brainscale.errors import BrainscaleError
 from brainscale.evaluation.tasks import Task
+from brainscale.models.blocks import fixed_weights
 from brainscale.models.context import Neighbours
 from brainscale.models.heads import Head
 from brainscale.models.inputs import (
@@ -303,6 +304,7 @@ class Passes:
     def average(self, indices: np.ndarray) -> Average:
         """The samples are of one kind."""
 
+        @fixed_weights()
         def mean(function: OfSample, most: int | None) -> Tensor:
             chosen = np.random.default_rng(self.seed).permutation(indices)[
                 : most or self._affordable(indices)
@@ -315,6 +317,7 @@ class Passes:
         return Average(mean, len(indices))
 
     @torch.no_grad()
+    @fixed_weights()
     def rows(self, indices: np.ndarray, function: Callable[[Batch], Tensor], size: int) -> Tensor:
         """A function's row for each sample, on the CPU of every rank. It is given batches of `size` samples.
 
@@ -341,6 +344,7 @@ class Passes:
         with torch.autocast(self.ranks.device.type, torch.bfloat16, enabled=self.bf16):
             return [model.extract_features(batch) for _, batch in self._batches(indices)]
 
+    @fixed_weights()
     def add_features(self, model: Head, indices: np.ndarray, known: dict[int, Features], budget: int) -> bool:
         """Adds a frozen head's features of `indices` to `known`, on every rank, unless they would not fit."""
         missing = [index for index in indices.tolist() if index not in known]

@@ -74,12 +74,12 @@ def test_the_blocks_gradients_are_summed_in_float32(monkeypatch):
     assert total == 512 and weight.grad == 512  # in bf16, 256 + 1 is 256
 
 
-def test_a_whole_brains_weights_are_kept_until_they_change_or_learn(monkeypatch):
-    use_blocks(monkeypatch, 4)
-    places, units = model().encoder.places, unit_set()
-    with torch.no_grad():
+def test_the_units_weights_are_computed_once_in_a_pass_and_anew_after_it():
+    places, other, units = model().encoder.places, model().encoder.places, unit_set()
+    with blocks.fixed_weights():
         first = places(units)
-        assert places(units) is first
-        places.offsets.data[3] += 1
+        assert places(units) is first and other(units) is not first and not first.loadings.requires_grad
+    places.offsets.data[3] += 1
+    with blocks.fixed_weights():
         assert (places(units).loadings != first.loadings).any(1).nonzero().tolist() == [[3]]
     assert places(units).loadings.requires_grad
