@@ -202,8 +202,8 @@ class EvokedResponse(nn.Module):
 
     def whitened(self, values: Tensor, visible: Tensor) -> Tensor:
         """Does the same to each time point of rows × units × time."""
-        frames = ((values - self.level[:, None]) / self.spread * visible).mT.contiguous()
-        return (frames - frames @ self.noise @ self.noise.T).mT * visible
+        frames = (values - self.level[:, None]).div_(self.spread).mul_(visible).mT.contiguous()
+        return (frames - frames @ self.noise @ self.noise.T).mul_(visible.mT).mT
 
     def fit(self, average: Average) -> None:
         def moments(batch: Batch) -> Tensor:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -193,6 +193,8 @@ class LocalTrainer:
         self, plan: StagePlan, model: Any, criterion: Criterion, loader: Loader
     ) -> Iterator[_PlainEngine]:
         engine = _PlainEngine(model, plan, loader.layout, loader.ranks)
+        # The last epoch is kept, and nobody would read the others' scores.
+        plan = replace(plan, parts=plan.parts | {"validation": np.arange(0)})
         # The loop seeds torch's generator, which here is the user's.
         with torch.enable_grad(), torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
             train(plan, criterion, loader, engine, None, self, plan.name, range(1, plan.steps + 1))
