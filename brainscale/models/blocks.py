@@ -176,7 +176,7 @@ def fixed_weights() -> Iterator[None]:
         _known.reset(token)
 
 
-def once_in_pass(function: Callable[..., Result], *arguments: Hashable) -> Result:
+def once_in_pass(function: Callable[..., Result], *arguments: object) -> Result:
     """`function(*arguments)`, which inside `fixed_weights` is computed only the first time."""
     known, key = _known.get(), (function, *arguments)
     if known is None:
