@@ -235,11 +235,16 @@ class ClassicalFeatures(nn.Module):
         }
         self.sizes = {name: size for name in blocks if (size := sizes[name])}
 
-    def fit(self, average: Average) -> None:
-        """Takes the statistics that the blocks need from the training samples. It reads no label."""
+    def fit(self, average: Average, evoked: EvokedResponse | None = None) -> None:
+        """Takes the statistics that the blocks need from the training samples. It reads no label.
+
+        `evoked` is one that has been fitted on the same samples already.
+        """
         if self.tangent:
             self.tangent.fit(average, self.anatomy)
-        if self.evoked:
+        if self.evoked and evoked:
+            self.evoked.load_state_dict(evoked.state_dict())
+        elif self.evoked:
             self.evoked.fit(average)
         for part in filter(None, (self.band_power, self.spectrum)):
             part.fit(average)

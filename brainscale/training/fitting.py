@@ -321,7 +321,8 @@ def _classical_features(
     features, train = model.members["linear"].features, plan.parts["train"]
     known = cache.of("classical", (train.tobytes(), chosen.tobytes(), model.config.regions))
     if not known:
-        features.fit(passes.average(train))
+        filters = getattr(model.network, "filters", None)
+        features.fit(passes.average(train), filters and filters.whitening)
         known |= {
             "state": features.state_dict(),
             "rows": passes.rows(chosen, features, batch_size(model.spec)),

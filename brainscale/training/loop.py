@@ -15,6 +15,7 @@ from torch import Tensor
 from brainscale.data.cohorts import Cohorts
 from brainscale.errors import BrainscaleError
 from brainscale.evaluation.tasks import Task
+from brainscale.models.blocks import fixed_weights
 from brainscale.models.inputs import sent
 from brainscale.models.objective import Learner, MicroBatch, Objective, Terms, accumulate
 from brainscale.runtime.seeds import derived_seed
@@ -62,6 +63,7 @@ class SelfSupervised:
     def step(self, learner: Learner, micro_batches: list[MicroBatch]) -> Terms:
         return self.objective.step(learner, micro_batches)
 
+    @fixed_weights()
     def validate(self, learner: Learner, batches: Iterable[Loaded]) -> dict[str, float | None]:
         means = _Means()
         for batch, micro_batches in batches:
@@ -96,6 +98,7 @@ class Supervised:
     def step(self, learner: Learner, micro_batches: list[MicroBatch]) -> Terms:
         return accumulate(learner, micro_batches, lambda micro: self._forward(learner, micro)[1])
 
+    @fixed_weights()
     def outputs(self, learner: Learner, batches: Iterable[Loaded], scored: np.ndarray) -> Outputs:
         """The loss is that of all the batches, and the outputs are those of the samples in `scored`."""
         means = _Means()
