@@ -168,7 +168,8 @@ class Finetune(Stage):
     balance: bool = True
     """Weights the loss so that each class counts equally."""
     loss: Literal["squared", "cross-entropy"] | None = None
-    """For classes. Unset, `cross-entropy`, or `squared` under `mode: probe`."""
+    """For classes. Unset, `cross-entropy`. It is `squared` under `mode: probe`, and for the default
+    BrainMamba on trials of fMRI with 4 time points or more."""
     corrupt: float = Field(default=0.05, gt=0, le=0.5)
     """`unit-anomaly`: the share of units that are corrupted."""
     corruptions: Annotated[list[Corruption], AS_LIST] = Field(list(get_args(Corruption)), min_length=1)

@@ -75,7 +75,7 @@ class ModelConfig(_WithPresets):
     """The clusters that systems are split into by position, for FST-Mamba. Up to 64 units are components
     already."""
     regions: PositiveInt | None = None
-    """The most clusters whose covariance the `linear` member takes. Unset, 400 for EEG and MEG, and for fMRI
+    """The most clusters whose covariance a head takes. Unset, 400 for EEG and MEG, and for fMRI
     twice the longest training window, from 64 to 400."""
     linear_path: bool = True
     """Gives a head the members `probe` and `linear` beside its network. False leaves the network alone."""
@@ -108,7 +108,7 @@ class BrainMambaConfig(ModelConfig):
         "feature_noise",
         "unit_lr",
         "spatial_filters",
-        "series_gain",
+        "region_graph",
     }
 
     preset: Literal["tiny", "small", "medium", "base", "large", "huge"] = "small"
@@ -131,9 +131,9 @@ class BrainMambaConfig(ModelConfig):
     spatial_filters: bool = True
     """In fMRI windows of 4 to 15 time points, and in longer trials of up to 30 s, a head also reads the
     whitened units through filters of its own, beside the sources."""
-    series_gain: PositiveFloat = 0.3
-    """In resting fMRI, how strongly a head reads the series encoder beside the graph encoder. More lets it
-    fit the training recordings' courses sooner."""
+    region_graph: bool = True
+    """In windows of 16 time points or more that are not trials, a head also scans the graph of the `regions`,
+    beside that of the sources."""
     unit_lr: PositiveFloat | None = None
     """The multiple of a head's rate at which the units' weights step. Unset, 0.1. It rises to 1 with the
     number of windows of under 16 time points, and to 4 with the number of units, except in resting fMRI and

@@ -20,7 +20,7 @@ _SWITCHED_OFF = {
     "unit_lr": 1.0,
     "most_offsets": 20_000,
     "spatial_filters": False,
-    "series_gain": 1.0,
+    "region_graph": False,
 }
 
 

@@ -3,8 +3,8 @@
     units -> sources -> series encoder (scans time)        -> the brain's encoding -> head
                      -> graph encoder (scans the sources)  -> each unit's encoding -> decoder
 
-`sources.py` has the first step, `spectra.py` what is particular to EEG and MEG, `masked.py` the decoder
-and the pretraining, and `brainmamba_head.py` the head.
+`sources.py` has the first step, `spectra.py` what is particular to EEG and MEG, and `masked.py` the decoder
+and the pretraining. `brainmamba_head.py` has the head, which adds the finer graph of `region_graph.py`.
 """
 
 import math
@@ -248,12 +248,9 @@ class Analysis(NamedTuple):
     series: SeriesView | None
     graph: GraphView | None
 
-    def summary(self, series_gain: float = 1.0) -> Tensor:
-        """Gives the two encoders' summaries side by side. The gain applies only where there are both."""
-        if self.series and self.graph:
-            return torch.cat([series_gain * self.series.summary, self.graph.summary], 1)
-        (view,) = (each for each in (self.series, self.graph) if each)
-        return view.summary
+    def summary(self) -> Tensor:
+        """Gives the two encoders' summaries side by side."""
+        return torch.cat([view.summary for view in (self.series, self.graph) if view], 1)
 
 
 class UnitView(NamedTuple):
@@ -411,9 +408,12 @@ class BrainMamba(Encoder):
         values = {"lr": 0.006, "batch_size": _batch_size(samples), "encoder_lr": 1.0}
         if head.model == "fst-mamba":  # whose steps cost several times as much
             return values | {"epochs": math.ceil(epochs / 2)}
-        if amount.time_points < FEWEST_TO_WHITEN * samples:  # such windows are cheap, and get much noise
-            epochs *= 2
-        return values | {"epochs": math.ceil(epochs), "mode": "full"}
+        length = amount.time_points / samples
+        is_trial = amount.modality == "fmri" and (amount.at_events or length < _SHORT_WINDOW)
+        # Spatial filters soon separate a few trials, and cross-entropy would then teach them no more.
+        loss = {"loss": "squared"} if kind == "classes" and is_trial and length >= FEWEST_TO_WHITEN else {}
+        epochs *= 2 if length < _SHORT_WINDOW else 1  # such windows are cheap
+        return values | loss | {"epochs": math.ceil(epochs), "mode": "full"}
 
     def number_of(self, units: UnitSet | None) -> int:
         """Which of `specs` has these units. Any others go with the first."""

@@ -13,7 +13,8 @@ from brainscale.models.brainmamba import FEWEST_TO_WHITEN, BrainMamba, in_patche
 from brainscale.models.encoder import Encoding, SampleRows
 from brainscale.models.heads import BrainHead, zeroed
 from brainscale.models.inputs import Average, Batch
-from brainscale.models.sequences import Noise
+from brainscale.models.region_graph import RegionGraph
+from brainscale.models.sequences import NO_NOISE, Noise
 from brainscale.models.sources import Series, row_products
 from brainscale.models.spectra import SpectralPeaks
 from brainscale.models.whitening import EvokedResponse
@@ -23,8 +24,11 @@ _MIXING_GAIN = 2.5
 _MIXING_VALUES, _FEWEST_TO_MIX = 2**23, 8
 # Long fMRI that starts at no event trains on a stretch of this many time points, which is new at each step.
 _RESTING_CROP = 96
-# The same on the log amplitude of EEG and MEG, which skulls and electrodes change. This one does not fade.
+# The training noise on the log amplitude of EEG and MEG, which skulls and electrodes change.
 _GAIN_NOISE = 0.3
+# Noise that imitates how people differ leaves a head only the fine detail, which it takes this many samples
+# to learn. With fewer, that noise falls with the root of their number.
+_SAMPLES_FOR_DETAIL = 400
 # Beyond this many training samples for each source, a head's noise falls with the root of their number.
 _SAMPLES_OF_A_SOURCE = 20
 # A head's units step at its whole rate with this many units or samples for each source, within these bounds.
@@ -33,12 +37,12 @@ _MANY_FOR_A_SOURCE, _SLOWEST_UNITS, _FASTEST_UNITS = 125, 0.1, 4.0
 _LONGEST_TRIAL = 16
 # In seconds. A longer window of fMRI says more by its covariance than by its course.
 _LONGEST_BLOCK = 30
-# The first length of a spatial filter, and the training noise on what it reads, which has a spread of 1.
-_FILTER_LENGTH, _FILTER_NOISE = 0.2, 1.0
-# Adam moves every weight at one pace. So the filters' gain falls with the units, and is 1 for this many.
+# The first length of a spatial filter.
+_FILTER_LENGTH = 0.05
+# So that a step changes the filters' outputs equally on any number of units, their gain is 1 for this many.
 _FILTER_UNITS = 4500
-# Beside the filters, the output layer reads weakly. Else it separates a few samples at once, and no gradient
-# is left to shape the filters.
+# Beside the filters, and beside the regions at rest, the output layer reads the encoder weakly. Else it
+# separates a few samples at once, and no gradient is left to shape those.
 _READOUT_GAIN = 0.3
 
 
@@ -53,8 +57,12 @@ class SpatialFilters(nn.Module):
 
     The sources follow what varies most, which in a trial is mostly noise. So the filters read the units
     without the patterns in which they fluctuate within a window. Those are found without any label.
+
+    Training steps the filters by plain momentum. Adam's scaling would move a quiet unit's weight as far as
+    that of one which responds.
     """
 
+    by_momentum, lr_factor = True, 30.0
     spread: Tensor
     source_share: Tensor
 
@@ -78,25 +86,25 @@ class SpatialFilters(nn.Module):
         self.spread.fill_(math.sqrt(average(power)) or 1.0)
         self.source_share.fill_(min(1.0, math.sqrt(average.count / enough)))
 
-    def forward(self, series: Series, noise: Noise, tokens: Tensor) -> Tensor:
+    def forward(self, series: Series, tokens: Tensor) -> Tensor:
         """Blends its own tokens with the sources', which are rows × patches × width."""
         with torch.autocast(tokens.device.type, enabled=False):
             values = self.whitening.whitened(series.values * series.scale, series.visible) / self.spread
-            values = noise(values.mT, "filters", _FILTER_NOISE).mT
-            filtered = row_products(self.gain * self.weight, values * series.visible)
+            filtered = row_products(self.gain * self.weight, values)
             own = in_patches(filtered, series, self.patch).sources.unflatten(2, (-1, self.patch)).mean(3)
         return own.mT + self.source_share * tokens
 
 
 class BrainMambaHead(BrainHead):
-    """A linear map of the brain's encoding. It augments its training samples in one of two ways.
+    """A linear map of the brain's encoding, and of what the head adds to an encoder that is not frozen.
 
-    A window that is too short for connectivity or for `SpatialFilters` has its class in a pattern, and gets
-    another sample mixed in as noise. The network then learns to look past what people share, as a
-    discriminant does by whitening. Any other window loses some units, and what is read of it gets noise.
+    trials of fMRI        `SpatialFilters`
+    trials of EEG or MEG  `SpectralPeaks`
+    other long windows    `RegionGraph`
 
-    Unless the encoder is frozen, task fMRI also passes through `SpatialFilters`, and with `model.spectra` the
-    map also reads a trial's spectral peaks.
+    A window that is too short for any of these has its class in a pattern, and gets another sample mixed in
+    as noise. The network then learns to look past what people share, as a discriminant does by whitening. A
+    long window loses some units in training, and what is read of it gets noise.
     """
 
     encoder: BrainMamba
@@ -108,21 +116,25 @@ class BrainMambaHead(BrainHead):
         self.register_buffer("to_mix", torch.empty(0), persistent=False)
         # Trained on the prototypes as well, the layers learn less beside them. The probe reads them.
         width = self.brain_width - self.encoder.state_width
-        self.peaks, self.noise_level = None, self.encoder.config.feature_noise
-        seconds = spec.shape.longest / spec.shape.rate if spec.shape.rate else math.inf
-        is_trial = spec.shape.at_events and seconds <= _LONGEST_TRIAL
-        if self.encoder.spectrogram and is_trial and not self.is_frozen:
-            self.peaks = SpectralPeaks(self.encoder.config, seconds)
-            width += self.peaks.width
-        config, self.filters = self.encoder.config, None
-        if (
-            config.spatial_filters
-            and _is_fmri_trial(spec.shape)
-            and self.encoder.series_view
-            and not self.is_frozen
-        ):
-            self.filters = SpatialFilters(len(spec.units), config.width, self.encoder.series_view.patch)
+        self.noise = Noise(level=self.encoder.config.feature_noise)
+        self.filters: SpatialFilters | None = None
+        self.regions: RegionGraph | None = None
+        self.peaks: SpectralPeaks | None = None
+        if not self.is_frozen:
+            self._add_parts()
+        width += sum(part.width for part in (self.peaks, self.regions) if part)
         self.output = zeroed(nn.Linear(width, architecture.outputs))
+
+    def _add_parts(self) -> None:
+        encoder, config, shape, units = self.encoder, self.encoder.config, self.spec.shape, self.spec.units
+        seconds = shape.longest / shape.rate if shape.rate else math.inf
+        if _is_fmri_trial(shape):
+            if config.spatial_filters and encoder.series_view:
+                self.filters = SpatialFilters(len(units), config.width, encoder.series_view.patch)
+        elif shape.at_events and seconds <= _LONGEST_TRIAL:
+            self.peaks = SpectralPeaks(config, seconds) if encoder.spectrogram else None
+        elif config.region_graph and encoder.graph_view and shape.has_connectivity and len(units) > 1:
+            self.regions = RegionGraph(self.spec, config)
 
     def _unit_lr(self, samples: int) -> float:
         """Chooses the share of the rate for the units' weights, which overfit if they step fast.
@@ -139,12 +151,15 @@ class BrainMambaHead(BrainHead):
         shape, config = self.spec.shape, self.encoder.config
         unit_lr = config.unit_lr or self._unit_lr(average.count)
         self.encoder.places.lr_factor = unit_lr  # type: ignore[assignment]
-        # It would learn a few courses of task fMRI by heart. At rest, `series_gain` holds that back instead,
-        # since only at the full rate do the scans learn how fast the sources fluctuate.
+        # It would learn a few courses of task fMRI by heart. At rest, a weak readout holds that back
+        # instead, since only at the full rate do the scans learn how fast the sources fluctuate.
         if self.encoder.series_view and not shape.rate and not shape.is_resting:
             self.encoder.series_view.lr_factor = lr_factor(config.width) * min(1.0, unit_lr)
         share = min(1.0, _SAMPLES_OF_A_SOURCE * config.sources / average.count)
-        self.noise_level = config.feature_noise * math.sqrt(share)
+        of_people = math.sqrt(min(1.0, average.count / _SAMPLES_FOR_DETAIL))
+        self.noise = Noise(level=config.feature_noise * math.sqrt(share), of_people=of_people)
+        if self.regions:
+            self.regions.fit(average)
         if self.filters:
             self.filters.fit(average, _MANY_FOR_A_SOURCE * config.sources)
         if self.is_frozen or shape.has_connectivity or self.filters:
@@ -157,46 +172,50 @@ class BrainMambaHead(BrainHead):
 
     @property
     def dropout(self) -> float:
-        """A sample that is mixed in is noise enough."""
-        return 0.0 if len(self.to_mix) else self.config.dropout
+        """A sample that is mixed in is noise enough, and whitening would magnify a dropped unit."""
+        return 0.0 if len(self.to_mix) or self.filters else self.config.dropout
 
     def forget_samples(self) -> None:
         self.to_mix = self.to_mix.new_empty(0)
 
     def _augmented(self, batch: Batch) -> Tensor:
-        if not len(self.to_mix) and batch.signal.shape[2] == 1:  # nothing would be left
-            return batch.signal
         if not len(self.to_mix):
-            kept = batch.uniform("units", 1, batch.signal.shape[2], 1) >= self.config.dropout
-            return batch.signal * kept / (1 - self.config.dropout)
+            if not self.dropout or batch.signal.shape[2] == 1:  # of which nothing would be left
+                return batch.signal
+            kept = batch.uniform("units", 1, batch.signal.shape[2], 1) >= self.dropout
+            return batch.signal * kept / (1 - self.dropout)
         which, gain = batch.uniform("background", 2).unbind(1)
         chosen = self.to_mix[(which.double() * len(self.to_mix)).long()]
         other = F.pad(chosen, (0, batch.signal.shape[-1] - chosen.shape[-1]))
         gain = _MIXING_GAIN * (2 * gain - 1)[:, None, None, None]
         return (batch.signal + gain * other) / (1 + gain.square()).sqrt()
 
+    def _for_training(self, batch: Batch) -> Batch:
+        shape = self.spec.shape
+        if shape.is_resting and shape.longest > _RESTING_CROP:
+            batch = batch.cropped(_RESTING_CROP)
+        signal = self._augmented(batch)
+        if self.encoder.spectrogram:  # this noise does not fade with many samples
+            gains = Noise(batch, self.encoder.config.feature_noise * self.noise.of_people)
+            signal = signal * gains(signal.new_zeros(len(signal), 1, 1, 1), "gain", _GAIN_NOISE).exp()
+        return replace(batch, signal=signal)
+
     def encode(self, batch: Batch, *others: Tensor) -> Encoding:
-        if self.encoder.training:
-            shape = self.spec.shape
-            if shape.is_resting and shape.longest > _RESTING_CROP:
-                batch = batch.cropped(_RESTING_CROP)
-            signal = self._augmented(batch)
-            if self.encoder.spectrogram:
-                gains = Noise(batch, self.encoder.config.feature_noise)
-                signal = signal * gains(signal.new_zeros(len(signal), 1, 1, 1), "gain", _GAIN_NOISE).exp()
-            batch = replace(batch, signal=signal)
-        noise = Noise(batch, self.noise_level * self.encoder.training)
-        series, windows = self.encoder.series(batch), batch.signal.shape[1]
-        blend = partial(self.filters, series, noise) if self.filters else None
+        trains = self.encoder.training
+        noise = replace(self.noise, batch=batch) if trains else NO_NOISE
+        series = self.encoder.series(self._for_training(batch) if trains else batch)
+        blend = partial(self.filters, series) if self.filters else None
         # In training, a missing unit is just one more that has been dropped out.
-        analysis = self.encoder.analyse(series, windows, not self.encoder.training, noise, blend)
-        series_gain = self.encoder.config.series_gain if self.spec.shape.is_resting else 1.0
-        brain = analysis.summary(series_gain) * (_READOUT_GAIN if self.filters else 1)
+        analysis = self.encoder.analyse(series, batch.signal.shape[1], not trains, noise, blend)
+        is_weak = self.filters or (self.regions and self.spec.shape.is_resting)
+        brain = analysis.summary() * (_READOUT_GAIN if is_weak else 1)
         if self.peaks:
             with torch.autocast(brain.device.type, enabled=False):
                 peaks = self.peaks(analysis.patches.sources, analysis.patches.steps, noise)
             brain = torch.cat([brain, peaks], 1)
         brain = brain.unflatten(0, batch.signal.shape[:2]).mean(1)
+        if self.regions:
+            brain = torch.cat([brain, self.regions(batch, noise)], 1)
         return Encoding(brain.new_zeros(len(brain), 0, 0), brain)
 
     def embed(self, batch: Batch) -> tuple[Tensor, Tensor]:

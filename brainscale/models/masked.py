@@ -33,9 +33,9 @@ from brainscale.models.geometry import placed
 from brainscale.models.heads import Head, zeroed
 from brainscale.models.inputs import Average, Batch, Features, sent
 from brainscale.models.objective import Objective, Terms
-from brainscale.models.sequences import masked_mean
-from brainscale.models.sources import KEY_WIDTH, Series, UnitWeights, resample, row_products
-from brainscale.models.spectra import log_power
+from brainscale.models.sequences import NO_NOISE, Noise, masked_mean
+from brainscale.models.sources import KEY_WIDTH, Series, UnitWeights, estimate_sources, resample, row_products
+from brainscale.models.spectra import WAVE_BINS, SensorTokens, log_power
 
 # How many time points a unit's error is carried each way, in each of two hops.
 _REACH = 6
@@ -52,6 +52,7 @@ _BLOCKS, _SHORTEST_BLOCK, _STRETCHES = 4, 16, 8
 _WITH_GAPS, _WITH_WHOLE_UNITS = 0.2, 0.15
 # Added to a sample's mean square, so that a quiet sample does not dominate the loss.
 _QUIET = 0.1
+_WAVE_WEIGHT = 2.0
 _PREDICTED_VALUES = 2**22
 _ROUNDS, _STATISTICS, _HIDDEN_WIDTH, _CLEAN_SAMPLES = 5, 16, 32, 128
 
@@ -211,9 +212,11 @@ class Decoder(nn.Module):
         )
 
 
-def _predicted(encoder: BrainMamba, decoder: Decoder, series: Series) -> tuple[Tensor, Analysis]:
+def _predicted(
+    encoder: BrainMamba, decoder: Decoder, series: Series, noise: Noise = NO_NOISE
+) -> tuple[Tensor, Analysis]:
     # Each window stands alone, because windows may overlap.
-    analysis = encoder.analyse(series, windows=1, refine=True)
+    analysis = encoder.analyse(series, windows=1, refine=True, noise=noise)
     return decoder(series, analysis, encoder.unit_view(series, analysis)), analysis
 
 
@@ -268,9 +271,10 @@ def _squares_and_count(signal: Tensor, scored: Tensor) -> tuple[Tensor, Tensor]:
 class Masked(Objective):
     """The loss is the share of the hidden values' variance that the prediction leaves unexplained.
 
-    With `model.spectra`, it adds `spectrum_loss`: the squared error of each token's guess at the log spectrum
-    of its patch, as far as that was hidden. The phase of a hidden rhythm is mostly lost, but its power is
-    not, and only the scans can bring it from other patches.
+    With `model.spectra`, the tokens get a head's noise, and two more terms. `spectrum_loss` is the error of
+    each token's guess at the log spectrum of its patch, as far as that was hidden. The phase of a hidden
+    rhythm is mostly lost, but its power is not, and only the scans can bring it from other patches.
+    `wave_loss` is that of its guess at the slow waves. Without it, the tokens would forget evoked responses.
 
     Validation hides blocks alone, and logs the share that is explained, or skill, against two linear
     predictors: `gaussian_skill` across units, and `linear_skill`, the better of that and one across time too.
@@ -294,11 +298,11 @@ class Masked(Objective):
         super().__init__(encoder, options or self.Options())
         self.decoder = Decoder(self.encoder)
         specs, config = self.encoder.specs, self.encoder.config
-        self.spectrum = None
+        self.guess = None
         if config.spectra and self.encoder.series_view:
             assert config.patch
-            self.spectrum = zeroed(nn.Linear(config.width, config.patch))
-            self.spectrum.lr_factor = lr_factor(config.width)  # type: ignore[assignment]
+            self.guess = zeroed(nn.Linear(config.width, config.patch + WAVE_BINS * config.sources))
+            self.guess.lr_factor = lr_factor(config.width)  # type: ignore[assignment]
         self.crops = [min(spec.shape.longest, span_of(spec.units.modality)) for spec in specs]
         self.linear = nn.ModuleList(
             GaussianPredictor(len(spec.units), crop) for spec, crop in zip(specs, self.crops, strict=True)
@@ -364,16 +368,25 @@ class Masked(Objective):
         gaps = (stretches < 0.4)[..., moments * _STRETCHES // time]
         return torch.where(kind < _WITH_GAPS, gaps, (draws < share)[..., block]).index_select(1, cluster)
 
-    def _spectrum_loss(self, batch: Batch, scored: Tensor, analysis: Analysis) -> Tensor:
-        """The target is the mean power of the units. `scored` marks their hidden values."""
-        assert self.spectrum and self.encoder.spectrogram and analysis.series
+    def _token_losses(self, batch: Batch, scored: Tensor, analysis: Analysis) -> Terms:
+        """The targets are the units' mean power and the sources' waves. `scored` marks the hidden values."""
+        assert self.guess and self.encoder.spectrogram and self.encoder.series_view and analysis.series
         whole, spectrogram = self.encoder.series(batch), self.encoder.spectrogram
-        with torch.autocast(scored.device.type, enabled=False):
+        embed = self.encoder.series_view.embed
+        assert isinstance(embed, SensorTokens)
+        with torch.no_grad(), torch.autocast(scored.device.type, enabled=False):
             hidden = replace(whole, visible=scored.to(whole.values.dtype))
             units, shares, _, _ = in_patches(whole.values, hidden, spectrogram.patch)
             power = masked_mean(spectrogram(units).square().sum(-1), batch.present[..., None, None], 1)
-        errors = (self.spectrum(analysis.series.tokens) - log_power(power)).square().mean(2)
-        return masked_mean(errors, shares.mean(2), 1)
+            sources = estimate_sources(whole.values, whole.visible, analysis.weights, refine=False)
+            sources, _, steps, real = in_patches(sources, whole, spectrogram.patch)
+            waves = embed.slow_waves(sources, steps).mT.reshape(*real.shape, -1)
+            waves = waves * (masked_mean(waves.square().mean(2), real, 1)[:, None, None] + 1e-6).rsqrt()
+        spectra, slow = self.guess(analysis.series.tokens).split([power.shape[2], waves.shape[2]], 2)
+        return {
+            "spectrum_loss": masked_mean((spectra - log_power(power)).square().mean(2), shares.mean(2), 1),
+            "wave_loss": _WAVE_WEIGHT * masked_mean((slow - waves).square().mean(2), real, 1),
+        }
 
     def losses(self, batch: Batch) -> Terms:
         number = self.encoder.number_of(batch.units)
@@ -387,16 +400,16 @@ class Masked(Objective):
         def squared_error(predicted: Tensor) -> Tensor:
             return summed_over_units(_squared_error, (predicted, *given)) / variance
 
-        predicted, analysis = _predicted(
-            self.encoder, self.decoder, self.encoder.series(batch, hidden[:, None])
-        )
+        series = self.encoder.series(batch, hidden[:, None])
+        noise = Noise(batch, 1.0) if self.guess and self.training else NO_NOISE
+        predicted, analysis = _predicted(self.encoder, self.decoder, series, noise)
         error = squared_error(predicted)
         squares, count = summed_over_units(_squares_and_count, given)
         total, count = squares / variance, count.clamp(min=1)
         terms = {"loss": error / total.add(count, alpha=_QUIET)}
-        if self.spectrum:
-            terms["spectrum_loss"] = self._spectrum_loss(batch, given[1], analysis)
-            terms["loss"] = terms["loss"] + terms["spectrum_loss"]
+        if self.guess:
+            of_tokens = self._token_losses(batch, given[1], analysis)
+            terms = {"loss": sum(of_tokens.values(), terms["loss"]), **of_tokens}
         if self.training:
             return terms
         terms |= {"error": error / count, "total": total / count}

@@ -53,6 +53,7 @@ class Noise:
 
     batch: Batch | None = None
     level: float = 0.0
+    of_people: float = 1.0  # the share of that level for the noise that imitates how people differ
 
     def __call__(self, values: Tensor, purpose: str, spread: Tensor | float) -> Tensor:
         """`values` has a row for each window of each sample. `spread` is the noise's at a level of 1."""

@@ -21,14 +21,14 @@ _MOST_FILTERS = 8
 # Added to a power before its logarithm is taken.
 _FLOOR = 1e-3
 # The slow waves of a patch, in this many bins of time.
-_WAVE_BINS = 5
+WAVE_BINS = 5
 # Added to a window's covariance before it whitens the slow waves, as a multiple of the mean variance.
 _WAVE_RIDGE = 3.0
 # The spread of the training noise. That of a spectrum is divided by the root of the count of patches.
-_WAVE_NOISE, _SPECTRUM_NOISE, _PEAK_NOISE = 2.5, 3.0, 1.5
+_WAVE_NOISE, _SPECTRUM_NOISE, _PEAK_NOISE = 2.5, 3.0, 0.7
 # People differ in the smooth shape of their spectra. So many cosines, this strong, imitate that.
 _SHAPES, _SHAPE_NOISE = 8, 0.25
-_PEAK_BAND_HZ, _PEAK_RIDGE, _BEAMS = 8, 0.05, 4
+_PEAK_BAND_HZ, _PEAK_RIDGE, _BEAMS = 16, 0.05, 4
 # Adam moves every weight at one pace, and the few frequencies that matter must outgrow all the others.
 _GATE_GAIN = 10.0
 _PEAK_GAIN = 1.5
@@ -101,22 +101,26 @@ class SensorTokens(nn.Module):
         self.patch = config.patch
         filters = min(_MOST_FILTERS, math.ceil(config.sources / 2))
         self.filters = _orthogonal(filters, config.sources)
-        self.waves = nn.Linear(config.sources * _WAVE_BINS, config.width, bias=False)
+        self.waves = nn.Linear(config.sources * WAVE_BINS, config.width, bias=False)
         self.spectra = nn.Linear(filters * self.patch, config.width, bias=False)
         nn.init.orthogonal_(self.waves.weight)
-        means = F.adaptive_avg_pool1d(torch.eye(self.patch), _WAVE_BINS)
+        means = F.adaptive_avg_pool1d(torch.eye(self.patch), WAVE_BINS)
         self.register_buffer("bins", means, persistent=False)
         angles = math.pi * torch.arange(_SHAPES)[:, None] * (torch.arange(self.patch) / self.patch).sqrt()
         self.register_buffer("shapes", angles.cos(), persistent=False)
 
-    def forward(self, sources: Tensor, coefficients: Tensor, steps: Tensor, noise: Noise) -> Tensor:
-        """Gives rows × patches × width, from the sources, their `Spectrogram`, and each row's length."""
+    def slow_waves(self, sources: Tensor, steps: Tensor) -> Tensor:
+        """Gives rows × sources × bins of time, from the sources and each row's length."""
         covariance, power = _with_ridge(sources @ sources.mT / steps[:, None, None], _WAVE_RIDGE)
         whitening = inverses(covariance) * (1 + _WAVE_RIDGE) * power.rsqrt()
-        waves = whitening @ (sources.unflatten(2, (-1, self.patch)) @ self.bins).flatten(2)
+        return whitening @ (sources.unflatten(2, (-1, self.patch)) @ self.bins).flatten(2)
+
+    def forward(self, sources: Tensor, coefficients: Tensor, steps: Tensor, noise: Noise) -> Tensor:
+        """Gives rows × patches × width, from the sources, their `Spectrogram`, and each row's length."""
+        waves = self.slow_waves(sources, steps)
         counts = (steps / self.patch).ceil().to(waves.dtype)[:, None, None]
         spread = (waves.detach().square().sum(2, keepdim=True).mean(1, keepdim=True) / counts).sqrt()
-        waves = noise(waves.mT, "waves", _WAVE_NOISE / math.sqrt(_WAVE_BINS) * spread)
+        waves = noise(waves.mT, "waves", _WAVE_NOISE / math.sqrt(WAVE_BINS) * spread)
         waves = waves.reshape(len(waves), -1, self.waves.in_features)
 
         filtered = torch.bmm(self.filters.expand(len(sources), -1, -1), coefficients.flatten(2))
@@ -124,7 +128,8 @@ class SensorTokens(nn.Module):
         spectra = log_power(cosine.square() + sine.square()).transpose(1, 2)
         # The noise is the same in all patches, or the mean over them would remove it.
         rough = noise(torch.zeros_like(spectra[:, 0]), "spectra", _SPECTRUM_NOISE * counts.rsqrt())
-        smooth = noise(rough.new_zeros(len(rough), 1 + len(self.filters), _SHAPES), "shapes", _SHAPE_NOISE)
+        smooth = rough.new_zeros(len(rough), 1 + len(self.filters), _SHAPES)
+        smooth = noise(smooth, "shapes", _SHAPE_NOISE * noise.of_people)
         offsets = rough + (smooth[:, :1] + smooth[:, 1:]) @ self.shapes
         return self.waves(waves) + self.spectra((spectra + offsets[:, None]).flatten(2))
 

@@ -191,7 +191,8 @@ def with_defaults(job: Job, data: Cohorts, pretraining: Cohorts) -> Job:
             external_class(head.model, f"finetune.{name}.model")
         task = read_task(name, job.head(name), data.samples, data.participant_columns)
         lengths = data.samples.length[task.target.is_labelled]
-        amount = Amount(round(head.labels * len(lengths)), round(head.labels * lengths.sum()), data.modality)
+        counts = round(head.labels * len(lengths)), round(head.labels * lengths.sum())
+        amount = Amount(*counts, data.modality, at_events=data.spec["windows"]["at"] == "events")
         sections["finetune"][name] = _completed(
             head, head_defaults(model_of(job, name), task, amount), task.options
         )

@@ -51,6 +51,8 @@ _PROBE_VALUES = 2**25
 _MOST_TRAINED_OUTPUTS = 2048
 # Where the two read the same, choosing between them only adds noise.
 _ODDS = {"linear": 4.0, "probe": 1.0}
+# Only the validation groups speak for the network, so they must speak clearly.
+_NETWORK_ODDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -120,8 +122,9 @@ def _weights(network: _Answers, linear: dict[str, _Answers], labels: Labels) -> 
     shared, outputs = _side_by_side(*linear.values())
     chances = chances_to_be_best(outputs, labels[shared], np.array([_ODDS[name] for name in linear]))
     shared, outputs = _side_by_side(_Answers(shared, _added(chances, outputs)), network)
+    prior = chances_to_be_best(outputs, labels[shared], np.array([sum(_ODDS.values()), _NETWORK_ODDS]))
     # Logits need a scale. Numbers have theirs, and a few validation groups would pass on their own bias.
-    together, own = mixing_weights(outputs, labels[shared], np.array([1.0, 0.0]), convex=not labels.classes)
+    together, own = mixing_weights(outputs, labels[shared], prior, convex=not labels.classes)
     return {NETWORK: float(own)} | dict(zip(linear, (together * chances).tolist(), strict=True))
 
 

@@ -42,20 +42,23 @@ def parameter_groups(model: nn.Module, stage: Stage) -> list[dict[str, Any]]:
         for parameter in module.parameters()
         if parameter.ndim > 1
     }
+    by_momentum = {
+        id(parameter)
+        for module in model.modules()
+        if getattr(module, "by_momentum", False)
+        for parameter in module.parameters()
+    }
     groups = defaultdict(list)
     for name, parameter in model.named_parameters():
         if not parameter.requires_grad:
             continue
         decays = parameter.ndim > 1 and not name.endswith("A_log")
         factor = (encoder_lr if name.startswith("encoder.") else 1.0) * factors.get(id(parameter), 1.0)
-        settings = factor, stage.weight_decay * decays, 1e-8
         if name in readouts:
-            # An epsilon that no clipped gradient reaches makes Adam plain momentum.
-            settings = (
-                _READOUT_STEP / 2 * min(stage.samples_per_step, _READOUT_BATCH) / _READOUT_RATE,
-                0.0,
-                1.0,
-            )
+            factor = _READOUT_STEP / 2 * min(stage.samples_per_step, _READOUT_BATCH) / _READOUT_RATE
+        # An epsilon that no clipped gradient reaches makes Adam plain momentum.
+        is_plain = name in readouts or id(parameter) in by_momentum
+        settings = (factor, 0.0, 1.0) if is_plain else (factor, stage.weight_decay * decays, 1e-8)
         groups[settings].append(parameter)
     return [
         {"params": parameters, "lr_factor": factor, "weight_decay": decay, "eps": eps}

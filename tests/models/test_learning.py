@@ -135,3 +135,22 @@ def test_few_resting_recordings_teach_how_fast_the_sources_fluctuate():
     # The two classes have the same covariance, so the graph cannot tell them apart.
     problem = Problem((noise[..., 1:] + (2 * CLASSES - 1)[:, None, None] * noise[..., :-1]) / np.sqrt(2))
     assert problem.accuracy(steps=80) > 0.9 and problem.accuracy(views="network") < 0.7
+
+
+def test_the_graph_of_the_regions_finds_a_weak_connection_that_the_sources_miss():
+    rng = np.random.default_rng(0)
+    signals = rng.standard_normal((320, 24, 64))
+    signals[:, 1] = 0.9 * signals[:, 1] + 0.4 * (2 * CLASSES - 1)[:, None] * signals[:, 0]
+    problem = Problem(signals + rng.standard_normal((24, 8)) @ rng.standard_normal((320, 8, 64)) / 2)
+    assert problem.accuracy() > 0.85 and problem.accuracy(region_graph=False) < 0.75
+
+
+def test_pretraining_keeps_the_slow_waves_in_the_tokens():
+    rng = np.random.default_rng(0)
+    waves = rng.standard_normal((320, 1, 8)).repeat(16, 2)
+    problem = Problem(waves + 0.3 * rng.standard_normal((320, 4, 128)), rate=32)
+    objective = problem.build("pretrained", {"objective": "masked"})
+    held_out = replace(problem.batch(TEST), seeds=tuple(TEST.tolist()))
+    before = objective.eval().losses(held_out)["wave_loss"].mean()
+    problem.train(objective, lambda rows: objective.losses(problem.batch(rows))["loss"].mean(), 60)
+    assert objective.losses(held_out)["wave_loss"].mean() < 0.6 * before
