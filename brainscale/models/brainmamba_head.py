@@ -37,13 +37,16 @@ _MANY_FOR_A_SOURCE, _SLOWEST_UNITS, _FASTEST_UNITS = 125, 0.1, 4.0
 _LONGEST_TRIAL = 16
 # In seconds. A longer window of fMRI says more by its covariance than by its course.
 _LONGEST_BLOCK = 30
-# The first length of a spatial filter.
-_FILTER_LENGTH = 0.05
+# The first length of a spatial filter, and its multiple of the head's rate.
+_FILTER_LENGTH, _FILTER_RATE = 0.05, 30.0
 # So that a step changes the filters' outputs equally on any number of units, their gain is 1 for this many.
 _FILTER_UNITS = 4500
 # Beside the filters, and beside the regions at rest, the output layer reads the encoder weakly. Else it
 # separates a few samples at once, and no gradient is left to shape those.
 _READOUT_GAIN = 0.3
+# The share of the training samples whose regions are left out. Else those alone would soon fit the labels,
+# and the encoder would learn nothing.
+_WITHOUT_REGIONS = 0.3
 
 
 def _is_fmri_trial(shape: Shape) -> bool:
@@ -62,13 +65,14 @@ class SpatialFilters(nn.Module):
     that of one which responds.
     """
 
-    by_momentum, lr_factor = True, 30.0
+    by_momentum = True
     spread: Tensor
     source_share: Tensor
 
     def __init__(self, units: int, width: int, patch: int) -> None:
         super().__init__()
         self.patch, self.gain = patch, math.sqrt(_FILTER_UNITS / units)
+        self.lr_factor = _FILTER_RATE
         self.whitening = EvokedResponse(units)
         self.weight = nn.Parameter(torch.randn(width, units) * (_FILTER_LENGTH / math.sqrt(_FILTER_UNITS)))
         self.register_buffer("spread", torch.ones(()))
@@ -215,7 +219,10 @@ class BrainMambaHead(BrainHead):
             brain = torch.cat([brain, peaks], 1)
         brain = brain.unflatten(0, batch.signal.shape[:2]).mean(1)
         if self.regions:
-            brain = torch.cat([brain, self.regions(batch, noise)], 1)
+            regions = self.regions(batch, noise)
+            if trains:
+                regions = regions * (batch.uniform("regions kept", 1) >= _WITHOUT_REGIONS)
+            brain = torch.cat([brain, regions], 1)
         return Encoding(brain.new_zeros(len(brain), 0, 0), brain)
 
     def embed(self, batch: Batch) -> tuple[Tensor, Tensor]:
