@@ -65,7 +65,7 @@ _FMRI_SPAN, _SENSOR_SPAN = 64, 512
 _SHORT_WINDOW, _STEPS_OF_ONE_CROP, _FEWEST_EPOCHS, _FEWEST_STEPS = 16, 10, 2, 200
 # Of more units than this, a pretraining step takes a part. It then needs this many steps to learn each unit.
 MOST_UNITS, _FEWEST_STEPS_ON_PARTS = 20_000, 2000
-_EPOCHS_OF_ONE_SAMPLE, _ANOMALY_SAMPLES = 50, 1500
+_EPOCHS_OF_ONE_SAMPLE, _FEW_SAMPLES, _ANOMALY_SAMPLES = 50, 256, 1500
 
 
 def span_of(modality: str) -> int:
@@ -412,7 +412,8 @@ class BrainMamba(Encoder):
         is_trial = amount.modality == "fmri" and (amount.at_events or length < _SHORT_WINDOW)
         # Spatial filters soon separate a few trials, and cross-entropy would then teach them no more.
         loss = {"loss": "squared"} if kind == "classes" and is_trial and length >= FEWEST_TO_WHITEN else {}
-        epochs *= 2 if length < _SHORT_WINDOW else 1  # such windows are cheap
+        if length < _SHORT_WINDOW or samples < _FEW_SAMPLES:  # such epochs are cheap, and have few steps
+            epochs *= 2
         return values | loss | {"epochs": math.ceil(epochs), "mode": "full"}
 
     def number_of(self, units: UnitSet | None) -> int:
