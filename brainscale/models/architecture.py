@@ -1,5 +1,6 @@
 """All that is needed to build a model again, but for its units and weights."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -8,6 +9,10 @@ from brainscale.config.model import AnyModelConfig, FSTMambaConfig
 from brainscale.data.units import UnitSet
 
 _FEWEST_POINTS = 16
+# Fewer time points than this fluctuate too little to show the noise's patterns.
+_FEWEST_TO_WHITEN = 4
+# In seconds. A longer window of fMRI says more by its covariance than by its course.
+_LONGEST_BLOCK = 30
 NETWORK = "network"
 
 
@@ -33,6 +38,13 @@ class Shape:
     def is_resting(self) -> bool:
         """Long fMRI that starts at no event says much by its covariance, and little by its course."""
         return self.has_connectivity and not (self.at_events or self.rate)
+
+    @property
+    def is_fmri_trial(self) -> bool:
+        """A short window of fMRI says most by its pattern, and shows the noise that hides it."""
+        seconds = self.longest * (self.repetition_time or math.inf)
+        is_short = not self.has_connectivity or (self.at_events and seconds <= _LONGEST_BLOCK)
+        return is_short and not self.rate and self.longest >= _FEWEST_TO_WHITEN
 
     @property
     def has_means(self) -> bool:

@@ -58,8 +58,6 @@ _FMRI_PATCH, _SENSOR_PATCH, _SPECTRAL_PATCH, _SHORTEST_STEP, _TYPICAL_STEP = 4.5
 # without, and on resting sources. More on the sources would hide how fast they fluctuate.
 _BAND_EDGE_NOISE, _EDGE_NOISE, _RESTING_NOISE = 1.5, 0.8, 1.0
 _PROTOTYPES = 256
-# Fewer time points than this fluctuate too little to show the noise's patterns.
-FEWEST_TO_WHITEN = 4
 # The time points that pretraining works on at once, for fMRI and for EEG and MEG.
 _FMRI_SPAN, _SENSOR_SPAN = 64, 512
 _SHORT_WINDOW, _STEPS_OF_ONE_CROP, _FEWEST_EPOCHS, _FEWEST_STEPS = 16, 10, 2, 200
@@ -408,11 +406,9 @@ class BrainMamba(Encoder):
         values = {"lr": 0.006, "batch_size": _batch_size(samples), "encoder_lr": 1.0}
         if head.model == "fst-mamba":  # whose steps cost several times as much
             return values | {"epochs": math.ceil(epochs / 2)}
-        length = amount.time_points / samples
-        is_trial = amount.modality == "fmri" and (amount.at_events or length < _SHORT_WINDOW)
         # Spatial filters soon separate a few trials, and cross-entropy would then teach them no more.
-        loss = {"loss": "squared"} if kind == "classes" and is_trial and length >= FEWEST_TO_WHITEN else {}
-        if length < _SHORT_WINDOW or samples < _FEW_SAMPLES:  # such epochs are cheap, and have few steps
+        loss = {"loss": "squared"} if kind == "classes" and amount.are_fmri_trials else {}
+        if amount.time_points < _SHORT_WINDOW * samples or samples < _FEW_SAMPLES:  # such epochs are cheap
             epochs *= 2
         return values | loss | {"epochs": math.ceil(epochs), "mode": "full"}
 

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from brainscale.models.architecture import Architecture, InputSpec, Shape
-from brainscale.models.brainmamba import FEWEST_TO_WHITEN, BrainMamba, in_patches, lr_factor
+from brainscale.models.architecture import Architecture, InputSpec
+from brainscale.models.brainmamba import BrainMamba, in_patches, lr_factor
 from brainscale.models.encoder import Encoding, SampleRows
 from brainscale.models.heads import BrainHead, zeroed
 from brainscale.models.inputs import Average, Batch
@@ -35,8 +35,6 @@ _SAMPLES_OF_A_SOURCE = 20
 _MANY_FOR_A_SOURCE, _SLOWEST_UNITS, _FASTEST_UNITS = 125, 0.1, 4.0
 # Only trials up to this many seconds have peaks. In longer windows, those mostly told people apart.
 _LONGEST_TRIAL = 16
-# In seconds. A longer window of fMRI says more by its covariance than by its course.
-_LONGEST_BLOCK = 30
 # The first length of a spatial filter, and its multiple of the head's rate.
 _FILTER_LENGTH, _FILTER_RATE = 0.05, 30.0
 # So that a step changes the filters' outputs equally on any number of units, their gain is 1 for this many.
@@ -47,12 +45,6 @@ _READOUT_GAIN = 0.3
 # The share of the training samples whose regions are left out. Else those alone would soon fit the labels,
 # and the encoder would learn nothing.
 _WITHOUT_REGIONS = 0.3
-
-
-def _is_fmri_trial(shape: Shape) -> bool:
-    seconds = shape.longest * (shape.repetition_time or math.inf)
-    is_short = not shape.has_connectivity or (shape.at_events and seconds <= _LONGEST_BLOCK)
-    return is_short and not shape.rate and shape.longest >= FEWEST_TO_WHITEN
 
 
 class SpatialFilters(nn.Module):
@@ -132,7 +124,7 @@ class BrainMambaHead(BrainHead):
     def _add_parts(self) -> None:
         encoder, config, shape, units = self.encoder, self.encoder.config, self.spec.shape, self.spec.units
         seconds = shape.longest / shape.rate if shape.rate else math.inf
-        if _is_fmri_trial(shape):
+        if shape.is_fmri_trial:
             if config.spatial_filters and encoder.series_view:
                 self.filters = SpatialFilters(len(units), config.width, encoder.series_view.patch)
         elif shape.at_events and seconds <= _LONGEST_TRIAL:

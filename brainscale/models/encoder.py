@@ -38,7 +38,7 @@ class Amount:
     time_points: int  # of all samples together
     modality: str
     units: int = 0  # of the largest set, in pretraining
-    at_events: bool = False  # whether a head's windows start at events
+    are_fmri_trials: bool = False  # of a head's samples
 
 
 class Encoding(NamedTuple):

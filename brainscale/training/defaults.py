@@ -7,6 +7,8 @@ a model takes that model's. The rest follow from the preset and the amount of da
 import math
 from typing import Any, TypeVar
 
+import numpy as np
+
 from brainscale.config.job import Job
 from brainscale.config.loading import Section, validate
 from brainscale.config.model import ModelConfig, read_model, validate_model
@@ -21,6 +23,7 @@ from brainscale.models.objective import OBJECTIVES, objective_class
 from brainscale.runtime import storage
 from brainscale.training.record import Record, begun_stages
 from brainscale.training.run_folder import fold_folders
+from brainscale.training.stages import shape_of
 
 Values = dict[str, Any]
 S = TypeVar("S", bound=Section)
@@ -192,7 +195,9 @@ def with_defaults(job: Job, data: Cohorts, pretraining: Cohorts) -> Job:
         task = read_task(name, job.head(name), data.samples, data.participant_columns)
         lengths = data.samples.length[task.target.is_labelled]
         counts = round(head.labels * len(lengths)), round(head.labels * lengths.sum())
-        amount = Amount(*counts, data.modality, at_events=data.spec["windows"]["at"] == "events")
+        amount = Amount(
+            *counts, data.modality, are_fmri_trials=shape_of(data, np.arange(len(data))).is_fmri_trial
+        )
         sections["finetune"][name] = _completed(
             head, head_defaults(model_of(job, name), task, amount), task.options
         )
