@@ -1,4 +1,4 @@
-"""What pretraining is worth when few groups have labels.
+"""What pretraining is worth to the network when few samples have labels.
 
 Usage: python -m benchmarks.few_labels RECIPE [OTHER_RECIPE]
 
@@ -17,68 +17,53 @@ from benchmarks.cohorts import cohort
 from brainscale.config.job import Finetune
 from brainscale.evaluation.intervals import Tested, Trials
 from brainscale.evaluation.tasks import ColumnTask
-from brainscale.report.results import baselines_of
 
-# The groups with labels, and the metric.
+# How many groups or samples have labels, and the metric.
 RECIPES = {
-    "abide": (60, "auroc"),
-    "eeg-arithmetic": (2, "auroc"),
-    "eeg-motor": (2, "accuracy"),
-    "haxby": (2, "accuracy"),
-    "movie": (2, "accuracy"),
+    "abide": (60, "groups", "auroc"),
+    "anaesthesia": (60, "samples", "mae"),
+    "eeg-arithmetic": (2, "groups", "auroc"),
+    "eeg-motor": (2, "groups", "accuracy"),
+    "haxby": (2, "groups", "accuracy"),
+    "movie": (2, "groups", "accuracy"),
+    "ssvep": (1, "groups", "accuracy"),
 }
 SEEDS = (0, 1, 2)
-PAIRS = [("network", "random network"), ("head", "random head"), ("head", "baseline")]
 
 
-def head_and_network(data, start, pretrained, train, test, seed):
-    """The probabilities of the whole head, and of its network alone."""
+def answers(data, start, pretrained, train, test, seed):
     sizes = brainscale.load_model(start).config.model_dump(include={"time_step", "patch"})
-    classifier = brainscale.Classifier(
+    network = (brainscale.Classifier if data.target.classes else brainscale.Regressor)(
         start if pretrained else None,
         units=data.units,
         repetition_time=data.repetition_time,
-        model={} if pretrained else sizes,
+        model={"linear_path": False} | ({} if pretrained else sizes),
         random_state=seed,
     ).fit(data.rows(train), data.labels[train], data.groups[train])
-    whole = classifier.predict_proba(data.rows(test))
-    classifier.model_.unstack()
-    return whole, classifier.predict_proba(data.rows(test))
-
-
-def trials(data, count, start_of):
-    """Each seed draws its own labelled groups."""
-    for fold in np.unique(data.folds):
-        test, others = np.flatnonzero(data.folds == fold), data.groups[data.folds != fold]
-        baselines = baselines_of(data.store, data.indices[data.folds != fold])
-        for seed in SEEDS:
-            chosen = np.random.default_rng([seed, fold]).permutation(np.unique(others))[:count]
-            train, start = np.flatnonzero(np.isin(data.groups, chosen)), start_of(fold)
-            found = {}
-            for name, pretrained in (("", True), ("random ", False)):
-                both = head_and_network(data, start, pretrained, train, test, seed)
-                found[f"{name}head"], found[f"{name}network"] = both
-            fit, tested = data.indices[train], data.indices[test]
-            best, *_ = baselines.predict(data.target, fit, tested, data.all_groups)
-            yield seed, fold, test, found | {"baseline": best.outputs}
+    tested = data.rows(test)
+    return network.predict_proba(tested) if data.target.classes else network.predict(tested)[:, None]
 
 
 def main(recipe, other=None):
     torch.set_num_threads(1)
-    data, (count, metric) = cohort(recipe), RECIPES[recipe]
-
-    def start_of(fold):
-        return f"runs/results/{other or recipe}/fold-{0 if other else fold}/pretrain/model"
-
-    task, methods = ColumnTask("head", Finetune(target="y"), data.target), defaultdict(Trials)
-    for seed, fold, test, found in trials(data, count, start_of):
-        for name, outputs in found.items():
-            methods[name].add(seed, str(fold), Tested(task, data.groups[test], data.labels[test], outputs, 0))
-    print(f"{recipe}, pretrained on {other or recipe}, with the labels of {count} groups: {metric}")
-    for first, second in PAIRS:
-        ours, theirs = (methods[name].scores()["test"][metric] for name in (first, second))
-        low, high = methods[first].minus(methods[second])[metric]
-        print(f"{first} {ours:.3f}, {second} {theirs:.3f}: {ours - theirs:+.3f} ({low:+.3f} to {high:+.3f})")
+    data, (count, kind, metric) = cohort(recipe), RECIPES[recipe]
+    owners = data.groups if kind == "groups" else data.indices
+    head = Finetune(target="y", task="classification" if data.target.classes else "regression")
+    task, networks = ColumnTask("head", head, data.target), defaultdict(Trials)
+    for fold in np.unique(data.folds):
+        test = np.flatnonzero(data.folds == fold)
+        start = f"runs/results/{other or recipe}/fold-{0 if other else fold}/pretrain/model"
+        for seed in SEEDS:  # each draws its own labels
+            chosen = np.random.default_rng([seed, fold]).permutation(np.unique(owners[data.folds != fold]))
+            train = np.flatnonzero(np.isin(owners, chosen[:count]))
+            for pretrained in (True, False):
+                outputs = answers(data, start, pretrained, train, test, seed)
+                tested = Tested(task, data.groups[test], data.labels[test], outputs, 0)
+                networks[pretrained].add(seed, str(fold), tested)
+    ours, theirs = (networks[each].scores()["test"][metric] for each in (True, False))
+    low, high = networks[True].minus(networks[False])[metric]
+    print(f"{recipe}, pretrained on {other or recipe}, with the labels of {count} {kind}: {metric}")
+    print(f"pretrained {ours:.3f}, random {theirs:.3f}: {ours - theirs:+.3f} ({low:+.3f} to {high:+.3f})")
 
 
 if __name__ == "__main__":
