@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 
-from brainscale.config.job import Pretrain
+from brainscale.config.job import Finetune, Pretrain
 from brainscale.config.model import BrainMambaConfig
 from brainscale.data.units import UnitSet
 from brainscale.errors import UserError
@@ -248,3 +248,19 @@ def test_steps_on_a_part_of_the_units_are_more_by_default():
     amounts = (Amount(100, 600, "fmri", units) for units in (20_000, 20_001))
     found = [BrainMamba.pretrain_defaults(BrainMambaConfig(), Pretrain(), each)["steps"] for each in amounts]
     assert found == [200, 2000]
+
+
+@pytest.mark.parametrize(
+    ("shape", "loss"),
+    [
+        (Shape(1, 9, 9, repetition_time=2.5), "squared"),
+        (Shape(1, 30, 30, repetition_time=0.72, at_events=True), "squared"),
+        (Shape(1, 30, 30, repetition_time=2.0, at_events=True), None),
+        (Shape(1, 2, 2, repetition_time=2.0, at_events=True), None),
+        (Shape(1, 9, 9, 100, 0.01, at_events=True), None),
+    ],
+)
+def test_only_trials_of_fmri_get_the_squared_loss(shape, loss):
+    amount = Amount(100, 100 * shape.longest, "fmri", are_fmri_trials=shape.is_fmri_trial)
+    found = BrainMamba.head_defaults(BrainMambaConfig(), Finetune(target="y"), "classes", amount)
+    assert found.get("loss") == loss

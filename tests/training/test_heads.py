@@ -41,7 +41,7 @@ def test_each_mode_trains_just_its_part_and_exports_the_rest(with_heads, referen
         assert {name for name in pretrained if name.startswith("encoder.")} <= after.keys()
         return {name.split(".")[0] for name in after if not np.array_equal(after[name], pretrained.get(name))}
 
-    assert changed("full") == {"encoder", "output"}
+    assert changed("full") == {"encoder", "regions", "output"}
     assert changed("frozen") == {"output"}
     assert changed("probe") == {"bias", "shortcuts"}
 

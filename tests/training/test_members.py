@@ -13,7 +13,7 @@ from brainscale.evaluation.linear import Labels, fit_linear
 from brainscale.models.architecture import InputSpec, Shape
 from brainscale.models.classical import ClassicalFeatures
 from brainscale.models.ensemble import LinearModel
-from brainscale.training.fitting import _solve
+from brainscale.training.fitting import _Answers, _solve, _weights
 from tests.support.cohorts import build
 from tests.support.commands import on_ranks, run, weights
 from tests.support.models import unit_set
@@ -165,3 +165,13 @@ def test_a_fine_block_joins_the_linear_member_only_where_it_is_clearly_better(ef
     inputs[:, [0, 2]] += np.outer(y, [0.7, effect])
     _solve(member, inputs, Labels(y, 2, np.arange(len(y)) // 40, True))
     assert member.weight[:2].any() and member.weight[2:].any() == joins
+
+
+@pytest.mark.parametrize(("errors", "least", "most"), [((1, 2.5), 0.85, 1), ((2.5, 1), 0, 0.15)])
+def test_a_member_that_is_far_worse_gets_little_weight_from_two_validation_groups(errors, least, most):
+    rng, indices = np.random.default_rng(0), np.arange(200)
+    labels = Labels(rng.standard_normal(200), 0, indices % 2, False)
+    network, linear = (
+        _Answers(indices, (labels.values + error * rng.standard_normal(200))[:, None]) for error in errors
+    )
+    assert least <= _weights(network, {"linear": linear}, labels)["network"] <= most
