@@ -117,11 +117,11 @@ class BrainMambaHead(BrainHead):
         self.regions: RegionGraph | None = None
         self.peaks: SpectralPeaks | None = None
         if not self.is_frozen:
-            self._add_parts()
-        width += sum(part.width for part in (self.peaks, self.regions) if part)
+            width += self._add_part()
         self.output = zeroed(nn.Linear(width, architecture.outputs))
 
-    def _add_parts(self) -> None:
+    def _add_part(self) -> int:
+        """Adds the part that suits the windows, and counts the values that it gives the output layer."""
         encoder, config, shape, units = self.encoder, self.encoder.config, self.spec.shape, self.spec.units
         seconds = shape.longest / shape.rate if shape.rate else math.inf
         if shape.is_fmri_trial:
@@ -131,6 +131,7 @@ class BrainMambaHead(BrainHead):
             self.peaks = SpectralPeaks(config, seconds) if encoder.spectrogram else None
         elif config.region_graph and encoder.graph_view and shape.has_connectivity and len(units) > 1:
             self.regions = RegionGraph(self.spec, config)
+        return sum(part.width for part in (self.peaks, self.regions) if part)
 
     def _unit_lr(self, samples: int) -> float:
         """Chooses the share of the rate for the units' weights, which overfit if they step fast.
