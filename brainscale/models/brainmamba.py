@@ -92,8 +92,10 @@ class TwoWayMamba(nn.Module):
         with torch.no_grad():
             self.mamba.out_proj.weight.mul_(_SMALL / math.sqrt(layers))
 
-    def forward(self, tokens: Tensor, reverse: Tensor) -> Tensor:
-        """`reverse` (rows × tokens) turns each row's tokens round, and leaves its padding last."""
+    def forward(self, tokens: Tensor, reverse: Tensor | None = None) -> Tensor:
+        """Rows with padding need `reverse` (rows × tokens), which turns them round and leaves it last."""
+        if reverse is None:
+            reverse = torch.arange(tokens.shape[1] - 1, -1, -1, device=tokens.device).expand(len(tokens), -1)
         normed = self.norm(tokens)
         forwards, backwards = self.mamba(torch.cat([normed, take(normed, reverse)])).chunk(2)
         return (tokens + forwards).addcmul(take(backwards, reverse), self.backward_gain)
@@ -233,9 +235,8 @@ class GraphEncoder(nn.Module):
         by_band = noise(by_band, "edges", spread / math.sqrt(count))
         rows = by_band.transpose(1, 2).flatten(2) / math.sqrt(by_band.shape[1])
         nodes, edges = self.embed(torch.cat([rows, means], 2)) + self.identity, by_band.mean(1)
-        reverse = torch.arange(nodes.shape[1] - 1, -1, -1, device=nodes.device).expand(len(nodes), -1)
         for message, layer in zip(self.messages, self.layers, strict=True):
-            nodes = layer(nodes.add(message(edges @ nodes), alpha=_SMALL), reverse)
+            nodes = layer(nodes.add(message(edges @ nodes), alpha=_SMALL))
         return GraphView(nodes, self.gain * nodes[..., : self.read].flatten(1))
 
 

@@ -49,5 +49,4 @@ class RegionGraph(nn.Module):
         with torch.autocast(batch.signal.device.type, enabled=False):
             edges = self.edges(batch, batch.masked_signal(), self.anatomy).mean(1)
         nodes = self.embed(noise(edges, "regions", _BAND_EDGE_NOISE if self.edges.bins else _EDGE_NOISE))
-        reverse = torch.arange(nodes.shape[1] - 1, -1, -1, device=nodes.device).expand(len(nodes), -1)
-        return self.layer(nodes, reverse).flatten(1) * (_GAIN / math.sqrt(self.width))
+        return self.layer(nodes).flatten(1) * (_GAIN / math.sqrt(self.width))
