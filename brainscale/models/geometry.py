@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -79,6 +79,11 @@ def _interpolation(units: UnitSet, known: Sequence[UnitSet]) -> tuple[np.ndarray
     return rows, shares
 
 
+def _edges(positions: Tensor, sources: Tensor, spacing: float) -> tuple[Edges, Tensor]:
+    lengths = (positions[sources] - positions[:, None]).norm(dim=2) / spacing
+    return Edges(sources), lengths.clamp(max=10)
+
+
 @dataclass(frozen=True, eq=False)
 class Geometry:
     """Only the decoder reads the neighbours, so they are found when it first asks."""
@@ -86,7 +91,6 @@ class Geometry:
     points: np.ndarray  # units × 3, in mm
     anchors: Tensor  # units × j: the rows of the offsets that make up each unit's own
     shares: Tensor  # the weights of those rows
-    whole: "Geometry | None" = None  # the set that these units are a part of
 
     @classmethod
     def of(cls, units: UnitSet, known: Sequence[UnitSet], device: torch.device) -> Self:
@@ -94,34 +98,47 @@ class Geometry:
         rows, shares = map(torch.from_numpy, _interpolation(units, known))
         return cls(placed(units), sent(rows, device), sent(shares.float(), device))
 
-    def part(self, rows: np.ndarray) -> "Geometry":
-        """These units alone. Each has its neighbours among them."""
-        index = sent(torch.from_numpy(rows), self.anchors.device)
-        return Geometry(self.points[rows], self.anchors[index], self.shares[index], self)
-
     @cached_property
     def positions(self) -> Tensor:
         return sent(torch.from_numpy(self.points).float(), self.anchors.device)
 
     @cached_property
     def spacing(self) -> float:
-        """The typical distance to the nearest unit, in the whole set."""
-        return self.whole.spacing if self.whole else _spacing(self.points)
+        """The typical distance to the nearest unit."""
+        return _spacing(self.points)
+
+    @cached_property
+    def _around(self) -> np.ndarray:
+        """The rows of each unit and of the others nearest to it."""
+        return _nearest(self.points, self.points, _NEIGHBOURS + 1)[1]
 
     @cached_property
     def neighbours(self) -> tuple[Edges, Tensor]:
         """The edges from the nearest others, and their lengths as multiples of `spacing`."""
-        distances, rows = _nearest(self.points, self.points, _NEIGHBOURS + 1)
-        # The nearest is the unit itself. It stays only where there is no other.
-        first, device = min(1, len(self.points) - 1), self.anchors.device
-        lengths = torch.from_numpy(distances[:, first:] / self.spacing).clamp(max=10).float()
-        return Edges(sent(torch.from_numpy(rows[:, first:].copy()), device)), sent(lengths, device)
-
-    @cached_property
-    def _tree(self) -> "scipy.spatial.KDTree":
-        return scipy.spatial.KDTree(self.points)
+        # A unit is its own neighbour only where there is no other.
+        rows = self._around[:, min(1, len(self.points) - 1) :]
+        return _edges(self.positions, sent(torch.from_numpy(rows.copy()), self.anchors.device), self.spacing)
 
     def random_patches(self, count: int, size: int, seed: int) -> np.ndarray:
-        """The sorted rows of the `size` units around each of `count` random ones. Patches may overlap."""
-        centres = np.random.default_rng(seed).choice(self.points, count, replace=False)
-        return np.unique(self._tree.query(centres, size)[1])
+        """Count × size: the rows of the units around random ones. Patches may overlap."""
+        centres = np.random.default_rng(seed).choice(len(self.points), count, replace=False)
+        return self._around[np.sort(centres), :size]
+
+    def part(self, patches: np.ndarray) -> "Part":
+        """The units of these patches alone. A unit's neighbours are the others of its patch."""
+        device, size = self.anchors.device, patches.shape[1]
+        index = sent(torch.from_numpy(patches.flatten()), device)
+        places = torch.arange(len(index), device=device)[:, None]
+        others = places - places % size + (places + torch.arange(1, size, device=device)) % size
+        positions = self.positions[index]
+        edges = _edges(positions, others, self.spacing)
+        return Part(positions, self.anchors[index], self.shares[index], edges)
+
+
+class Part(NamedTuple):
+    """What a model reads of a `Geometry`, for some of its units."""
+
+    positions: Tensor
+    anchors: Tensor
+    shares: Tensor
+    neighbours: tuple[Edges, Tensor]

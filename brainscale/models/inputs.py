@@ -183,7 +183,7 @@ class Batch:
     step_seed : int, optional
         In training, it decides the random draws that all samples of a step share, on every worker.
     part : ndarray, optional
-        Only `of_part` sets it, to the rows of `units` that are left.
+        Only `of_part` sets it, to the rows of `units` that are left, as patches × units.
 
     Examples
     --------
@@ -288,12 +288,12 @@ class Batch:
         lengths = (self.lengths - start).clamp(1, stop - start)
         return replace(self, signal=self.signal[..., start:stop], lengths=lengths)
 
-    def of_part(self, rows: np.ndarray) -> Self:
-        """Gives only the units at the indices `rows`, without their graphs."""
-        index = sent(torch.from_numpy(rows), self.signal.device)
+    def of_part(self, patches: np.ndarray) -> Self:
+        """Gives only the units whose indices are in `patches`, one patch after another, without graphs."""
+        index = sent(torch.from_numpy(patches.flatten()), self.signal.device)
         signal, present = self.signal.index_select(2, index), self.present.index_select(1, index)
         no_edges = self.neighbours.new_empty(*signal.shape[:3], 0)
-        return replace(self, signal=signal, neighbours=no_edges, present=present, part=rows)
+        return replace(self, signal=signal, neighbours=no_edges, present=present, part=patches)
 
     def cropped(self, time: int) -> Self:
         """Gives a random stretch of `time` time points of each sample. A shorter sample is padded."""

@@ -350,7 +350,9 @@ class Masked(Objective):
             clusters = spatial_clusters(placed(self.encoder.specs[number].units), _MOST_CLUSTERS)
             self._clusters[number, device] = sent(torch.from_numpy(clusters), device)
         cluster = self._clusters[number, device]
-        return cluster if batch.part is None else cluster[sent(torch.from_numpy(batch.part), device)]
+        return (
+            cluster if batch.part is None else cluster[sent(torch.from_numpy(batch.part), device).flatten()]
+        )
 
     def _hidden(self, batch: Batch, number: int) -> Tensor:
         """Batch × units × time."""

@@ -21,7 +21,7 @@ from brainscale.data.units import UnitSet
 from brainscale.kernels import simulated
 from brainscale.models.blocks import Affine, for_each_unit, once_in_pass, summed_over_units, takes_blocks
 from brainscale.models.edges import weighted_rows
-from brainscale.models.geometry import Geometry, anchors_of
+from brainscale.models.geometry import Geometry, Part, anchors_of
 from brainscale.models.inputs import require_repetition_times, sent
 
 # Rates that differ by less than this share count as equal.
@@ -121,7 +121,7 @@ class UnitWeights(NamedTuple):
     precision: Tensor  # units × 1: the inverse variance of what the sources leave
     code: Tensor  # units × the graph's width
     keys: Tensor  # units × (2 · KEY_WIDTH), from which an edge gets its weight
-    geometry: Geometry
+    geometry: Geometry | Part
 
 
 class CoordinateEmbedding(nn.Module):
@@ -176,14 +176,14 @@ class CoordinateEmbedding(nn.Module):
         return loadings * (0.5 / math.sqrt(self.sizes[0])), precision, code, keys
 
     def forward(self, units: UnitSet, part: np.ndarray | None = None) -> UnitWeights:
-        """`part` has the rows of the units that are wanted. Unset, all are."""
+        """`part` has the patches of units that are wanted. Unset, all are."""
         geometry = self.geometry(units)
         return once_in_pass(self._weights, geometry) if part is None else self._weights(geometry.part(part))
 
-    def _offsets(self, geometry: Geometry) -> Tensor:
+    def _offsets(self, geometry: Geometry | Part) -> Tensor:
         return weighted_rows(self.offsets, geometry.anchors, geometry.shares)
 
-    def _weights(self, geometry: Geometry) -> UnitWeights:
+    def _weights(self, geometry: Geometry | Part) -> UnitWeights:
         layers = map(Affine.of, (self.linear, self.hidden, self.bend))
         with torch.autocast(self.frequencies.device.type, enabled=False):
             places = geometry.positions, self._offsets(geometry)

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -169,7 +168,6 @@ def _zero_options(compute: Compute, parameters: int, device: torch.device) -> di
 
 def _repeat_bitwise() -> None:
     """On a GPU, the gradient of an indexed read is otherwise added up by atomics, in any order."""
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True, warn_only=True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 

@@ -234,14 +234,26 @@ def test_a_step_on_many_units_reads_and_trains_a_part_that_its_seed_alone_decide
 
 
 def test_a_part_of_the_units_keeps_its_weights_and_its_hidden_values():
-    net, given, rows = model(), batch([sample(0)], (0,)), np.array([0, 2, 3, 7, 9])
-    part = given.of_part(rows)
+    net, given, patches = model(), batch([sample(0)], (0,)), np.array([[0, 2, 3], [7, 9, 4]])
+    part, rows = given.of_part(patches), patches.flatten()
     hidden = net._hidden(part, 0)
     assert torch.equal(hidden, net._hidden(given, 0)[:, rows])
     changed = replace(part, signal=part.signal.masked_fill(hidden[:, None], torch.nan))
     assert torch.equal(net.predict(part, hidden), net.predict(changed, hidden))
     alone = replace(part, part=None, units=UnitSet(unit_set().table.iloc[rows]))
     torch.testing.assert_close(net.embed(part), net.embed(alone))
+
+
+def test_a_patch_has_the_nearest_units_and_they_are_each_others_neighbours():
+    geometry = model().encoder.places.geometry(unit_set())
+    patches = geometry.random_patches(4, 3, seed=0)
+    distances = np.linalg.norm(geometry.points[:, None] - geometry.points, axis=2)
+    np.testing.assert_array_equal(patches, distances.argsort(1)[patches[:, 0], :3])
+    edges, lengths = geometry.part(patches).neighbours
+    assert edges.sources[3:6].tolist() == [[4, 5], [5, 3], [3, 4]]
+    rows = patches.flatten()
+    expected = distances[rows[:, None], rows[edges.sources]] / geometry.spacing
+    np.testing.assert_allclose(lengths, expected, rtol=1e-5)
 
 
 def test_steps_on_a_part_of_the_units_are_more_by_default():
