@@ -1,4 +1,12 @@
-"""The selective scan in Triton."""
+"""The selective scan in Triton.
+
+A sequence is cut into chunks of `CHUNK` steps, so a short one is a single chunk. A program is one warp. It
+keeps the float32 state of a block of channels in registers, and takes a chunk `UNROLL` steps at a time, so
+that their loads overlap. A step past the end has a step size of zero, and so changes nothing.
+
+Tensors have a row per step, `BC` has B and then C in each, and tiles are N states × C channels. Offsets of
+rows and chunks are 64-bit.
+"""
 
 from typing import Any
 
@@ -10,20 +18,11 @@ from torch.autograd.function import once_differentiable
 
 from brainscale.kernels.triton.launching import launch, rows
 
-# The Triton kernels of the selective scan.
-#
-# A sequence is cut into chunks of `CHUNK` steps, so a short one is a single chunk. A program is one warp. It
-# keeps the float32 state of a block of channels in registers, and takes chunk after chunk, `UNROLL` steps at
-# a time so that their loads overlap. A step past the end has a step size of zero, and so changes nothing.
-#
-# Tensors have a row per step, `BC` has B and then C in each, and tiles are N states × C channels. Offsets of
-# rows and chunks are 64-bit.
-
 CHUNK = tl.constexpr(64)
 UNROLL = tl.constexpr(4)
 _LOG2E = tl.constexpr(1.4426950408889634)
 _LN2 = tl.constexpr(0.6931471805599453)
-_SIZES = ["length", "chunks", "workers"]
+_IS_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 
 
 @triton.jit
@@ -39,7 +38,7 @@ def _softplus(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _place(C: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr, STATES: tl.constexpr) -> tuple:
-    """This program's worker number, block of channels, and state and channel indices."""
+    """This program's chunk or worker, its block of channels, and its state and channel indices."""
     blocks: tl.constexpr = (C + BLOCK - 1) // BLOCK
     block = tl.program_id(0) % blocks
     c = block * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -66,6 +65,35 @@ def _read(
     tensor: tl.tensor, row: tl.tensor, STRIDE: tl.constexpr, at: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
     return tl.load(tensor + row * STRIDE + at, mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _prefetch(tensor: tl.tensor, rows: tl.tensor, STRIDE: tl.constexpr, at: tl.tensor) -> None:
+    """Too few warps fit on a GPU to hide the wait for its memory, so each asks for its rows early."""
+    if _IS_COMPILED:  # the interpreter has no assembly
+        instruction: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
+        tl.inline_asm_elementwise(instruction, "=r,l", [tensor + rows * STRIDE + at], tl.int32, False, 1)
+
+
+@triton.jit
+def _coming(first: tl.tensor, start: tl.tensor, steps: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """A chunk's `UNROLL` rows from step `start` on, dealt out to the threads."""
+    return first + tl.minimum(tl.maximum(c % UNROLL + start, 0), steps - 1)
+
+
+@triton.jit
+def _prefetch_inputs(
+    dt: tl.tensor,
+    x: tl.tensor,
+    BC: tl.tensor,
+    rows: tl.tensor,
+    c: tl.tensor,
+    C: tl.constexpr,
+    N: tl.constexpr,
+) -> None:
+    _prefetch(dt, rows, C, c % C)
+    _prefetch(x, rows, C, c % C)
+    _prefetch(BC, rows, 2 * N, c % (2 * N))
 
 
 @triton.jit
@@ -99,10 +127,10 @@ def _sum_channels(a: tl.tensor, b: tl.tensor, BLOCK: tl.constexpr, STATES: tl.co
 
 
 # fmt: off
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=["length"])
 def summarise_kernel(
     dt: tl.tensor, A: tl.tensor, x: tl.tensor, BC: tl.tensor, z: tl.tensor, added: tl.tensor,
-    elapsed: tl.tensor, length: tl.tensor, chunks: tl.tensor, workers: tl.tensor,
+    elapsed: tl.tensor, length: tl.tensor,
     Z_STRIDE: tl.constexpr, BACKWARD: tl.constexpr,
     C: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr, STATES: tl.constexpr,
 ) -> None:
@@ -110,27 +138,30 @@ def summarise_kernel(
 
     In the backward pass the state is the gradient's, and `x` is the output's gradient.
     """
-    worker, _, n, c = _place(C, N, BLOCK, STATES)
+    chunk, _, n, c = _place(C, N, BLOCK, STATES)
     cell, in_state = n * C + c, (n < N) & (c < C)
     rates = tl.load(A + cell, in_state, 0.0) * _LOG2E
-    for chunk in range(worker, chunks, workers):
-        first, steps, _before, _after = _chunk(chunk, length)
-        h, total = tl.zeros((STATES, BLOCK), tl.float32), tl.zeros((1, BLOCK), tl.float32)
-        for start in range(0, steps, UNROLL):
-            for k in tl.static_range(UNROLL):
-                row = first + (steps - 1 - start - k if BACKWARD else start + k)
-                in_c, in_n = _below(c, C, start + k < steps), _below(n, N, start + k < steps)
-                delta = _step_size(dt, row, C, c, in_c)
-                x_t = _read(x, row, C, c, in_c)
-                if BACKWARD:
-                    z_t = _read(z, row, Z_STRIDE, c, in_c)
-                    d_y = x_t * z_t * tl.sigmoid(z_t)
-                    h = tl.exp2(delta * rates) * (h + d_y * _read(BC + N, row, 2 * N, n, in_n))
-                else:
-                    h = tl.exp2(delta * rates) * h + delta * x_t * _read(BC, row, 2 * N, n, in_n)
-                total += delta
-        _write(added, tl.cast(chunk, tl.int64), N * C, cell, in_state, h)
-        _write(elapsed, tl.cast(chunk, tl.int64), C, c, c < C, total)
+    first, steps, _before, _after = _chunk(chunk, length)
+    h, total = tl.zeros((STATES, BLOCK), tl.float32), tl.zeros((1, BLOCK), tl.float32)
+    for start in range(0, steps, UNROLL):
+        coming = _coming(first, steps - start - 3 * UNROLL if BACKWARD else start + 2 * UNROLL, steps, c)
+        _prefetch_inputs(dt, x, BC, coming, c, C, N)
+        if BACKWARD:
+            _prefetch(z, coming, Z_STRIDE, c % C)
+        for k in tl.static_range(UNROLL):
+            row = first + (steps - 1 - start - k if BACKWARD else start + k)
+            in_c, in_n = _below(c, C, start + k < steps), _below(n, N, start + k < steps)
+            delta = _step_size(dt, row, C, c, in_c)
+            x_t = _read(x, row, C, c, in_c)
+            if BACKWARD:
+                z_t = _read(z, row, Z_STRIDE, c, in_c)
+                d_y = x_t * z_t * tl.sigmoid(z_t)
+                h = tl.exp2(delta * rates) * (h + d_y * _read(BC + N, row, 2 * N, n, in_n))
+            else:
+                h = tl.exp2(delta * rates) * h + delta * x_t * _read(BC, row, 2 * N, n, in_n)
+            total += delta
+    _write(added, tl.cast(chunk, tl.int64), N * C, cell, in_state, h)
+    _write(elapsed, tl.cast(chunk, tl.int64), C, c, c < C, total)
 
 
 @triton.jit
@@ -159,35 +190,37 @@ def chain_kernel(
         carried = tl.sum(tl.where(i == SPAN - 1, h, 0.0), 0, keep_dims=True)
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=["length"])
 def forward_kernel(
     x: tl.tensor, dt: tl.tensor, A: tl.tensor, BC: tl.tensor, D: tl.tensor, z: tl.tensor,
-    states: tl.tensor, out: tl.tensor, length: tl.tensor, chunks: tl.tensor, workers: tl.tensor,
+    states: tl.tensor, out: tl.tensor, length: tl.tensor,
     Z_STRIDE: tl.constexpr, C: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr, STATES: tl.constexpr,
 ) -> None:
     """`states` holds what leaves each chunk, and is not read for a sequence's first."""
-    worker, _, n, c = _place(C, N, BLOCK, STATES)
+    chunk, _, n, c = _place(C, N, BLOCK, STATES)
     cell, in_state = n * C + c, (n < N) & (c < C)
     rates, skip = tl.load(A + cell, in_state, 0.0) * _LOG2E, tl.load(D + c, c < C, 0.0)
-    for chunk in range(worker, chunks, workers):
-        first, steps, before, _after = _chunk(chunk, length)
-        h = _read(states, tl.cast(chunk, tl.int64) - 1, N * C, cell, in_state & _below(n, N, before))
-        for start in range(0, steps, UNROLL):
-            # Stores come last, because the compiler may not move a load above one.
-            outputs = ()  # type: tuple
-            for k in tl.static_range(UNROLL):
-                row = first + start + k
-                in_c, in_n = _below(c, C, start + k < steps), _below(n, N, start + k < steps)
-                delta = _step_size(dt, row, C, c, in_c)
-                x_t, z_t = _read(x, row, C, c, in_c), _read(z, row, Z_STRIDE, c, in_c)
-                h = tl.exp2(delta * rates) * h + delta * x_t * _read(BC, row, 2 * N, n, in_n)
-                y = tl.sum(h * _read(BC + N, row, 2 * N, n, in_n), 0, keep_dims=True) + skip * x_t
-                outputs += (y * z_t * tl.sigmoid(z_t),)
-            for k in tl.static_range(UNROLL):
-                _write(out, first + start + k, C, c, _below(c, C, start + k < steps), outputs[k])
+    first, steps, before, _after = _chunk(chunk, length)
+    h = _read(states, tl.cast(chunk, tl.int64) - 1, N * C, cell, in_state & _below(n, N, before))
+    for start in range(0, steps, UNROLL):
+        coming = _coming(first, start + UNROLL, steps, c)
+        _prefetch_inputs(dt, x, BC, coming, c, C, N)
+        _prefetch(z, coming, Z_STRIDE, c % C)
+        # Stores come last, because the compiler may not move a load above one.
+        outputs = ()  # type: tuple
+        for k in tl.static_range(UNROLL):
+            row = first + start + k
+            in_c, in_n = _below(c, C, start + k < steps), _below(n, N, start + k < steps)
+            delta = _step_size(dt, row, C, c, in_c)
+            x_t, z_t = _read(x, row, C, c, in_c), _read(z, row, Z_STRIDE, c, in_c)
+            h = tl.exp2(delta * rates) * h + delta * x_t * _read(BC, row, 2 * N, n, in_n)
+            y = tl.sum(h * _read(BC + N, row, 2 * N, n, in_n), 0, keep_dims=True) + skip * x_t
+            outputs += (y * z_t * tl.sigmoid(z_t),)
+        for k in tl.static_range(UNROLL):
+            _write(out, first + start + k, C, c, _below(c, C, start + k < steps), outputs[k])
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=["length", "chunks", "workers"])
 def backward_kernel(
     x: tl.tensor, dt: tl.tensor, A: tl.tensor, BC: tl.tensor, D: tl.tensor, z: tl.tensor,
     states: tl.tensor, d_states: tl.tensor, d_out: tl.tensor, scratch: tl.tensor,
@@ -197,8 +230,8 @@ def backward_kernel(
 ) -> None:
     """Walks a chunk forward, leaving the state in `scratch` every `UNROLL` steps, and then walks it back.
 
-    Every program writes its own part of a sum: `d_BC` is rows × blocks × 2 × N, and `d_A` and `d_D` have a
-    copy for each worker.
+    A worker takes chunk after chunk, and each writes its own part of a sum: `d_BC` is rows × blocks × 2 ×
+    N, and `d_A` and `d_D` have a copy for each worker.
     """
     worker, block, n, c = _place(C, N, BLOCK, STATES)
     cell, in_state = n * C + c, (n < N) & (c < C)
@@ -212,6 +245,7 @@ def backward_kernel(
         h = _read(states, tl.cast(chunk, tl.int64) - 1, N * C, cell, in_state & _below(n, N, before))
         _write(scratch, slots, N * C, cell, in_state, h)
         for group in range(1, groups):
+            _prefetch_inputs(dt, x, BC, _coming(first, (group + 1) * UNROLL, steps, c), c, C, N)
             for k in tl.static_range(UNROLL):
                 row = first + (group - 1) * UNROLL + k
                 delta = _step_size(dt, row, C, c, c < C)
@@ -224,6 +258,10 @@ def backward_kernel(
         d_h = _read(d_states, tl.cast(chunk, tl.int64) + 1, N * C, cell, in_state & _below(n, N, after))
         for countdown in range(groups):
             start = (groups - 1 - countdown) * UNROLL
+            coming = _coming(first, start - UNROLL, steps, c)
+            _prefetch_inputs(dt, x, BC, coming, c, C, N)
+            _prefetch(z, coming, Z_STRIDE, c % C)
+            _prefetch(d_out, coming, C, c % C)
             h = _read(scratch, slots + groups - 1 - countdown, N * C, cell, in_state)
             tape = ()  # type: tuple
             for k in tl.static_range(UNROLL):
@@ -262,10 +300,13 @@ def backward_kernel(
 # fmt: on
 
 
-# The selective scan: autograd and buffers around `scan.py`.
+# Autograd, and the buffers around the kernels.
 
-# Enough warps to fill a large GPU. It does not depend on the device, and so neither does the order of sums.
+# The backward pass has enough warps to fill a large GPU. That does not depend on the device, and so neither
+# does the order of sums.
 _PROGRAMS = 4096
+# For the other kernels. Left to itself, the compiler takes fewer, and then waits for each step's loads.
+_REGISTERS = 128
 _TILE = 512  # state values per program, which is 16 per thread
 _CHAIN_TILE, _CHAIN_SPAN = 2048, 64  # values per program, and the most chunks among them
 
@@ -279,11 +320,12 @@ class _Grid:
         self.per_sequence = triton.cdiv(length, CHUNK.value)
         self.chunks = len(x) // length * self.per_sequence
         self.workers = min(self.chunks, triton.cdiv(_PROGRAMS, self.blocks))
-        self._constants = {"C": channels, "N": states, "BLOCK": block, "STATES": padded, "num_warps": 1}
+        self.constants = {"C": channels, "N": states, "BLOCK": block, "STATES": padded, "num_warps": 1}
 
     def launch(self, kernel: Any, *tensors: Tensor, **constants: Any) -> None:
-        sizes = self.length, self.chunks, self.workers
-        launch(kernel, self.workers * self.blocks, *tensors, *sizes, **constants, **self._constants)
+        """With a program for each chunk and block of channels."""
+        constants |= self.constants
+        launch(kernel, self.chunks * self.blocks, *tensors, self.length, maxnreg=_REGISTERS, **constants)
 
     def leaving_states(
         self, dt: Tensor, A: Tensor, x: Tensor, BC: Tensor, z: Tensor, backward: bool
@@ -326,9 +368,9 @@ class _SelectiveScan(torch.autograd.Function):
         d_BC = A.new_empty(len(x), grid.blocks, BC.shape[1])
         d_A, d_D = (each.new_empty(grid.workers, *each.shape) for each in (A, D))
         results = d_x, d_dt, d_z, d_BC, d_A, d_D
-        grid.launch(
-            backward_kernel, *inputs, states, d_states, d_out, scratch, *results, Z_STRIDE=z.stride(0)
-        )
+        tensors = *inputs, states, d_states, d_out, scratch, *results
+        sizes = grid.length, grid.chunks, grid.workers, z.stride(0)
+        launch(backward_kernel, grid.workers * grid.blocks, *tensors, *sizes, **grid.constants)
         return None, d_x, d_dt, d_A.sum(0), d_BC.sum(1), d_D.sum(0), d_z
 
 
