@@ -112,6 +112,7 @@ def _set_up_deepspeed() -> None:
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     # About calls that DeepSpeed makes at every step, which a user can do nothing about.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+    warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context", UserWarning)
     # We use none of DeepSpeed's compiled operators. It would run the compiler to find which it could build,
     # and then spend a minute building one that does gloo's job.
     deepspeed.ops.__compatible_ops__ = {}

@@ -129,7 +129,8 @@ def join_ranks(gpu: int | None, threads: int, **rendezvous: Any) -> Ranks:
     torch.set_num_threads(threads)
     if not dist.is_initialized():
         dist.init_process_group("gloo" if gpu is None else "nccl", **rendezvous)
-        if gpu is None:  # NCCL would wait for ranks that may be stuck in a collective
+        # NCCL would wait for other ranks, which may be stuck in a collective.
+        if gpu is None or dist.get_world_size() == 1:
             atexit.register(dist.destroy_process_group)
     return Ranks(dist.get_rank(), dist.get_world_size(), device, *_gloo_groups(dist.group.WORLD))
 
