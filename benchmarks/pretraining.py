@@ -1,9 +1,9 @@
-"""What pretraining is worth to the network when few samples have labels.
+"""What pretraining is worth to the network, with few labels or with all, over all folds and three seeds.
 
-Usage: python -m benchmarks.few_labels RECIPE [OTHER_RECIPE]
+Usage: python -m benchmarks.pretraining RECIPE {few,all} [DEVICE]
 
-It starts from the encoders that `benchmarks.results` pretrained: each fold's own, or the first of
-OTHER_RECIPE, which has seen other units and other people. The control differs only in having random weights.
+It starts from the encoder that `benchmarks.results` pretrained for each fold. The control differs only in
+having random weights. No group is held out for validation, since the network is the only member.
 """
 
 import sys
@@ -18,7 +18,7 @@ from brainscale.config.job import Finetune
 from brainscale.evaluation.intervals import Tested, Trials
 from brainscale.evaluation.tasks import ColumnTask
 
-# How many groups or samples have labels, and the metric.
+# How many groups or samples have labels when they are few, and the metric.
 RECIPES = {
     "abide": (60, "groups", "auroc"),
     "anaesthesia": (60, "samples", "mae"),
@@ -31,7 +31,8 @@ RECIPES = {
 SEEDS = (0, 1, 2)
 
 
-def answers(data, start, pretrained, train, test, seed):
+def networks_test(data, start, pretrained, train, test, seed, device):
+    """Trains the network alone, from the model at `start` or from random weights of its sizes."""
     sizes = brainscale.load_model(start).config.model_dump(include={"time_step", "patch"})
     network = (brainscale.Classifier if data.target.classes else brainscale.Regressor)(
         start if pretrained else None,
@@ -39,30 +40,32 @@ def answers(data, start, pretrained, train, test, seed):
         repetition_time=data.repetition_time,
         model={"linear_path": False} | ({} if pretrained else sizes),
         random_state=seed,
+        device=device,
     ).fit(data.rows(train), data.labels[train], data.groups[train])
-    tested = data.rows(test)
-    return network.predict_proba(tested) if data.target.classes else network.predict(tested)[:, None]
+    rows, classes = data.rows(test), data.target.classes
+    outputs = network.predict_proba(rows) if classes else network.predict(rows)[:, None]
+    head = Finetune(target="y", task="classification" if classes else "regression")
+    return Tested(ColumnTask("head", head, data.target), data.groups[test], data.labels[test], outputs, 0)
 
 
-def main(recipe, other=None):
+def main(recipe, labels, device="cpu"):
     torch.set_num_threads(1)
     data, (count, kind, metric) = cohort(recipe), RECIPES[recipe]
+    count = {"few": count, "all": None}[labels]
     owners = data.groups if kind == "groups" else data.indices
-    head = Finetune(target="y", task="classification" if data.target.classes else "regression")
-    task, networks = ColumnTask("head", head, data.target), defaultdict(Trials)
+    networks = defaultdict(Trials)
     for fold in np.unique(data.folds):
         test = np.flatnonzero(data.folds == fold)
-        start = f"runs/results/{other or recipe}/fold-{0 if other else fold}/pretrain/model"
+        start = f"runs/results/{recipe}/fold-{fold}/pretrain/model"
         for seed in SEEDS:  # each draws its own labels
             chosen = np.random.default_rng([seed, fold]).permutation(np.unique(owners[data.folds != fold]))
             train = np.flatnonzero(np.isin(owners, chosen[:count]))
             for pretrained in (True, False):
-                outputs = answers(data, start, pretrained, train, test, seed)
-                tested = Tested(task, data.groups[test], data.labels[test], outputs, 0)
+                tested = networks_test(data, start, pretrained, train, test, seed, device)
                 networks[pretrained].add(seed, str(fold), tested)
     ours, theirs = (networks[each].scores()["test"][metric] for each in (True, False))
     low, high = networks[True].minus(networks[False])[metric]
-    print(f"{recipe}, pretrained on {other or recipe}, with the labels of {count} {kind}: {metric}")
+    print(f"{recipe}, with the labels of {count or 'all'} {kind}: {metric}")
     print(f"pretrained {ours:.3f}, random {theirs:.3f}: {ours - theirs:+.3f} ({low:+.3f} to {high:+.3f})")
 
 

@@ -1,0 +1,67 @@
+"""Whether larger models gain from pretraining on all the EEG sets together. It draws docs/scale.png.
+
+Usage: python -m benchmarks.scale [DEVICE]
+
+Every preset takes the same steps, without the people of any fold 0. Its network alone is then fine-tuned on
+each set, and tested on those people. `benchmarks.results` must have built the stores. The command resumes.
+"""
+
+import subprocess
+import sys
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from benchmarks.cohorts import cohort
+from benchmarks.commands import COMMAND
+from benchmarks.pretraining import RECIPES, networks_test
+from brainscale.evaluation.intervals import Trials
+from brainscale.runtime import storage
+from brainscale.training.run_folder import read_metrics
+
+PRESETS, STEPS, SEEDS = ["small", "medium", "base"], 2000, (0, 1)
+# The first sets the model's rate.
+SETS = ["anaesthesia", "eeg-motor", "eeg-arithmetic", "ssvep"]
+
+
+def held_out_loss(preset, device):
+    output = f"runs/scale/{preset}"
+    if not storage.exists(f"{output}/pretrain/model/config.json"):
+        settings = {
+            "data": [f"stores/{each}" for each in SETS],
+            "output": output,
+            "model.preset": preset,
+            "pretrain.steps": STEPS,
+            "compute.launcher": "direct",
+            "compute.device": device,
+        }
+        overrides = (f"{key}={value}" for key, value in settings.items())
+        subprocess.run([*COMMAND, "pretrain", "jobs/mixed-eeg.yaml", *overrides], check=True)
+    return read_metrics(f"{output}/pretrain")[-1]["validation_loss"]
+
+
+def score(preset, recipe, device):
+    if not storage.exists(url := f"runs/scale/{preset}/{recipe}.json"):
+        data, start, trials = cohort(recipe), f"runs/scale/{preset}/pretrain/model", Trials()
+        train, test = np.flatnonzero(data.folds != 0), np.flatnonzero(data.folds == 0)
+        for seed in SEEDS:
+            trials.add(seed, "0", networks_test(data, start, True, train, test, seed, device))
+        storage.write_json(url, trials.scores()["test"])
+    return storage.read_json(url)[RECIPES[recipe][-1]]
+
+
+def main(device="cpu"):
+    found = {"held-out loss": [held_out_loss(preset, device) for preset in PRESETS]}
+    for recipe in SETS:
+        found[f"{recipe}, {RECIPES[recipe][-1]}"] = [score(preset, recipe, device) for preset in PRESETS]
+    figure = Figure(figsize=(11, 2.6), layout="constrained")
+    print(f"| | {' | '.join(PRESETS)} |\n" + "|---" * 4 + "|")
+    for axes, (name, values) in zip(figure.subplots(1, len(found)), found.items(), strict=True):
+        print(f"| {name} | {' | '.join(f'{value:.3f}' for value in values)} |")
+        axes.plot(PRESETS, values, "o-")
+        axes.set_title(name, fontsize="medium")
+    figure.savefig("docs/scale.png", dpi=100)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
