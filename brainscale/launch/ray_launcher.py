@@ -135,7 +135,7 @@ class _Supervisor:
         with ExitStack() as turn:
             turn.enter_context(_placing)
             size = ray_workers.wait_for_room(self.needs, fewest, most, self.stop_requested)
-            if not size:
+            if not size or self.stop_requested():  # the room may be that of a group that has just stopped
                 return None, False
             kind = "GPU" if "GPU" in self.needs else "CPU"
             log.info(f"Starting {size} {kind} worker(s) at ZeRO stage {self.compute.zero_stage}")
