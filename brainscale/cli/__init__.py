@@ -1,5 +1,7 @@
 """The `brainscale` command. Heavy modules are imported by the command that needs them."""
 
+import atexit
+import gc
 import os
 import sys
 from typing import Annotated
@@ -166,6 +168,8 @@ def ask_for_huge_pages() -> None:
 
 def main() -> None:
     ask_for_huge_pages()
+    # As it exits, Python would spend most of a second searching torch's objects for garbage.
+    atexit.register(gc.freeze)
     try:
         with signals.interrupt_at_once():
             app(prog_name="brainscale")
