@@ -1,4 +1,4 @@
-"""A user's objective and task train under ZeRO-3 on two workers, outlive a kill, and are scored."""
+"""A user's objective and task train under ZeRO-3 on two workers, resume, and are scored."""
 
 import json
 import shutil
@@ -8,8 +8,8 @@ import pytest
 
 import brainscale
 from brainscale.errors import UserError
-from tests.support.cohorts import build, merged, save_yaml, series_cohort, small_job
-from tests.support.commands import ROOT, Background, assert_same_run, history, invoke, newest_checkpoint, run
+from tests.support.cohorts import build, merged, series_cohort, small_job
+from tests.support.commands import ROOT, assert_same_run, history, invoke, on_ranks, run
 
 
 @pytest.fixture(scope="module")
@@ -66,13 +66,9 @@ def test_their_models_load_without_their_code(job, tmp_path, monkeypatch):
     assert brainscale.load_model(f"{job['output']}/finetune/both/model")(batch).shape == (1, 2)
 
 
-def test_two_workers_that_are_killed_end_as_one_process_does(job, tmp_path):
+def test_two_workers_that_stop_and_resume_end_as_one_process_does(job, tmp_path):
     output = tmp_path / "run"
-    compute = {"launcher": "ray", "workers": 2, "zero_stage": 3}
-    path = save_yaml(tmp_path / "job.yaml", merged(job, output=str(output), compute=compute))
-    with Background("run", path, cwd=ROOT) as running:
-        running.wait_for(lambda: newest_checkpoint(output) >= 2)
-        running.workers()[-1].kill()
-        assert running.finish() == 0 and "resumes from step" in running.output, running.output
+    spread = merged(job, output=str(output), compute={"zero_stage": 3})
+    on_ranks(2, [[spread, "pretrain", 3], [spread]])
     assert_same_run(output, job["output"], ["pretrain", "finetune/both"], 1e-3)
-    assert "exact" in (output / "report.html").read_text()
+    assert "exact_match" in json.loads((output / "finetune/both/scores.json").read_text())["test"]

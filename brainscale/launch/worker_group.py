@@ -1,6 +1,5 @@
 """One start of a group of ranks under Ray Train. Import this only after `RayRuntime.start`."""
 
-import asyncio
 import logging
 import os
 import pickle
@@ -22,6 +21,7 @@ from ray.train.v2.api.config import FailureConfig, RunConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from brainscale.errors import BrainscaleError, StorageError, UserError
+from brainscale.launch.mailbox import Mailbox
 from brainscale.runtime import ray_runtime, ray_workers
 from brainscale.training.logs import RankLog, last_lines, read_all
 
@@ -54,48 +54,6 @@ class _Trainer(DataParallelTrainer):
         """Without the one that starts a process for Ray Data, which no rank reads from."""
         callbacks = super()._create_default_callbacks()
         return [each for each in callbacks if type(each).__name__ != "DatasetsCallback"]
-
-
-class _Mailbox:
-    """The actor between the ranks and the command. Ray Train's own reports would hold up every step."""
-
-    def __init__(self) -> None:
-        self._messages: list[bytes] = []
-        self._stop = asyncio.Event()
-        self._announced = asyncio.Event()
-        self._arrived: set[int] = set()
-        self._complete = asyncio.Event()
-
-    async def post(self, message: bytes) -> None:
-        self._messages.append(message)
-
-    async def collect(self, stop: bool) -> list[bytes]:
-        if stop:
-            self._stop.set()
-        messages, self._messages = self._messages, []
-        return messages
-
-    async def stop_requested(self) -> None:
-        """Returns once the command asks the workers to stop."""
-        await self._stop.wait()
-
-    async def arrive(self, rank: int, size: int, seconds: float) -> list[int]:
-        """Waits for the other ranks, and returns those that have not arrived in time."""
-        self._arrived.add(rank)
-        if len(self._arrived) == size:
-            self._complete.set()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._complete.wait(), seconds)
-        return sorted(set(range(size)) - self._arrived)
-
-    async def announce(self, address: tuple[str, int]) -> None:
-        self._address = address
-        self._announced.set()
-
-    async def meeting_place(self) -> tuple[str, int]:
-        """Returns once rank 0 has announced it."""
-        await self._announced.wait()
-        return self._address
 
 
 def _post(mailbox: Any, kind: str, content: Any) -> Any:
@@ -157,7 +115,7 @@ class WorkerGroup:
         A rank's BrainscaleError is raised instead, because another start would only repeat it.
         """
         here = ray_workers.on_node(ray.get_runtime_context().get_node_id())
-        mailbox: Any = ray.remote(num_cpus=0, label_selector=here)(_Mailbox).remote()
+        mailbox: Any = ray.remote(num_cpus=0, label_selector=here)(Mailbox).remote()
         failures: list[Exception] = []
 
         def attempt() -> None:

@@ -1,9 +1,8 @@
 """A short selection of `benchmarks/faults.py`: each fault ends in the uninterrupted run."""
 
+import asyncio
 import re
 import signal
-import subprocess
-import sys
 from contextlib import suppress
 
 import psutil
@@ -11,6 +10,7 @@ import pytest
 
 from brainscale.errors import UserError
 from brainscale.launch.display import Display
+from brainscale.launch.mailbox import Mailbox
 from brainscale.runtime import signals, storage
 from tests.support.cohorts import merged, save_yaml, small_job
 from tests.support.commands import Background, assert_same_run, command, history, newest_checkpoint, run
@@ -65,24 +65,21 @@ def test_a_worker_that_keeps_dying_fails_the_run_with_its_last_lines(small_store
         "        os.write(2, b'no driver')\n"
         "        os._exit(7)\n"
     )
-    compute, pretrain = {"launcher": "ray", "restarts": 1}, {"objective": f"{tmp_path}/dying.py:Dying"}
+    # The workers find it from the command's directory, though Ray Train starts them in another.
+    compute, pretrain = {"launcher": "ray", "restarts": 1}, {"objective": "dying:Dying"}
     job = small_job(small_store.url, tmp_path / "run", compute=compute, pretrain=pretrain)
-    result = command("pretrain", save_yaml(tmp_path / "job.yaml", job))
+    result = command("pretrain", save_yaml(tmp_path / "job.yaml", job), cwd=tmp_path)
     assert result.returncode == 1 and result.stderr.count("A worker failed") == 1, result.stderr
     assert re.search(r"(?s)failed 2 time\(s\) in a row. Rank 0 on \S+ died.*no driver", result.stderr)
 
 
 def test_ranks_that_start_learn_which_did_not():
-    # In a process of its own, since Ray may be imported here only once it is configured.
-    code = """
-import asyncio
-from brainscale.launch.worker_group import _Mailbox
-async def start(ranks, seconds):
-    mailbox = _Mailbox()
-    return await asyncio.gather(*(mailbox.arrive(rank, 3, seconds) for rank in ranks))
-print(asyncio.run(start([2, 0, 1], 600)), asyncio.run(start([0, 2], 0.01)))
-"""
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[[], [], []] [[1], [1]]\n"
+    async def start(ranks, seconds):
+        mailbox = Mailbox()
+        return await asyncio.gather(*(mailbox.arrive(rank, 3, seconds) for rank in ranks))
+
+    assert asyncio.run(start([2, 0, 1], 600)) == [[], [], []]
+    assert asyncio.run(start([0, 2], 0.01)) == [[1], [1]]
 
 
 def test_a_run_on_ray_and_s3_outlives_its_own_death_a_rival_a_worker_and_a_signal_to_all(
