@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -15,16 +16,17 @@ import psutil
 import safetensors.numpy
 import torch.distributed as dist
 
-from brainscale.cli import app
+from brainscale.cli import app, main
 from brainscale.config.job import Job
 from brainscale.config.loading import validate
 from brainscale.launch.pipeline import run_job
 from brainscale.runtime import storage
 from brainscale.training.run_folder import CheckpointFolder, read_metrics
+from tests.support.hosts import join_network
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "brainscale"]
-# Ranks are forked from one process, so that torch and DeepSpeed are imported once for all tests.
+# Ranks and commands are forked from one process, so that torch and DeepSpeed are imported only once.
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["brainscale.cli", "brainscale.launch.pipeline", "brainscale.training.worker"])
 
@@ -33,10 +35,26 @@ def run(job, only=None, max_steps=None):
     return run_job(validate(Job, job, "job"), only, max_steps)
 
 
-def _rank(environment, store, rank, size, calls):
+def _child(environment, folder, function, arguments):
     os.environ.clear()
     os.environ.update(environment)
-    os.chdir(ROOT)
+    os.chdir(folder)
+    function(*arguments)
+
+
+@contextmanager
+def _forked(environment, folder, function, *arguments):
+    process = _FORKS.Process(target=_child, args=(environment, folder, function, arguments))
+    # DeepSpeed picks its device when it is imported.
+    with mock.patch.dict(os.environ, DS_ACCELERATOR="cpu"):
+        process.start()
+    try:
+        yield process
+    finally:
+        process.kill()
+
+
+def _rank(store, rank, size, calls):
     dist.init_process_group("gloo", store=dist.FileStore(store, size), rank=rank, world_size=size)
     for call in json.loads(calls):
         run(*call)
@@ -50,22 +68,16 @@ def on_ranks(size, calls):
         "LOCAL_WORLD_SIZE": str(size),
         "GLOO_SOCKET_IFNAME": "lo",
     }
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as started:
         ranks = [
-            _FORKS.Process(target=_rank, args=(environment, f"{folder}/store", rank, size, json.dumps(calls)))
+            started.enter_context(
+                _forked(environment, ROOT, _rank, f"{folder}/store", rank, size, json.dumps(calls))
+            )
             for rank in range(size)
         ]
-        # DeepSpeed picks its device when it is imported.
-        with mock.patch.dict(os.environ, DS_ACCELERATOR="cpu"):
-            for rank in ranks:
-                rank.start()
-        try:
-            for rank in ranks:
-                rank.join(500)
-                assert rank.exitcode == 0
-        finally:
-            for rank in ranks:
-                rank.kill()
+        for rank in ranks:
+            rank.join(500)
+            assert rank.exitcode == 0
 
 
 def invoke(*arguments):
@@ -77,6 +89,25 @@ def command(*arguments, **options):
     return subprocess.run(
         [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=580, **options
     )
+
+
+def _main(network, outputs, arguments):
+    join_network(network)
+    for number, path in enumerate(outputs, 1):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), number)
+    sys.argv = ["brainscale", *arguments]
+    main()
+
+
+def command_on(host, environment, *arguments):
+    """The command on a host's network, in a process that has its imports behind it."""
+    arguments = list(map(str, arguments))
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = [Path(folder, name) for name in ("stdout", "stderr")]
+        with _forked(environment, os.getcwd(), _main, host.network, outputs, arguments) as process:
+            process.join(500)
+            assert process.exitcode is not None, outputs[1].read_text()
+        return subprocess.CompletedProcess(arguments, process.exitcode, *map(Path.read_text, outputs))
 
 
 class Background:

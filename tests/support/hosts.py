@@ -33,6 +33,12 @@ def until(condition, seconds=300, pause=0.2, explain=str):
     return result
 
 
+def join_network(namespace):
+    """Moves the calling thread alone."""
+    with open(namespace) as file:
+        assert ctypes.CDLL(None).setns(file.fileno(), 0) == 0
+
+
 class Host:
     """All its processes end with it, and with this process."""
 
@@ -49,6 +55,7 @@ class Host:
         assert self._holder.stdout.readline()
         (self._first,) = psutil.Process(self._holder.pid).children()
         self.prefix = ["nsenter", f"--target={self._first.pid}", "--net", "--mount", "--pid", "--"]
+        self.network = f"/proc/{self._first.pid}/ns/net"
         self._started = []
 
     def __enter__(self):
@@ -133,8 +140,7 @@ class Host:
         """One that belongs to this host's network."""
 
         def make():
-            with open(f"/proc/{self._first.pid}/ns/net") as namespace:
-                assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+            join_network(self.network)
             return socket.socket()
 
         with ThreadPoolExecutor(1) as own_thread:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from brainscale.runtime.ray_runtime import NO_REPORTS
 from tests.support.cohorts import save_yaml, write
-from tests.support.commands import COMMAND, ROOT, Background
+from tests.support.commands import ROOT, Background, command_on
 from tests.support.hosts import Host, neutral_environment, until
 
 LOGIN = "10.77.0.1"
@@ -48,8 +48,10 @@ class Site(ExitStack):
     def run(self, *command, check=True, env=None, **options):
         return self.login.run(*command, check=check, env=self.environment | (env or {}), **options)
 
-    def brainscale(self, *arguments, **options):
-        return self.run(*COMMAND, *arguments, **options)
+    def brainscale(self, *arguments, check=True, env=None):
+        result = command_on(self.login, self.environment | (env or {}), *arguments)
+        assert not (check and result.returncode), result.stdout + result.stderr
+        return result
 
     def background(self, *arguments):
         return Background(*arguments, prefix=self.login.prefix, env=self.environment)
