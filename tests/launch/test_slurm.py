@@ -180,23 +180,22 @@ def test_a_job_checkpoints_when_preempted_requeues_and_checkpoints_when_cancelle
     ):
         assert ours == pytest.approx(theirs, rel=1e-4)
 
-
-def test_a_job_that_ends_well_cleans_up(slurm, brainscale, submit, local_run, scratch, tmp_path, monkeypatch):
-    shutil.copytree(local_run, tmp_path / "run")  # so it has nothing left to train
-    number, output = submit("run")
-    until(lambda: "JobState=COMPLETED" in slurm.shown(number), explain=lambda: log_of(output))
-    assert not list(scratch.rglob("bs-*")) and not list(slurm.folder.glob("user/brainscale/*.env"))
-    assert exit_code(output) == (0, log_of(output))
     monkeypatch.setenv("PATH", "")  # a machine that has no way to that Slurm
     elsewhere = brainscale("status", output)
-    assert "unknown here" in elsewhere and "job: finished" in elsewhere and "step 60" in elsewhere
+    assert "unknown here" in elsewhere and "job: interrupted" in elsewhere
+    assert f"step {cancelled}," in elsewhere
 
 
-def test_two_nodes_embed_as_one_process_does(brainscale, profile, small_store, reference, tmp_path):
+def test_two_nodes_embed_as_one_process_does_and_clean_up(
+    slurm, brainscale, profile, small_store, reference, scratch, tmp_path
+):
     arguments = ["embed", reference / "finetune/plain/model", small_store.url, "--out"]
     brainscale(*arguments, tmp_path / "spread", "--cluster", profile())
-    code, log = exit_code(tmp_path / "spread.job")
-    assert code == 0 and "Starting 2 CPU worker(s)" in log, log
+    output = tmp_path / "spread.job"
+    number = find(str(output)).job.id
+    until(lambda: "JobState=COMPLETED" in slurm.shown(number), explain=lambda: log_of(output))
+    assert not list(scratch.rglob("bs-*")) and not list(slurm.folder.glob("user/brainscale/*.env"))
+    assert exit_code(output) == (0, log_of(output)) and "Starting 2 CPU worker(s)" in log_of(output)
     brainscale(*arguments, tmp_path / "alone")
     spread, alone = (zarr.open_group(tmp_path / name, mode="r") for name in ("spread", "alone"))
     np.testing.assert_allclose(spread["brain"][:], alone["brain"][:], atol=1e-5)
