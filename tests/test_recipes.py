@@ -37,6 +37,8 @@ def test_a_recipe_fits_its_data_in_every_fold_and_can_be_sized(
 ):
     monkeypatch.chdir(ROOT)
     overrides = ["split.test=all", f"output={tmp_path}/run", f"data.store={tmp_path}/store"]
+    if name != "eeg-arithmetic":  # one is enough for `auto`, which takes each stage's fake step several times
+        overrides.append("compute.micro_batch_size=8")
     invoke("inspect", f"jobs/{name}.yaml", *overrides)
     assert re.search(
         r"pretrain: \d+ steps.*\n.*to train: [\d,]+\n.*per worker: about .*\n.*checkpoint",
