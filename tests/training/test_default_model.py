@@ -13,13 +13,13 @@ from brainscale.evaluation.linear import Labels, mixing_weights
 from tests.support.cohorts import build, merged, series_cohort, small_job
 from tests.support.commands import assert_same_run, history, on_ranks, run
 
-STAGES = ("pretrain", "finetune/plain", "finetune/fst", "finetune/units")
+STAGES = ("pretrain", "finetune/units")
 
 
-def default_job(data, output, **changes):
-    job = small_job(data, output)
-    job["finetune"]["units"] = {"task": "unit-anomaly", "corrupt": 0.2, "epochs": 1, "batch_size": 5}
-    return merged(job, **changes)
+def anomaly_job(data, output, **compute):
+    """`test_layouts.py` has the other kinds of head."""
+    head = {"task": "unit-anomaly", "corrupt": 0.2, "epochs": 1, "batch_size": 5}
+    return small_job(data, output, compute=compute, pretrain={"steps": 3}) | {"finetune": {"units": head}}
 
 
 def rhythms(root, name, units, seconds, people=32):
@@ -47,7 +47,7 @@ def learnt(tmp_path_factory):
     """Pretrained on two sets of units at two rates, with the heads' settings left to the defaults."""
     root = tmp_path_factory.mktemp("rhythms")
     store, other = rhythms(root, "one", 20, 2.0, 96), rhythms(root, "two", 14, 1.0)
-    job = default_job(store.url, root / "run", compute={"zero_stage": 0}) | {
+    job = small_job(store.url, root / "run", compute={"zero_stage": 0}) | {
         "model": {"preset": "tiny"},
         "pretrain": {"steps": 80, "extra_data": [other.url]},
         "finetune": {
@@ -111,24 +111,23 @@ def test_an_fmri_model_refuses_eeg(learnt):
         )
 
 
-def test_any_layout_gives_and_resumes_the_same_run(small_store, tmp_path):
+def test_any_layout_gives_and_resumes_the_same_anomaly_head(small_store, tmp_path):
     def job(name, **compute):
-        return default_job(small_store.url, tmp_path / name, compute=compute)
+        return anomaly_job(small_store.url, tmp_path / name, **compute)
 
     run(job("one", zero_stage=0))
-    run(job("moved", zero_stage=1, micro_batch_size=2), "pretrain", 3)
+    run(job("moved", zero_stage=1, micro_batch_size=2), "pretrain", 2)
     resumed = job("resumed", zero_stage=3)
-    calls = [[job("whole", zero_stage=3)], [resumed, "pretrain", 3], [resumed, "pretrain"]]
-    calls += [[resumed, "finetune", 3], [resumed], [job("moved", zero_stage=2, micro_batch_size=1)]]
-    on_ranks(2, calls)
+    calls = [[job("whole", zero_stage=3)], [resumed, "pretrain"], [resumed, "finetune", 3], [resumed]]
+    on_ranks(2, [*calls, [job("moved", zero_stage=2, micro_batch_size=1)]])
     assert_same_run(tmp_path / "resumed", tmp_path / "whole", STAGES)
     for name in ("whole", "moved"):
         assert_same_run(tmp_path / name, tmp_path / "one", STAGES, tolerance=1e-4)
 
 
-def test_bf16_follows_fp32(small_store, tmp_path):
+def test_an_anomaly_head_in_bf16_follows_fp32(small_store, tmp_path):
     for precision in ("fp32", "bf16"):
-        run(default_job(small_store.url, tmp_path / precision, compute={"precision": precision}))
+        run(anomaly_job(small_store.url, tmp_path / precision, precision=precision))
     for stage in STAGES:
         ours, theirs = (
             [line["loss"] for line in history(tmp_path / each, stage)[:3]] for each in ("bf16", "fp32")
@@ -138,7 +137,7 @@ def test_bf16_follows_fp32(small_store, tmp_path):
 
 def test_without_validation_groups_a_head_holds_some_out_to_weigh_its_network(tmp_path):
     spec = merged(series_cohort(tmp_path), windows={"length": 6})
-    job = default_job(spec, tmp_path / "run", split={"validation": "none"}, compute={"zero_stage": 0})
+    job = small_job(spec, tmp_path / "run", split={"validation": "none"}, compute={"zero_stage": 0})
     heads = {"age": {"task": "regression", "target": "age", "epochs": 2}}
     job |= {"pretrain": None, "finetune": heads}
     assert run(job, max_steps=1) == {}
@@ -151,7 +150,7 @@ def test_without_validation_groups_a_head_holds_some_out_to_weigh_its_network(tm
 
 
 def test_a_head_that_has_not_begun_gets_the_defaults_of_what_it_now_is(small_store, tmp_path):
-    job = default_job(small_store.url, tmp_path, pretrain={"steps": 2}, compute={"zero_stage": 0})
+    job = small_job(small_store.url, tmp_path, pretrain={"steps": 2}, compute={"zero_stage": 0})
     run(job | {"finetune": {"head": {"target": "group"}}}, "pretrain")
     scores = run(job | {"finetune": {"head": {"target": "age", "task": "regression", "epochs": 1}}})
     assert scores["head"]["metric"] == "mae"

@@ -17,8 +17,8 @@ LAYOUTS = {
     "zero3": {"zero_stage": 3},
     "zero3-persistent": {"zero_stage": 3, "micro_batch_size": 2, "persistence_threshold": 100},
 }
-# Other tests resume stage 0, and stage 3 with every weight partitioned.
-RESUMED = ["zero1", "zero3-persistent"]
+# Other tests resume stage 0.
+RESUMED = ["zero1", "zero3", "zero3-persistent"]
 
 
 def in_pieces(job):
@@ -107,7 +107,7 @@ def test_a_run_moves_among_worker_counts_and_stages(two_workers, small_store, re
 @pytest.mark.parametrize("stage", [0, 3])
 def test_bf16_follows_fp32(small_store, reference, tmp_path, stage):
     run(small_job(small_store.url, tmp_path, compute={"precision": "bf16", "zero_stage": stage}))
-    for name in ("pretrain", "finetune/fst"):
+    for name in ("pretrain", "finetune/plain", "finetune/fst"):
         ours, theirs = (
             [line["loss"] for line in history(output, name)[:3]] for output in (tmp_path, reference)
         )
