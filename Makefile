@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install
 
 .PHONY: install test lint demo reference docs
 
@@ -7,13 +8,14 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,hub,mlflow,onnx,tune,wandb]'
+	$(INSTALL) --constraint constraints.txt --editable '.[dev,hub,mlflow,onnx,tune,wandb]'
 	@# braindecode imports torchaudio, whose optional extension does not load beside a CPU build of torch.
 	$(BIN)/python -c 'import torchaudio' 2>/dev/null || rm .venv/lib/*/site-packages/torchaudio/lib/*.so
 	touch $@
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	@# Many tests wait for a cluster, a retry or the disk, so it takes three processes to fill two cores.
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

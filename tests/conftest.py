@@ -19,21 +19,28 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is first imported
 
-# These go first, so that no process starts one of them when the others have nearly finished.
+# These go first, so that no process starts one of them when the others have nearly finished. Those that
+# start many processes alternate with those that start few, so that three clusters seldom run at once.
 SLOWEST = (
     "launch/test_ray.py",
-    "launch/test_slurm.py",
-    "cli/test_faults.py",
-    "cli/test_commands.py",
-    "test_examples.py",
     "test_wheel.py",
-    "training/test_layouts.py",
-    "training/test_default_model.py",
+    "launch/test_slurm.py",
     "test_docs.py",
+    "test_recipes.py",
+    "cli/test_faults.py",
+    "training/test_default_model.py",
     "data/test_shipped_specs.py",
-    "data/test_upkeep.py",
-    "launch/test_kuberay.py",
+    "training/test_layouts.py",
+    "inference/test_export.py",
+    "cli/test_commands.py",
+    "training/test_fake_cuda.py",
     "runtime/test_storage.py",
+    "data/test_upkeep.py",
+    "test_examples.py",
+    "training/test_ranks.py",
+    "training/test_members.py",
+    "training/test_loop.py",
+    "training/test_heads.py",
 )
 
 
