@@ -28,7 +28,18 @@ ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "brainscale"]
 # Ranks and commands are forked from one process, so that torch and DeepSpeed are imported only once.
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["brainscale.cli", "brainscale.launch.pipeline", "brainscale.training.worker"])
+_FORKS.set_forkserver_preload(
+    [
+        "brainscale.cli",
+        "brainscale.launch.pipeline",
+        "brainscale.training.worker",
+        # A job imports these as it goes, which would take each rank four seconds.
+        "brainscale.kernels.cpu",
+        "deepspeed.runtime.zero.muon.muon_optimizer",
+        "sklearn.linear_model",
+        "torch._dynamo",
+    ]
+)
 
 
 def run(job, only=None, max_steps=None):
