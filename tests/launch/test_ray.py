@@ -231,7 +231,8 @@ def test_folds_train_side_by_side_and_neither_a_drain_nor_rays_own_stop_costs_a_
 
 def test_stop_ends_a_job_that_waits(cluster, profile, job, bucket):
     cluster.brainscale("submit", job, "--cluster", profile, "cluster.device=cuda")
-    until(find(f"{bucket}/run").journal.report)
+    journal = find(f"{bucket}/run").journal
+    until(lambda: "Waiting" in journal.log(), explain=journal.log)
     assert "STOPPED\njob: stopped" in cluster.brainscale("stop", job).stdout
 
 
