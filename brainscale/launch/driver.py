@@ -169,23 +169,12 @@ class _Printed:
 
 
 @contextmanager
-def _unwrapping_signals() -> Iterator[None]:
-    """Ray turns what a signal's handler raises within `ray.wait` or `ray.get` into a SystemError."""
-    try:
-        yield
-    except SystemError as error:
-        if isinstance(error.__cause__, signals.Interrupted):
-            raise error.__cause__ from None
-        raise
-
-
-@contextmanager
 def _journalled(request: Request) -> Iterator[Journal]:
     journal = Journal(request.output, request.name)
     keeper = _Keeper(journal, request.seconds)
     printed: Any = _Printed(keeper)
     try:
-        with redirect_stdout(printed), _unwrapping_signals():
+        with redirect_stdout(printed), signals.unwrapped():
             yield journal
     except signals.Interrupted as error:
         keeper.end(Report("stopped" if keeper.stopped else "interrupted", error.exit_code, str(error)))

@@ -51,6 +51,17 @@ def ignored() -> AbstractContextManager[None]:
 
 
 @contextmanager
+def unwrapped() -> Iterator[None]:
+    """Ray turns what a signal's handler raises within `ray.wait` or `ray.get` into a SystemError."""
+    try:
+        yield
+    except SystemError as error:
+        if isinstance(error.__cause__, Interrupted):
+            raise error.__cause__ from None
+        raise
+
+
+@contextmanager
 def interrupt_at_once() -> Iterator[None]:
     raised_at = -math.inf
 
@@ -62,7 +73,7 @@ def interrupt_at_once() -> Iterator[None]:
             raised_at = time.monotonic()
             raise Interrupted(number)
 
-    with _handled_by(handler):
+    with _handled_by(handler), unwrapped():
         yield
 
 
@@ -76,7 +87,7 @@ def interrupt_later() -> Iterator[Callable[[], bool]]:
             raise Interrupted(number)
         received.append(number)
 
-    with _handled_by(handler):
+    with _handled_by(handler), unwrapped():
         yield lambda: bool(received)
     if received:
         raise Interrupted(received[0])
