@@ -34,6 +34,7 @@ from brainscale.models.architecture import InputSpec, Shape
 from brainscale.models.blocks import fixed_weights
 from brainscale.models.inputs import Average, Batch
 from brainscale.models.masked import Masked
+from brainscale.models.objective import Objective
 from brainscale.recordings.formats import AXES, unit_table
 
 # From the arrays that a user gives an estimator to samples and batches.
@@ -318,9 +319,8 @@ class Embedder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ArrayEstimator
             model = embedding_model(trained, arrays.spec, arrays.average(self.device))
         else:
             raise NotFittedError("On other units than its own, this model has a whitening to fit. Call fit.")
-        return torch.cat(
-            [model.embed(batch)[0].float().cpu() for batch in arrays.batches(self.device)]
-        ).numpy()
+        encode = model if isinstance(model, Objective) else lambda batch: model.embed(batch)[0]
+        return torch.cat([encode(batch).float().cpu() for batch in arrays.batches(self.device)]).numpy()
 
 
 # A pretrained model's predictions of missing values, as a scikit-learn transformer.

@@ -495,14 +495,23 @@ class BrainMamba(Encoder):
             self.graph_view(sources, series, by_band, noise) if self.graph_view else None,
         )
 
-    def forward(self, batch: Batch) -> Encoding:
-        by_window, series = batch.signal.shape[:2], self.series(batch)
+    def _brain(self, batch: Batch, series: Series) -> tuple[Tensor, Analysis]:
+        by_window = batch.signal.shape[:2]
         # In training, a missing unit is just one more that has been dropped out.
         analysis = self.analyse(series, by_window[1], refine=not self.training)
         views = analysis.summary().unflatten(0, by_window).mean(1)
         state = self._expected_prototype(analysis.sources.unflatten(0, by_window), batch)
-        units = self.unit_view(series, analysis).encodings.unflatten(0, by_window).mean(1)
-        return Encoding(units * batch.present[..., None], torch.cat([views, state], 1))
+        return torch.cat([views, state], 1), analysis
+
+    def brain(self, batch: Batch) -> Tensor:
+        """Gives the brain's encoding alone. On voxels, the units' encodings take most of `forward`."""
+        return self._brain(batch, self.series(batch))[0]
+
+    def forward(self, batch: Batch) -> Encoding:
+        series = self.series(batch)
+        brain, analysis = self._brain(batch, series)
+        units = self.unit_view(series, analysis).encodings.unflatten(0, batch.signal.shape[:2]).mean(1)
+        return Encoding(units * batch.present[..., None], brain)
 
     @torch.no_grad()
     def load_from(self, source: Encoder, same_cleaning: bool) -> Transfer:

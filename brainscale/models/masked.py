@@ -17,7 +17,7 @@ from brainscale.config import plugins
 from brainscale.data.units import spatial_clusters
 from brainscale.errors import UserError
 from brainscale.models.architecture import Architecture, InputSpec
-from brainscale.models.blocks import Affine, for_each_unit, summed_over_units
+from brainscale.models.blocks import Affine, for_each_unit, once_in_pass, summed_over_units
 from brainscale.models.brainmamba import (
     MOST_UNITS,
     Analysis,
@@ -165,11 +165,14 @@ class Decoder(nn.Module):
         )
         self.likeness = nn.Parameter(torch.zeros(config.sources, 1))
 
-    def _from_neighbours(self, error: Tensor, weights: UnitWeights) -> Tensor:
+    def _edges(self, weights: UnitWeights) -> Tensor:
         neighbours, distances = weights.geometry.neighbours
         ends = weights.keys, neighbours.gather(weights.keys).flatten(1), distances
-        edges = for_each_unit(_edge_weights, ends, _layers(self.of_edge))
-        passed = neighbours.sum(error.transpose(0, 1).flatten(1), edges)
+        return for_each_unit(_edge_weights, ends, _layers(self.of_edge))
+
+    def _from_neighbours(self, error: Tensor, weights: UnitWeights) -> Tensor:
+        neighbours, _ = weights.geometry.neighbours
+        passed = neighbours.sum(error.transpose(0, 1).flatten(1), once_in_pass(self._edges, weights))
         return passed.unflatten(1, (len(error), -1)).transpose(0, 1)
 
     def _kernels(self, series: Series) -> Tensor:
@@ -320,6 +323,9 @@ class Masked(Objective):
         predictor = self.linear[number]
         assert isinstance(predictor, GaussianPredictor)
         return predictor
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.encoder.brain(batch)
 
     def predict(self, batch: Batch, hidden: Tensor) -> Tensor:
         """The signal as the model predicts it. `hidden` broadcasts to it, and marks what is not read."""
