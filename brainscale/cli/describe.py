@@ -24,6 +24,7 @@ from brainscale.inference.model_config import (
 )
 from brainscale.inference.provenance import Provenance
 from brainscale.migrations.model_folders import upgraded_scores
+from brainscale.recordings.tables import canonical
 from brainscale.report.summaries import counts, label_counts
 from brainscale.report.text import answer_of, score_lines
 from brainscale.runtime import storage
@@ -59,7 +60,7 @@ def _training_data(url: str, config: Config) -> Iterator[str]:
     seen = Provenance.of(url, config)
     yield "training data, stage by stage:"
     yield from (f"  {line}" for line in size_lines(seen.sizes))
-    for name in sorted(seen.without_ids().unlisted - {size["dataset"] for size in seen.sizes}):
+    for name in sorted(seen.without_ids().unlisted - {canonical(size["dataset"]) for size in seen.sizes}):
         people = f"{len(seen.subjects[name])} subject(s)" if name in seen.subjects else "of unknown size"
         yield f"  {name or 'unnamed'}: {people}"
     if "subjects" in config["seen"]:

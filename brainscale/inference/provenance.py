@@ -130,11 +130,11 @@ def record(data: Cohorts, split: Split | None, indices: np.ndarray, before: Prov
     earlier = _with_groups(before or Provenance(), data, split, indices)
     subjects = {name: set(hashes) for name, hashes in earlier.subjects.items()}
     sizes = list(earlier.sizes)
+    as_written = {canonical(name): name for name in data.people().dataset.unique()}
     for dataset, rows in members.groupby("dataset"):
         subjects.setdefault(dataset, set()).update(_hash(dataset, subject) for subject in rows.subject)
-        sizes.append(
-            {"dataset": dataset, "subjects": rows.subject.nunique(), "recordings": rows.recording.nunique()}
-        )
+        counts = {"subjects": rows.subject.nunique(), "recordings": rows.recording.nunique()}
+        sizes.append({"dataset": as_written[dataset]} | counts)
     contents = fingerprints(data.stores)
     recordings = earlier.recordings.union(*(contents[number] for number in members.recording.unique()))
     return replace(earlier, recordings=recordings, subjects=subjects, sizes=sizes)

@@ -37,7 +37,7 @@ class Located(brainscale.Encoder):
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     root = tmp_path_factory.mktemp("located")
-    job = small_job(study(root, "first"), root / "run", pretrain=None)
+    job = small_job(study(root, "First-study"), root / "run", pretrain=None)
     job["model"] = {"encoder": f"{__file__}:Located", "width": 10}
     heads = {"head": {"target": "group", "epochs": 2}}
     return brainscale.run(save_yaml(root / "job.yaml", job | {"finetune": heads}))
@@ -55,11 +55,12 @@ def test_run_returns_the_scores_and_the_card_repeats_them(results, capsys):
         "rate: 2s",
         "answers as: the ensemble (network ",
         "20 to 24 time points",
-        "first: 18 recording(s) of 18 subject(s)",
+        "First-study: 18 recording(s) of 18 subject(s)",
         f"baseline: {scores['baseline']['name']}",
         f"{scores['test']['auroc']:.3f}",
     ]:
         assert expected in card
+    assert "first_study" not in card
 
 
 def test_inspect_says_what_has_changed_since_a_run(tmp_path, capsys):
