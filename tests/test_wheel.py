@@ -76,7 +76,8 @@ def test_init_brings_the_cluster_profiles(installed, tmp_path):
 
 
 def test_the_demo_finds_the_planted_difference_and_shuffled_labels_give_chance(installed, tmp_path):
-    result = installed("brainscale", "demo", tmp_path)
+    # The controls would train the head twice more, and tests/training covers them.
+    result = installed("brainscale", "demo", tmp_path, "finetune.group.controls=false")
     assert result.returncode == 0 and "simulated" in result.stderr, result.stderr
     head = tmp_path / "run/finetune/group"
     for each in (head, head.with_name("group-fst")):
