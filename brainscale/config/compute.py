@@ -49,14 +49,12 @@ class Compute(Section):
     persistence_threshold: NonNegativeInt = 100_000
     """Under stage 3, parameters up to this size stay whole on every worker."""
     read_ahead: PositiveInt = 2
-    """Steps of samples that a worker reads beyond the next. Raise it if `data_wait` in the metrics is
-    large."""
+    """Steps of samples that a worker reads beyond the next. Raise it and `cache_mb` if `data_wait` in the
+    metrics is large."""
     cache_mb: NonNegativeInt = 256
-    """The size of each worker's cache of samples in memory, in MiB. Samples that it will need within half of
-    this share their requests."""
+    """The size of each worker's cache of samples in memory, in MiB."""
     disk_cache_mb: NonNegativeInt = 8192
-    """The size of each machine's cache of remote samples under `TMPDIR`, in MiB. A job empties it as it
-    ends. With 0, no sample is written to disk."""
+    """The size of each machine's cache of remote samples under `TMPDIR`, in MiB."""
     encodings_mb: NonNegativeInt = 2048
     """A frozen encoder's outputs are computed once if they fit in this many MiB per worker."""
     trace_steps: Annotated[list[PositiveInt], AS_LIST] = Field(default_factory=list)

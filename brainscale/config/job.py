@@ -35,7 +35,7 @@ Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
 
 class Split(Section):
-    """One split serves every stage, so pretraining never sees test groups."""
+    """Who trains, validates and tests, in every stage."""
 
     group: Text = "subject"
     """A column. Samples that share its value are never on two sides."""
@@ -44,9 +44,8 @@ class Split(Section):
     test: Label = "0"
     """A fold, or `all`, which makes a run under `fold-K/` for each and averages their scores."""
     validation: Label | None = None
-    """A fold, or `none`. Unset, about a sixth of the training groups. They weigh a head's members. A head
-    that has only a network, on another encoder than the default, keeps its epoch of lowest validation
-    loss."""
+    """A fold, or `none`. Unset, about a sixth of the training groups. A head that has only a network, on
+    another encoder than the default, keeps its epoch of lowest validation loss."""
     seed: Seed | None = None
     """Draws the folds, the validation groups and a head's share of the labels. Unset, the first seed."""
 
@@ -59,10 +58,10 @@ class Stage(Section):
     """What pretraining and each head have in common."""
 
     batch_size: PositiveInt | None = None
-    """Over all workers. Where it does not divide the samples, an epoch's batches are evenly smaller. Unset,
-    from 16 to 64, by the amount of data."""
+    """The most samples in a step, over all workers. Unset, from 16 to 64, by the amount of data."""
     lr: PositiveFloat | None = None
-    """AdamW's peak learning rate. Unset, one that suits the encoder at every size."""
+    """AdamW's peak learning rate. Unset, one that suits the model, such as 0.004 to pretrain the default
+    encoder and 0.006 for its heads."""
     weight_decay: NonNegativeFloat = 0.05
     """On matrices, but not on Mamba's `A_log` or the linear readouts."""
     warmup: Fraction = 0.05
@@ -79,8 +78,8 @@ class Stage(Section):
     """The settings of the stage's objective or task, which its class declares. Any others are the arguments
     of a head's `model`, if that is a class."""
     disjoint: bool = False
-    """Declares that the model in `init` was trained on none of this job's test subjects, where that cannot be
-    checked: it has left its run and saw a data set of the same name, or one has no name."""
+    """Declares that the model in `init` saw none of the test subjects, where that [cannot be
+    checked](applying.md#whom-a-model-has-seen)."""
 
     @property
     def samples_per_step(self) -> int:
@@ -103,8 +102,8 @@ class Pretrain(Stage):
     """Self-supervised training of BrainMamba's encoder."""
 
     objective: Text | None = None
-    """`masked`, `contrastive`, or your own subclass of `brainscale.Objective` as `package.module:Class` or
-    `FILE.py:Class`. Unset, `masked`, or `contrastive` for the paper's encoder."""
+    """`masked`, `contrastive`, or your own subclass of `brainscale.Objective`. Unset, `masked`, or
+    `contrastive` for the paper's encoder."""
     init: Text | None = None
     """The URL of a model to continue, on this job's data and with a new schedule. The keys of `model` that
     the job leaves out are then that model's."""
@@ -150,12 +149,10 @@ class Finetune(Stage):
 
     model: Text = "brainmamba"
     """`brainmamba`, `fst-mamba` with its sizes under `fst`, or another library's model as
-    `package.module:Class` or `FILE.py:Class`. That class takes `n_chans`, `n_outputs`, `n_times` and the
-    head's `options`, and trains from scratch."""
+    `package.module:Class` or `FILE.py:Class`."""
     task: Text = "classification"
-    """`classification`, `regression`, `unit-anomaly`, or your own subclass of `brainscale.Task` as
-    `package.module:Class` or `FILE.py:Class`. Regression scales the target on the training samples.
-    `unit-anomaly` corrupts some units of each sample and learns to find them, so it takes no target."""
+    """`classification`, `regression`, your own subclass of `brainscale.Task`, or `unit-anomaly`, which learns
+    to find corrupted units and takes no target."""
     target: Text | None = None
     """The column to predict. Samples without a value are left out of this head, and counted."""
     where: dict[Text, OneOrMore] = Field(default_factory=dict)
@@ -176,13 +173,11 @@ class Finetune(Stage):
     """`unit-anomaly`: shuffle a unit's time points, shift them circularly, swap in another unit's series, or
     add noise."""
     covariates: OneOrMore = Field(default_factory=list)
-    """Columns, such as site and age. A linear model of these alone is scored beside the head, which does not
-    see them."""
+    """Columns, such as site and age, of which a linear model is scored beside the head."""
     confounds: OneOrMore = Field(default_factory=list)
-    """Columns, such as site, age and head motion, whose linear effect is taken out of every member and of the
-    baseline. It is fitted without the test groups."""
+    """Columns whose linear effect is [taken out](scores.md#confounds) of the head and of its baseline."""
     permutations: NonNegativeInt = 0
-    """Trains the head this many more times on shuffled labels, for a p-value. They share the pretraining."""
+    """Trains the head this many more times on shuffled labels, for a p-value."""
     init: Text = "pretrained"
     """`pretrained` (by this job), `scratch`, or the URL of a model. Without a `pretrain` section,
     `pretrained` means `scratch`."""
@@ -200,8 +195,7 @@ class Finetune(Stage):
     labels: float = Field(default=1.0, gt=0, le=1)
     """The share of the training and validation groups whose labels are used."""
     controls: bool = False
-    """Also trains and scores `random_encoder`, which is the head from random weights, and `no_scans`, which
-    is that network with an MLP in place of each Mamba block."""
+    """Also trains the [controls](scores.md#controls) `random_encoder` and `no_scans`."""
     epochs: PositiveInt | None = None
     """Passes over the training samples. Unset, they follow from the preset and the amount of data."""
     patience: PositiveInt | None = None
@@ -273,8 +267,7 @@ class Job(Section):
     """Decides the initial weights and every random draw in training. A list makes a run under `seed-N/` for
     each, all on the same folds."""
     split: Split | None = Split()
-    """Who trains, validates and tests. Null trains on everything, keeps the last epoch, and scores
-    nothing."""
+    """Null trains on everything, and scores nothing."""
     model: AnyModelConfig = BrainMambaConfig()
     """The encoder, with its sizes and switches."""
     compute: Compute = Compute()

@@ -55,8 +55,8 @@ class ModelConfig(_WithPresets):
     preset: Literal["tiny", "small", "medium", "base", "large", "huge", "paper"] = "small"
     """Sets other keys, any of which can be overridden beside it. `paper` selects the paper's encoder."""
     encoder: Text = "sources"
-    """`sources` is the default BrainMamba, and `paper` is the paper's. Or your own subclass of
-    `brainscale.Encoder`, as `package.module:Class` or `FILE.py:Class`."""
+    """`sources` is the default BrainMamba, and `paper` is the paper's. You may also name your own subclass
+    of `brainscale.Encoder`."""
     options: dict[str, Any] = Field(default_factory=dict)
     """The settings of your own encoder."""
     width: PositiveInt = 96
@@ -114,8 +114,8 @@ class BrainMambaConfig(ModelConfig):
     preset: Literal["tiny", "small", "medium", "base", "large", "huge"] = "small"
     """The size. The graph encoder has a quarter as many layers as the series encoder."""
     sources: PositiveInt = 48
-    """How many sources explain the units. They are the series encoder's channels and the graph's nodes. Where
-    `spectra` is unset, EEG and MEG have at most twice as many as channels."""
+    """How many sources explain the units. Where `spectra` is unset, EEG and MEG have at most twice as many as
+    channels."""
     graph_width: PositiveInt = 16
     """The size of a node's encoding in the graph of the sources."""
     time_step: PositiveFloat | None = None
@@ -124,23 +124,17 @@ class BrainMambaConfig(ModelConfig):
     patch: PositiveInt | None = None
     """Time steps in a patch. Unset, about 4.5 s of fMRI, or 0.5 s of EEG or MEG (0.1 s without `spectra`)."""
     spectra: bool | None = None
-    """Gives tokens a patch's log spectra and slow waves in place of its raw values, the graph an edge for
-    each frequency band, and a head a trial's spectral peaks. Unset, true for EEG and MEG."""
+    """Reads log spectra and slow waves in place of raw values. Unset, true for EEG and MEG."""
     feature_noise: NonNegativeFloat = 1.0
     """The strength of the noise on what a head's layers read in training. 0 adds none."""
     spatial_filters: bool = True
-    """In fMRI windows of 4 to 15 time points, and in longer trials of up to 30 s, a head also reads the
-    whitened units through filters of its own, beside the sources."""
+    """Gives a head [filters of the whitened units](models.md#heads), in trials of fMRI."""
     region_graph: bool = True
-    """In windows of 16 time points or more that are not trials, a head also scans the graph of the `regions`,
-    beside that of the sources."""
+    """Gives a head [a scan over the `regions`](models.md#heads), outside trials."""
     unit_lr: PositiveFloat | None = None
-    """The multiple of a head's rate at which the units' weights step. Unset, 0.1. It rises to 1 with the
-    number of windows of under 16 time points, and to 4 with the number of units, except in resting fMRI and
-    beside `spatial_filters`. In task fMRI, the series encoder steps no faster."""
+    """The multiple of a head's rate at which the units' weights step. Unset, from 0.1 to 4, by the data."""
     states: NonNegativeInt | None = None
-    """The most prototypes that pretraining looks for in windows at events. It takes one for every 40 samples.
-    Unset, 256."""
+    """The most prototypes that pretraining looks for in windows at events. Unset, 256."""
     most_offsets: PositiveInt | None = None
     """A set of more units than this has learnt weights only at 4,096 places, which saves memory but hides
     any finer pattern. Unset, every unit has its own."""
@@ -236,7 +230,7 @@ def validate_model(values: dict[str, Any], origin: str) -> ModelConfig:
 
 
 class FSTMambaConfig(_WithPresets):
-    """FST-Mamba. The defaults are the paper's."""
+    """FST-Mamba. These defaults are the paper's, and in a job the `preset` replaces some of them."""
 
     presets: ClassVar = {
         "small": {"depths": (2, 2), "widths": (8, 16), "steps": (4, 2), "state": 8, "connections": True},
@@ -244,12 +238,10 @@ class FSTMambaConfig(_WithPresets):
     }
 
     preset: Literal["small", "base", "paper"] = "paper"
-    """Sets other keys, any of which can be overridden beside it. `base` has the paper's sizes, and
-    `connections`. Unset, `small` up to a `model.preset` of `medium`, `base` above, and `paper` for
+    """Sets other keys. Unset, `small` up to a `model.preset` of `medium`, `base` above, and `paper` for
     `paper`."""
     connections: bool = False
-    """Standardises each connection over the training samples, adds noise to it in training, and reads the
-    last stage with weights for each cell. False takes the cells' mean, as the paper does."""
+    """Gives each connection weights of its own in the last layer. False takes their mean."""
     depths: tuple[PositiveInt, ...] = Field(default=(2, 2, 6, 2), min_length=1)
     """Blocks in each stage."""
     widths: tuple[PositiveInt, ...] = (24, 48, 96, 192)

@@ -198,8 +198,7 @@ class SlurmProfile(Allocation):
     interface: Line | None = None
     """The network interface for Ray, gloo and NCCL. Unset, that of the host's name."""
     scratch: Folder | None = None
-    """A node-local folder. Unset, `TMPDIR`. Ray's own folder goes to `/tmp` if this path has over 20
-    characters."""
+    """A node-local folder. Unset, `TMPDIR`. """
     shared: Folders = Field(default_factory=list)
     """Folders to mount in the image, or that are shared although under `/tmp`."""
     logs: Line | None = None

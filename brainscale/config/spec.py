@@ -53,8 +53,8 @@ class Source(Section):
     """One table or a list. A glob names tables that each hold some of the rows. Unset, `participants.tsv` if
     it exists. `50772` joins `sub-0050772`."""
     id_column: Text | list[Text] | None = None
-    """The tables' id column, unless it is `participant_id`, `subject_id`, `sub_id`, `subject` or
-    `participant`. Of a list, each table uses the first that it has."""
+    """The tables' id column, unless it has a usual name such as `participant_id`. Of a list, each table uses
+    the first that it has."""
     subject_column: Text | None = None
     """The participants' column that names the person, where paths name only a scan. The pattern then has
     `{scan}` in place of `{subject}`, and `id_column` lists the scans."""
@@ -92,8 +92,8 @@ class Source(Section):
     bad_stretches: OneOrMore | None = None
     """The labels that mark a bad stretch, which may hold `*`. Unset, those whose first word is `bad`."""
     find_gaps: bool | None = None
-    """True searches NIfTI, CIFTI and `.npy` files of more than 2²⁵ values for time points that are NaN or
-    zero, which reads them twice. Smaller files and other formats are always searched."""
+    """True also searches NIfTI, CIFTI and `.npy` files of more than 2²⁵ values for time points that are NaN
+    or zero, which reads them twice."""
     confounds: Text | None = None
     """The pattern of each recording's confounds, written as `mask` is. It is a table, or a motion file of
     SPM, FSL or HCP. Unset, fMRIPrep's table."""
@@ -119,14 +119,12 @@ class UnitsSpec(Section):
     voxel_size: PositiveFloat | None = None
     """With `mask`: means over coarser voxels of this many mm."""
     atlas: OneOrMore | None = None
-    """The units are parcel means. For NIfTI a label image, whose names come from `table`, or from a `.tsv` or
-    `.txt` beside it that shares the start of its name. For CIFTI and GIFTI a `dlabel`'s first map, or a left
-    and a right `label.gii`. Beside ready-made time series, it gives their parcels positions and systems."""
+    """The units are the parcels of this label image, `dlabel`, or pair of `label.gii`. An image's names come
+    from `table`, or from a table beside it. For ready-made time series, it gives positions and systems."""
     table: Text | None = None
-    """For ready-made time series, a row for each unit: `name`, and optionally `x`, `y`, `z` and `system`.
-    A file's columns are matched to `name`, or to `index` if they are numbered, and by order if they have no
-    names. GIFT's files need it. With a NIfTI `atlas`, the `index` and `name` of its labels, or a bare list of
-    either."""
+    """A row for each unit of ready-made time series, with its `name`, and optionally `x`, `y`, `z` and
+    `system`. A file's columns are matched by name or `index`, and by order if they have neither. With a NIfTI
+    `atlas`, it holds the `index` and `name` of the labels."""
     surfaces: Annotated[list[Text], Field(min_length=2, max_length=2)] | None = None
     """CIFTI and GIFTI: a left and a right mesh, which give vertices their positions."""
     channels: OneOrMore | None = None
@@ -138,8 +136,7 @@ class UnitsSpec(Section):
     file, else from `colin27_1005`."""
     systems: Text | None = None
     """The functional systems: a label image, a `dlabel`, or a table of `name` and `system`. Schaefer's and
-    Yeo's names are understood, also as parcel names. Units without a system are clustered by position into
-    further systems. Those with no position either are `unassigned`."""
+    Yeo's names are understood, also as parcel names. Other units are clustered by position."""
 
     @model_validator(mode="after")
     def _one_definition(self) -> Self:
@@ -229,13 +226,11 @@ class Graph(Section):
     """The edges between units. The default model reads none."""
 
     stored: bool = True
-    """Makes the graphs while sharding, and keeps them in the store. A spec with no `graph` section stores
-    none, unless its job's encoder reads them. Those that are not stored are made when they are read."""
+    """Makes the graphs while sharding. Otherwise they are made whenever they are read."""
     neighbours: PositiveInt = 30
     """Each unit's edges go to this many of its most correlated others."""
     search: Literal["exact", "approximate"] = "exact"
-    """`approximate` finds most of the strongest correlations in a fraction of the time, the same on every
-    run. It is for tens of thousands of units and more."""
+    """`approximate` is much quicker on a whole brain, and aims at 98% of the summed correlation."""
     over: Literal["window", "recording"] | None = None
     """What the correlations are taken over. Unset, `window`, or `recording` above 20,000 units. Such graphs
     are found on a GPU if there is one, where near ties can fall differently than on a CPU."""
@@ -255,7 +250,7 @@ class Spec(Section):
     windows: Windows = Windows()
     """How recordings are cut into samples."""
     graph: Graph = Graph(stored=False)
-    """The edges between units. Unset, none are stored."""
+    """The edges between units. Unset, none are stored, unless the job's encoder reads them."""
     float16: bool = True
     """Stores standardised signals as float16, unless a unit would not fit its range."""
     zarr: bool = True
