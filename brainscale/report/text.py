@@ -3,7 +3,7 @@
 import math
 import textwrap
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 Scores = dict[str, Any]
 
@@ -107,8 +107,14 @@ def difference(own: Scores, other: Scores, metric: str) -> float | None:
     return 0.0 if math.isclose(first, second, rel_tol=1e-12) else first - second
 
 
-def _finding(scores: Scores, other: Scores, against: str, verdicts: tuple[str, str, str]) -> str:
-    """`verdicts` are for a head that is better, worse, and not shown to be either."""
+class _Verdicts(NamedTuple):
+    better: str
+    worse: str
+    neither: str
+    untested: str
+
+
+def _finding(scores: Scores, other: Scores, against: str, verdicts: _Verdicts) -> str:
     metric = scores["metric"]
     label, change = METRICS.get(metric, metric), difference(scores, other, metric)
     if change is None:
@@ -117,33 +123,35 @@ def _finding(scores: Scores, other: Scores, against: str, verdicts: tuple[str, s
     facts = f"{label} {number(own)} against {number(other['test'][metric])} for {against}"
     facts += f", a difference of {number(change, '+', own)}"
     if "outdated" in scores:
-        return f"No verdict: {facts}. An earlier version scored this. Run its job again for an interval."
+        cause = "An earlier version scored this. Run its job again for an interval."
+        return f"{verdicts.untested}: {facts}. {cause}"
     if ends is None:
-        return (
-            f"No verdict: {facts}. There are too few test groups, or too few of one class, for an interval."
-        )
+        cause = "There are too few test groups, or too few of one class, for an interval."
+        return f"{verdicts.untested}: {facts}. {cause}"
     facts += f" (95% interval {interval(ends, '+', own)})"
     if ends[0] <= 0 <= ends[1]:
-        return f"{verdicts[2]}: {facts}. The interval spans zero."
+        return f"{verdicts.neither}: {facts}. The interval spans zero."
     if metric not in METRICS:  # a task's own, of which we do not know whether more is better
         return f"The head differs: {facts}."
     better = (ends[0] > 0) != (metric in LOWER_IS_BETTER)
-    return f"{verdicts[0 if better else 1]}: {facts}."
+    return f"{verdicts.better if better else verdicts.worse}: {facts}."
 
 
-def _lead(subject: str) -> tuple[str, str, str]:
-    return (
+def _lead(subject: str) -> _Verdicts:
+    return _Verdicts(
         f"{subject} beats its baseline",
         f"{subject} does worse than its baseline",
         f"{subject} is not shown to differ from its baseline",
+        f"No verdict on {subject.lower()}",
     )
 
 
-def _credit(part: str, whom: str) -> tuple[str, str, str]:
-    return (
+def _credit(part: str, whom: str) -> _Verdicts:
+    return _Verdicts(
         f"{part} helped {whom}",
         f"{part} did harm to {whom}",
         f"{part} added nothing to {whom} that this test can show",
+        f"No verdict on what {part.lower()} added to {whom}",
     )
 
 

@@ -42,7 +42,8 @@ def test_a_finding_follows_its_interval(metric, ends, words):
     scores = {"metric": metric, "test": {metric: 0.8}, "interval": {metric: ends}}
     found = findings(scores | {"controls": {"random_encoder": control}})
     assert words in found[0]
-    assert found[0].startswith("No verdict") == (NO_INTERVAL in found) == (ends is None)
+    is_untested = found[0].startswith("No verdict on what pretraining added")
+    assert is_untested == (NO_INTERVAL in found) == (ends is None)
 
 
 def test_an_earlier_versions_narrow_interval_gives_no_verdict():
