@@ -29,6 +29,7 @@ class Configurable:
 
     @classmethod
     def read_options(cls, values: dict[str, Any], key: str = "options") -> Any:
+        """Gives `values` as the class's `Options`. An error names them by `key`, their place in the job."""
         return validate(cls.Options, values, key)
 
 

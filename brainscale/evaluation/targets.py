@@ -75,6 +75,7 @@ class Target:
         return ~np.isnan(self.values)
 
     def labelled(self, indices: np.ndarray) -> np.ndarray:
+        """Gives those of the samples' `indices` that have a label."""
         return indices[self.is_labelled[indices]]
 
 

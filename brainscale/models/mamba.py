@@ -61,6 +61,7 @@ class SelectiveSSM(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
+        """Maps `x`, which is batch × length × width, causally."""
         return kernels.block(x, self.weights())
 
 
@@ -94,6 +95,7 @@ class Mamba(SelectiveSSM):
         self.out_proj = nn.Linear(expand * d_model, d_model, bias=False)
 
     def weights(self) -> Weights:
+        """Gives the block's weights as the kernels take them."""
         return super().weights()._replace(in_proj=self.in_proj.weight, out_proj=self.out_proj.weight)
 
 

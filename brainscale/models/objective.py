@@ -168,6 +168,7 @@ class Objective(nn.Module, plugins.Configurable):
         return brain, units
 
     def forward(self, batch: Batch) -> Tensor:
+        """Gives the brain's encoding of each sample of `batch`."""
         return self.embed(batch)[0]
 
 
