@@ -199,7 +199,8 @@ _PEAK_MM = 8
 
 
 def png(figure: Figure, caption: str = "") -> bytes:
-    figure.text(0.005, 0.005, caption, fontsize=8, va="bottom")
+    if caption:
+        figure.supxlabel(caption, x=0.005, ha="left", fontsize=8)
     figure.savefig(buffer := io.BytesIO(), format="png", dpi=110, metadata={"Software": None})
     return buffer.getvalue()
 
