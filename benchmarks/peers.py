@@ -31,23 +31,18 @@ def ours(data, train, test):
     return estimator.predict(data.rows(test)), seconds
 
 
-def options(name, channels, time_points):
-    """Two peers cannot take `anaesthesia` as they are. The other data get their defaults."""
-    if name == "ShallowFBCSPNet":  # whose split layer fails on one channel
-        return {"split_first_layer": channels > 1}
-    if name == "EEGConformer":  # whose attention would take hours on long windows
-        return {"pool_time_stride": max(15, time_points // 52)}
-    return {}
-
-
 def peer(name, data, train, test):
     torch.manual_seed(0)
     signals, labels = torch.from_numpy(np.stack(data.signals)), torch.from_numpy(data.labels)
     classes, mean, spread = data.target.classes, data.labels[train].mean(), data.labels[train].std()
     truth = labels if classes else ((labels - mean) / spread).float()[:, None]
     loss = F.cross_entropy if classes else F.mse_loss
+    if name == "ShallowFBCSPNet" and signals.shape[1] == 1:  # it fails on one channel
+        signals = signals.repeat(1, 2, 1)
     sizes = {"n_chans": signals.shape[1], "n_outputs": len(classes or [0]), "n_times": signals.shape[2]}
-    model = getattr(braindecode.models, name)(**sizes, **options(name, *signals.shape[1:]))
+    if name == "EEGConformer":  # whose attention would take hours on long windows. Its default is 15.
+        sizes["pool_time_stride"] = max(15, signals.shape[2] // 52)
+    model = getattr(braindecode.models, name)(**sizes)
     optimizer = torch.optim.AdamW(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, RATE, total_steps=STEPS)
     rng, began = np.random.default_rng(0), time.process_time()

@@ -1,4 +1,4 @@
-"""How pretraining's skill on ABIDE's fold 0 grows with the model and with the data. It draws docs/skill.png.
+"""How pretraining's skill on ABIDE's fold 0 grows with the model and with the data.
 
 Usage: python -m benchmarks.skill
 
@@ -7,7 +7,6 @@ Every model takes the same steps at the same rate, on one thread. The store must
 
 import numpy as np
 import torch
-from matplotlib.figure import Figure
 
 import brainscale
 from brainscale.config.job import Pretrain
@@ -24,7 +23,6 @@ from brainscale.training.stages import shape_of
 
 STAGE = Pretrain(steps=500, lr=0.004, batch_size=16)
 PRESETS, PEOPLE = ["tiny", "small", "medium"], [15, 90, 592]
-LINEAR = {"gaussian_skill": "Gaussian, across units", "linear_skill": "Gaussian, across units and time"}
 
 
 def pretrained(data, samples, preset, train, held_out):
@@ -56,26 +54,6 @@ def pretrained(data, samples, preset, train, held_out):
     return sum(each.numel() for each in model.parameters()), model.metrics(means)
 
 
-def draw(found):
-    figure = Figure(figsize=(8, 3.2), layout="constrained")
-    by_size, by_people = figure.subplots(1, 2, sharey=True)
-    sizes, people = [found[each, PEOPLE[-1]] for each in PRESETS], [found["small", each] for each in PEOPLE]
-    for axes, places, results in ((by_size, [each[0] for each in sizes], sizes), (by_people, PEOPLE, people)):
-        axes.semilogx(places, [metrics["skill"] for _, metrics in results], "o-", label="BrainMamba")
-        for (name, label), style in zip(LINEAR.items(), (":", "--"), strict=True):
-            axes.semilogx(places, [metrics[name] for _, metrics in results], style, color="grey", label=label)
-        axes.minorticks_off()
-    by_size.set_xticks(
-        [count for count, _ in sizes],
-        [f"{name}\n{count:,}" for name, (count, _) in zip(PRESETS, sizes, strict=True)],
-    )
-    by_size.set(xlabel=f"Preset and parameters, on {PEOPLE[-1]} people", ylabel="Skill on held-out people")
-    by_people.set_xticks(PEOPLE, PEOPLE)
-    by_people.set(xlabel="People in pretraining, for preset small")
-    by_people.legend(frameon=False)
-    figure.savefig("docs/skill.png", dpi=110)
-
-
 def main():
     torch.set_num_threads(1)
     data = Cohorts([brainscale.open_store("stores/abide")])
@@ -84,15 +62,12 @@ def main():
     print(
         "| preset | people | parameters | skill | across units | across units and time |\n" + "|---" * 6 + "|"
     )
-    found = {}
     for preset, people in [(each, PEOPLE[-1]) for each in PRESETS] + [
         ("small", each) for each in PEOPLE[:-1]
     ]:
-        found[preset, people] = pretrained(data, samples, preset, train[:people], np.flatnonzero(is_held_out))
-        count, metrics = found[preset, people]
+        count, metrics = pretrained(data, samples, preset, train[:people], np.flatnonzero(is_held_out))
         skills = " | ".join(f"{value:.3f}" for value in metrics.values())
         print(f"| `{preset}` | {people} | {count:,} | {skills} |", flush=True)
-    draw(found)
 
 
 if __name__ == "__main__":
