@@ -123,6 +123,9 @@ class BrainMambaConfig(ModelConfig):
     store's median, and at least 4 ms."""
     patch: PositiveInt | None = None
     """Time steps in a patch. Unset, about 4.5 s of fMRI, or 0.5 s of EEG or MEG (0.1 s without `spectra`)."""
+    instance_norm: bool = True
+    """Describes and predicts the units relative to each window's own amplitude. Without it, a loud artefact
+    can make a prediction explode."""
     spectra: bool | None = None
     """Reads log spectra and slow waves in place of raw values. Unset, true for EEG and MEG."""
     feature_noise: NonNegativeFloat = 1.0

@@ -15,6 +15,7 @@ Values = dict[str, Any]
 _ADDITIONS = ("profiles", "whitening", "unit_embeddings", "unit_readout", "linear_path")
 # The parts of the default encoder that came with version 0.3.
 _SWITCHED_OFF = {
+    "instance_norm": False,
     "spectra": False,
     "feature_noise": 0.0,
     "unit_lr": 1.0,

@@ -49,6 +49,8 @@ _SMALL = 0.3
 # A covariance is shrunk as if it had this many more time points of silence, and then gets this ridge.
 _PRIOR_POINTS, _RIDGE = 16, 0.3
 _READ_CHANNELS = 16
+# Added to a window's mean square, so that a silent one is not magnified.
+_QUIET = 0.1
 # A signal is divided by a power of this. So standardised signals all stay as they are.
 _SCALE_BASE = 8
 _SCALE_SAMPLES = 32
@@ -257,14 +259,13 @@ class UnitView(NamedTuple):
     error: Tensor  # rows × units × time: what the sources leave of the visible values
     counts: Tensor  # rows × units × 1: of the visible values
     probes: Tensor  # rows × time × the graph's width: the mixtures of sources that each unit was set against
+    amplitude: Tensor  # rows × 1 × 1: what the encodings are relative to
 
 
 def _statistics(values: Tensor, visible: Tensor) -> Tensor:
-    """Gives, of each unit's visible values: their count, their mean, and the log of their spread."""
-    count = visible.sum(2, keepdim=True)
-    points = count + 1
-    power = torch.linalg.vecdot(values, values)[..., None] / points
-    return torch.cat([count, values.sum(2, keepdim=True) / points, 0.5 * (power + 0.05).log()], 2)
+    """Gives, of each unit's visible values: their count, their sum, and the sum of their squares."""
+    sums = visible.sum(2), values.sum(2), torch.linalg.vecdot(values, values)
+    return torch.stack(sums, 2)
 
 
 def _describe_units(
@@ -276,14 +277,18 @@ def _describe_units(
     lengths: Tensor,
     sources: Tensor,
     probes: Tensor,
+    amplitude: Tensor,
     embed: Affine,
     context: Tensor | None,
     nodes: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     error = values.addcmul(row_products(loadings, -sources), visible)
-    count, mean, spread = statistics.split(1, 2)
-    described = [mean, error.sum(2, keepdim=True) / (count + 1), spread, count / lengths[:, None, None] - 1]
-    own = embed(torch.cat(described, 2)).add(error @ probes / (count + 4), alpha=3).add(code, alpha=0.3)
+    count, total, squares = statistics.split(1, 2)
+    power, points = amplitude.square(), count + 1
+    means = torch.cat([total, error.sum(2, keepdim=True)], 2) / (points * amplitude)
+    spread = 0.5 * (squares / (points * power) + 0.05).log()
+    own = embed(torch.cat([means, spread, count / lengths[:, None, None] - 1], 2))
+    own = own.add(error @ (probes / power) / (count + 4), alpha=3).add(code, alpha=0.3)
     if context is not None:
         own = own.add(context[:, None], alpha=0.1)
     if nodes is not None:
@@ -298,6 +303,7 @@ class UnitEncoder(nn.Module):
 
     def __init__(self, config: BrainMambaConfig, has_series: bool) -> None:
         super().__init__()
+        self.instance_norm = config.instance_norm
         self.probe = nn.Linear(config.sources, config.graph_width, bias=False)
         self.embed = nn.Linear(4, config.graph_width)
         self.context = nn.Linear(config.width, config.graph_width, bias=False) if has_series else None
@@ -313,17 +319,20 @@ class UnitEncoder(nn.Module):
             context = self.context(analysis.series.summary.to(probes.dtype))
         signal = series.values, series.visible
         statistics = for_each_unit(_statistics, signal)
+        count, _, squares = statistics.sum(1, keepdim=True).split(1, 2)
+        amplitude = (squares / (count + 1) + _QUIET).sqrt() if self.instance_norm else torch.ones_like(count)
         encodings, error = for_each_unit(
             _describe_units,
             (*signal, statistics, analysis.weights.loadings, analysis.weights.code),
             series.lengths,
             analysis.sources,
             probes,
+            amplitude,
             Affine.of(self.embed),
             context,
             analysis.graph.nodes if analysis.graph else None,
         )
-        return UnitView(encodings, error, statistics[..., :1].detach(), probes)
+        return UnitView(encodings, error, statistics[..., :1].detach(), probes, amplitude)
 
 
 class BrainMamba(Encoder):

@@ -181,16 +181,17 @@ class Decoder(nn.Module):
         lags = np.stack(np.broadcast_arrays(np.arange(_REACH + 1) * step, 2 * np.log(step)), -1)
         return self.of_lag(sent(torch.from_numpy(lags).to(series.values.dtype), series.values.device)).mT
 
-    def _corrected(self, series: Series, analysis: Analysis) -> Tensor:
+    def _corrected(self, series: Series, analysis: Analysis, amplitude: Tensor) -> Tensor:
         if not (self.unpatch and analysis.series):
             return analysis.sources
         steps = self.unpatch(analysis.series.tokens).unflatten(2, (self.patch, -1)).flatten(1, 2)
         lengths = analysis.series.counts * self.patch
-        return analysis.sources + resample(steps, lengths, 1 / series.ratio, analysis.sources.shape[-1]).mT
+        correction = resample(steps, lengths, 1 / series.ratio, analysis.sources.shape[-1]).mT
+        return analysis.sources + amplitude * correction
 
     def forward(self, series: Series, analysis: Analysis, units: UnitView) -> Tensor:
         """Rows × units × time, in the signal's own scale."""
-        corrected = self._corrected(series, analysis)
+        corrected = self._corrected(series, analysis, units.amplitude)
         # What follows is bound by memory, so the casts to bf16 would cost more than they save.
         with torch.autocast(corrected.device.type, enabled=False):
             return self._from_sources(series, analysis, corrected, units)
@@ -202,7 +203,7 @@ class Decoder(nn.Module):
             of_unit=_layers(self.of_unit),
             sources=analysis.sources,
             corrected=corrected,
-            weighted=analysis.sources * (3 * self.likeness).exp(),
+            weighted=analysis.sources * ((3 * self.likeness).exp() / units.amplitude.square()),
             probes=0.3 * units.probes.mT,
             bands=_bands(self._kernels(series), time).unbind(1),
             inside=inside.to(series.visible.dtype),
