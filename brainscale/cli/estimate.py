@@ -53,7 +53,8 @@ def _memory_lines(stage: SizedStage) -> Iterator[str]:
 
 def _stage_lines(stage: SizedStage, sample_bytes: float) -> Iterator[str]:
     plan, needs = stage.plan, stage.footprint
-    yield f"{plan.name}: {plan.steps} steps on {len(plan.parts['train'])} samples"
+    trainings = (f"{each.steps} steps on {len(each.parts['train'])} samples" for each in plan.trainings)
+    yield f"{plan.name}: {', and a refit of '.join(trainings)}"
     yield f"  parameters to train: {needs.parameters:,}"
     yield from _memory_lines(stage)
     yield f"  checkpoint: about {decimal(needs.checkpoint)}"

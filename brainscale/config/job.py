@@ -200,6 +200,9 @@ class Finetune(Stage):
     """Passes over the training samples. Unset, they follow from the preset and the amount of data."""
     patience: PositiveInt | None = None
     """Stops after this many epochs without a lower validation loss."""
+    refit: bool | None = None
+    """Once the members are weighed, trains the network anew with the validation groups too. Unset, true on
+    the default encoder for up to 2,000 samples or a million time points, where that costs little."""
     fst: FSTMambaConfig = FSTMambaConfig()
     """The sizes and switches of FST-Mamba."""
 
@@ -228,6 +231,8 @@ class Finetune(Stage):
             self.model != "brainmamba" or self.mode == "probe" or self.task == "unit-anomaly"
         ):
             raise ValueError("context is not for FST-Mamba, mode: probe or unit anomalies. Remove it.")
+        if self.refit and (self.patience or self.confounds):
+            raise ValueError("patience and confounds need validation groups. Remove refit.")
         if self.causal and self.context == 1:
             raise ValueError("causal needs a context. Set context to the number of samples to read together.")
         return self

@@ -12,6 +12,7 @@ from brainscale.runtime.storage import lease
 from brainscale.training.record import read_record, read_staleness
 from brainscale.training.run_folder import (
     PRETRAIN,
+    REFIT,
     CheckpointFolder,
     control_stages,
     fold_folders,
@@ -81,7 +82,9 @@ def _is_over(output: str) -> bool:
 
 def _stages(output: str) -> Iterator[str]:
     for run in [output, *fold_folders(output)]:
-        yield from (storage.join(run, stage).removeprefix(f"{output}/") for stage in possible_stages(run))
+        for stage in possible_stages(run):
+            name = storage.join(run, stage).removeprefix(f"{output}/")
+            yield from [name] if is_finished(storage.join(run, stage)) else [name, f"{name}/{REFIT}"]
 
 
 def describe_progress(output: str) -> Iterator[str]:

@@ -74,7 +74,7 @@ class PerUnitConfig(PaperConfig):
 # Version 0.1 did not record which keys the user wrote. A value that was its default counts as unwritten.
 _STAGE = {"batch_size": 16, "lr": 0.001, "weight_decay": 0.05, "warmup": 0.05, "clip": 1.0}
 PRETRAIN_DEFAULTS = _STAGE | {"objective": "contrastive", "steps": 1000, "validate_every": 50}
-HEAD_DEFAULTS = _STAGE | {"epochs": 20, "balance": True, "corrupt": 0.05, "loss": "squared"}
+HEAD_DEFAULTS = _STAGE | {"epochs": 20, "balance": True, "corrupt": 0.05, "loss": "squared", "refit": False}
 
 
 def model_defaults(stored: Values) -> Values:
@@ -113,7 +113,7 @@ def for_begun_head(head: "Finetune", stored: Values) -> "Finetune":
 def _upgraded_head(head: Values, job: Values) -> Values:
     """Writes out what the keys that were left unset meant."""
     scratch = head["init"] == "scratch" or (head["init"] == "pretrained" and not job.get("pretrain"))
-    meant = {"mode": "full" if scratch else "frozen", "encoder_lr": 1.0 if scratch else 0.1}
+    meant = {"mode": "full" if scratch else "frozen", "encoder_lr": 1.0 if scratch else 0.1, "refit": False}
     if head["task"] == "classification":
         meant["loss"] = "cross-entropy" if job["model"]["preset"] == "paper" else "squared"
     head = head | {key: value for key, value in meant.items() if head.get(key) is None}

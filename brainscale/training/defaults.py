@@ -23,23 +23,28 @@ from brainscale.models.objective import OBJECTIVES, objective_class
 from brainscale.runtime import storage
 from brainscale.training.record import Record, begun_stages
 from brainscale.training.run_folder import fold_folders
-from brainscale.training.stages import shape_of
+from brainscale.training.stages import keeps_last_epoch, shape_of
 
 Values = dict[str, Any]
 S = TypeVar("S", bound=Section)
 # Another library's model sees about this many samples, as in the 800 steps of 32 that suit EEGNet.
 _EXTERNAL_SAMPLES = 25_600
+# A refit doubles a head's time, and the more samples there are, the less a few further ones add.
+_REFIT_SAMPLES, _REFIT_TIME_POINTS = 2000, 1_000_000
 
 
 def head_defaults(model: ModelConfig, task: Task, amount: Amount) -> Values:
     """Asks the head's own encoder, which may be that of the model that it starts from."""
+    is_small = amount.samples <= _REFIT_SAMPLES or amount.time_points <= _REFIT_TIME_POINTS
+    needs_validation = task.head.patience or task.head.confounds or not keeps_last_epoch(task, model)
+    values = {"refit": is_small and not needs_validation}
     if task.head.is_external:
         epochs = math.ceil(_EXTERNAL_SAMPLES / max(amount.samples, 1))
-        return {"epochs": min(max(epochs, 10), 100), "lr": 0.003, "batch_size": 32}
+        return values | {"epochs": min(max(epochs, 10), 100), "lr": 0.003, "batch_size": 32}
     kind: TargetKind = (
         "units" if task.target.level == "unit" else "classes" if task.target.classes else "numbers"
     )
-    return encoder_class(model).head_defaults(model, task.head, kind, amount)
+    return values | encoder_class(model).head_defaults(model, task.head, kind, amount)
 
 
 def require_trusted(job: Job, url: str, model: ModelConfig) -> None:

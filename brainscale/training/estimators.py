@@ -163,7 +163,7 @@ class _PlainEngine:
 
 @dataclass
 class LocalTrainer:
-    """A `HeadTrainer`, and the loop's monitor too, which keeps each step's loss."""
+    """A `HeadTrainer`, and the loop's monitor too, which keeps the losses of the last training."""
 
     device: torch.device
     seed: int
@@ -192,7 +192,7 @@ class LocalTrainer:
     def trained(
         self, plan: StagePlan, model: Any, criterion: Criterion, loader: Loader
     ) -> Iterator[_PlainEngine]:
-        engine = _PlainEngine(model, plan, loader.layout, loader.ranks)
+        engine, self.losses = _PlainEngine(model, plan, loader.layout, loader.ranks), []
         # The last epoch is kept, and nobody would read the others' scores.
         plan = replace(plan, parts=plan.parts | {"validation": np.arange(0)})
         # The loop seeds torch's generator, which here is the user's.
@@ -217,8 +217,8 @@ _PARAMETERS = """
     units. A missing unit is NaN throughout.
 
     The last epoch is kept. By default, about a sixth of X is held out from the network, to weigh it against
-    the linear members. `groups` in `fit` keeps a subject's samples on one side. Without it, samples that look
-    alike stay together, as one person's do.
+    the linear members. On a small X, the network then trains anew on all of it. `groups` in `fit` keeps a
+    subject's samples on one side. Without it, samples that look alike stay together, as one person's do.
 
     Parameters
     ----------
@@ -385,7 +385,8 @@ class _HeadEstimator(ArrayEstimator):
         plan = head_plan(
             "The head", task, head_architecture(task, config, arrays.spec), data, parts, groups, (seed, seed)
         )
-        with fit_head(trainer, plan, *initial_head(trainer, plan, start), groups, FeatureCache()) as fitted:
+        initial = initial_head(trainer, plan, start)
+        with fit_head(trainer, plan, *initial, lambda: start, groups, FeatureCache()) as fitted:
             assert fitted is not None
         module, architecture, self.loss_curve_ = fitted.model, fitted.model.architecture, trainer.losses
         about: Any = {  # a config without the keys that writing a folder adds

@@ -1,7 +1,7 @@
 """Fitting a head's members, and weighing them."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
@@ -33,8 +33,8 @@ from brainscale.inference.transfer import load_pretrained
 from brainscale.models.architecture import NETWORK
 from brainscale.models.building import build_model
 from brainscale.models.classical import FINE_BLOCKS
-from brainscale.models.encoder import Transfer
-from brainscale.models.ensemble import Ensemble, LinearModel
+from brainscale.models.encoder import Encoder, Transfer
+from brainscale.models.ensemble import Ensemble, LinearModel, ProbeFeatures
 from brainscale.models.heads import Head
 from brainscale.models.inputs import Features
 from brainscale.training.loader import Loader, Passes, evaluation_batches
@@ -259,21 +259,51 @@ def fit_head(
     plan: StagePlan,
     model: Ensemble,
     transfer: Transfer,
+    start: Callable[[], Trained | None],
     groups: np.ndarray,
     cache: FeatureCache,
 ) -> Iterator[Fitted | None]:
-    """Trains the network, and then fits the other members. It yields None if the training was stopped.
+    """Trains the network, fits the other members, and refits the network. It yields None after a stop.
 
-    `model` and `transfer` come from `initial_head`, and `groups` has each sample's group.
+    `model` and `transfer` come from `initial_head`. `start` loads the model that it was given once more, for
+    the refit. `groups` has each sample's group.
     """
+    passes = trainer.passes(plan.data)
+    placed(model, passes.ranks.device).eval()
+    with _trained(trainer, plan, model, transfer, cache, model.probe) as fitted:
+        if fitted and fitted.confounds.size:
+            _deconfound_network(plan, fitted)
+        if fitted and len(model.members) > 1:
+            _fit_linear_members(plan, fitted, passes, groups, cache)
+        if not (fitted and plan.refits):
+            yield fitted
+            return
+    del fitted  # or the first network would stay beside the second
+    _, plan = plan.trainings
+    anew, transfer = initial_head(trainer, plan, start())
+    model.network = placed(anew.network, passes.ranks.device).eval()
+    del anew
+    with _trained(trainer, plan, model, transfer, cache, None) as fitted:
+        yield fitted
+
+
+@contextmanager
+def _trained(
+    trainer: HeadTrainer,
+    plan: StagePlan,
+    model: Ensemble,
+    transfer: Transfer,
+    cache: FeatureCache,
+    probe: LinearModel | None,
+) -> Iterator[Fitted | None]:
+    """Trains the network. A `probe` first takes its copy of the encoder."""
     assert plan.task is not None
     network, passes, train = model.network, trainer.passes(plan.data), plan.parts["train"]
-    placed(model, passes.ranks.device).eval()
     average = passes.average(train)
     if network.encoder and not transfer.fitted:
         network.encoder.fit(network.spec, average)
-    if model.probe:
-        model.members["probe"].features.fit(network.encoder, average)
+    if probe:
+        cast(ProbeFeatures, probe.features).fit(cast(Encoder, network.encoder), average)
     network.prepare(average, partial(passes.sample_rows, train, batch_size(network.spec), 0))
     features = _frozen_features(trainer, plan, network, transfer, cache)
 
@@ -284,12 +314,7 @@ def fit_head(
     loader = trainer.loader(plan, network, criterion, features)
     with trainer.trained(plan, network, criterion, loader) as engine:
         network.forget_samples()
-        fitted = engine and Fitted(model, engine, criterion, loader, confounds)
-        if fitted and confounds.size:
-            _deconfound_network(plan, fitted)
-        if fitted and len(model.members) > 1:
-            _fit_linear_members(plan, fitted, passes, groups, cache)
-        yield fitted
+        yield engine and Fitted(model, engine, criterion, loader, confounds)
 
 
 def _deconfound_network(plan: StagePlan, fitted: Fitted) -> None:

@@ -19,6 +19,8 @@ from brainscale.runtime import storage
 # The runs and stages that a job's output holds. `status` needs no more, so this imports little.
 
 PRETRAIN = "pretrain"
+# Within a head's folder, that of its network's second training.
+REFIT = "refit"
 
 
 def _subfolders(folder: str, prefix: str = "") -> list[str]:

@@ -25,7 +25,7 @@ from brainscale.models.external import takes_graphs
 from brainscale.recordings.bids import subject_key
 from brainscale.recordings.tables import canonical, find_column, label_key, labels
 from brainscale.runtime.seeds import derived_seed
-from brainscale.training.run_folder import PRETRAIN, head_of
+from brainscale.training.run_folder import PRETRAIN, REFIT, head_of
 
 log = logging.getLogger(__name__)
 
@@ -100,6 +100,7 @@ class StagePlan:
     task: Task | None = None  # of a head
     control: str | None = None
     keeps_best: bool = False  # rather than its last epoch
+    refits: bool = False
     neighbours: Neighbours | None = None  # for a head with context
     is_scratch: bool = False  # whether only its score is kept, as for a permutation or a trial
 
@@ -110,6 +111,15 @@ class StagePlan:
     @property
     def validate_every(self) -> int:
         return self.config.schedule(len(self.parts["train"]))[1]
+
+    @property
+    def trainings(self) -> list["StagePlan"]:
+        """This one and, where a head refits, the same on the validation samples too."""
+        if not self.refits:
+            return [self]
+        train, validation = self.parts["train"], self.parts["validation"]
+        parts = self.parts | {"train": np.union1d(train, validation), "validation": validation[:0]}
+        return [self, replace(self, name=f"{self.name}/{REFIT}", parts=parts, refits=False)]
 
     @property
     def run_length(self) -> int:
@@ -222,6 +232,11 @@ def head_architecture(
     )
 
 
+def keeps_last_epoch(task: Task, config: ModelConfig) -> bool:
+    """Whether a network does so even where it is the only member."""
+    return task.suits_linear_models and config.keeps_last_epoch
+
+
 def head_plan(
     stage: str,
     task: Task,
@@ -238,10 +253,12 @@ def head_plan(
         held = held_out_part(task.target, parts["train"], groups, seeds[0])
         parts = parts | {"train": np.setdiff1d(parts["train"], held), "validation": held}
     # The validation groups weigh an ensemble's network, which would be unfair to an epoch chosen on them.
-    keeps_last = is_ensemble or (task.suits_linear_models and architecture.config.keeps_last_epoch)
-    keeps_best = len(parts["validation"]) > 0 and bool(task.head.patience or not keeps_last)
-    architecture = task.fit(architecture, parts["train"])
-    return StagePlan(stage, task.head, seeds[1], architecture, data, parts, task, keeps_best=keeps_best)
+    keeps_last = is_ensemble or task.head.refit or keeps_last_epoch(task, architecture.config)
+    plan = StagePlan(stage, task.head, seeds[1], task.fit(architecture, parts["train"]), data, parts, task)
+    if not len(parts["validation"]):
+        return plan
+    refits = bool(task.head.refit) and not must_validate
+    return replace(plan, keeps_best=bool(task.head.patience or not keeps_last), refits=refits)
 
 
 def groups_of(job: Job, data: Cohorts) -> np.ndarray:
@@ -262,7 +279,7 @@ def plan_head(
 
     `start` describes the model that the head starts from. `joint` is for a head that an earlier release
     began. `shuffled` are labels in place of its own. With `must_validate`, it holds out some of its training
-    groups where `parts` has no validation groups.
+    groups where `parts` has no validation groups, and never trains on them.
     """
     name, control = head_of(stage)
     task = read_task(name, job.head(name), data.samples, data.participant_columns)

@@ -135,7 +135,8 @@ def finetune(trainer: Trainer, stage: str, data: Cohorts, parts: Parts, cache: F
     _log_notes(plan, about)
     model, transfer = initial_head(trainer, plan, start)
     del start  # or its weights would stay for the whole stage
-    with fit_head(trainer, plan, model, transfer, groups_of(job, data), cache) as fitted:
+    again = partial(trainer.start, stage)
+    with fit_head(trainer, plan, model, transfer, again, groups_of(job, data), cache) as fitted:
         if fitted:
             _test(trainer, plan, fitted)
             trainer.export(replace(plan, architecture=model.architecture), _weights(fitted), about)
@@ -185,7 +186,8 @@ def score_head(
     plan = replace(plan, is_scratch=True)
     model, transfer = initial_head(trainer, plan, start)
     del start
-    with fit_head(trainer, plan, model, transfer, groups_of(job, data), cache) as fitted:
+    again = partial(trainer.start, stage)
+    with fit_head(trainer, plan, model, transfer, again, groups_of(job, data), cache) as fitted:
         if not fitted:
             return None
         scores = {
@@ -205,7 +207,8 @@ class _OneOfMany:
 
     def report(self, stage: str, steps: int, line: Line) -> None:
         step = (self.number - 1) * steps + line["step"]
-        self.monitor.report(stage.rpartition("/")[0], self.count * steps, line | {"step": step})
+        title = stage.replace(f"/permutations/{self.number}", "/permutations")
+        self.monitor.report(title, self.count * steps, line | {"step": step})
 
     def stop_requested(self) -> bool:
         return self.monitor.stop_requested()

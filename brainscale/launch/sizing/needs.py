@@ -140,11 +140,11 @@ class SizedStage:
 
     @property
     def effective_steps(self) -> float:
-        """With the validations, as so many steps."""
+        """With any refit, and the validations as so many steps."""
         plan = self.plan
         validations = -(-plan.steps // plan.validate_every)
         batches = len(plan.parts["validation"]) / plan.config.samples_per_step
-        return plan.steps + _FORWARD * validations * batches
+        return sum(each.steps for each in plan.trainings) + _FORWARD * validations * batches
 
     @cached_property
     def _model(self) -> Model:
@@ -201,9 +201,9 @@ class SizedStage:
     @property
     def kept_bytes(self) -> int:
         """The checkpoints that stay, and the model."""
-        config, steps = self.plan.config, self.plan.steps
-        milestones = steps // config.keep_every if config.keep_every else 0
-        newest = min(config.keep_last, -(-steps // config.checkpoint_every))
+        config, lengths = self.plan.config, [each.steps for each in self.plan.trainings]
+        milestones = sum(steps // config.keep_every for steps in lengths) if config.keep_every else 0
+        newest = sum(min(config.keep_last, -(-steps // config.checkpoint_every)) for steps in lengths)
         weights = sum(each.nbytes for each in self._model.state_dict().values())
         return (milestones + newest) * self.footprint.checkpoint + weights
 
