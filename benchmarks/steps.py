@@ -24,6 +24,7 @@ from brainscale.config.job import load_job
 from brainscale.config.model import FSTMambaConfig
 from brainscale.launch.pipeline import run_job
 from brainscale.launch.sizing.fake_step import FakeStep
+from brainscale.models.anatomy import ConnectivityMeans
 from brainscale.models.fst_mamba import FSTMamba
 
 VOXELS, WHOLE_BRAIN, COMPONENTS, FRAMES = 11_776, 235_000, 53, 200
@@ -49,7 +50,8 @@ def fst_mamba(samples, components, frames, peer=False):
     model, dfnc = FSTMamba(FSTMambaConfig()), torch.randn(samples, frames, components, components).tanh()
     masks = (torch.ones(samples, size, dtype=torch.bool) for size in (frames, components))
     given, model = (dfnc, *masks), LiteralFSTMamba(on_mambapy(model)) if peer else model
-    return workloads.stepper(model, lambda: model(*given)[:, 0].square().mean())
+    forward = model if peer else lambda *given: model(ConnectivityMeans.of_dfnc(*given))
+    return workloads.stepper(model, lambda: forward(*given)[:, 0].square().mean())
 
 
 def _measure(make, arguments, rounds):

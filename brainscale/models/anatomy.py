@@ -1,6 +1,6 @@
 """The fixed layout of the units, and the connectivity between its parts."""
 
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -96,6 +96,17 @@ def unit_length(series: Tensor, mask: Tensor) -> Tensor:
     return centred * varies / torch.where(varies, length, 1)
 
 
+def _frames(batch: Batch, anatomy: Anatomy, window: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Gives batch × frames × components × window at `unit_length`, and `dynamic_connectivity`'s masks."""
+    pooled, has_units = anatomy.components(batch.masked_signal(), batch.present)
+    window, windows = min(window, pooled.shape[-1]), pooled.shape[1]
+    observed = batch.in_time.unfold(1, window, 1)
+    frames = unit_length(pooled.unfold(-1, window, 1), observed[:, None, None]).transpose(2, 3).flatten(1, 2)
+    complete = observed.all(-1)
+    complete[:, 0] = True
+    return frames, complete.repeat(1, windows), has_units
+
+
 def dynamic_connectivity(batch: Batch, anatomy: Anatomy, window: int) -> tuple[Tensor, Tensor, Tensor]:
     """dFNC in a window that slides by one time point, through each of a sample's windows in turn.
 
@@ -103,12 +114,30 @@ def dynamic_connectivity(batch: Batch, anatomy: Anatomy, window: int) -> tuple[T
     A sample shorter than the window has one frame, over all of it.
     """
     with torch.autocast(batch.signal.device.type, enabled=False):
-        pooled, has_units = anatomy.components(batch.masked_signal(), batch.present)
-        window, windows = min(window, pooled.shape[-1]), pooled.shape[1]
-        observed = batch.in_time.unfold(1, window, 1)
-        frames = (
-            unit_length(pooled.unfold(-1, window, 1), observed[:, None, None]).transpose(2, 3).flatten(1, 2)
-        )
-        complete = observed.all(-1)
-        complete[:, 0] = True
-        return frames @ frames.mT, complete.repeat(1, windows), has_units
+        frames, in_time, present = _frames(batch, anatomy, window)
+        return frames @ frames.mT, in_time, present
+
+
+class ConnectivityMeans(NamedTuple):
+    """The two means of dFNC, which are all that FST-Mamba reads of it, and their masks."""
+
+    cells: Tensor  # batch × components × components: the mean over time
+    frames: Tensor  # batch × frames: the mean over the cells
+    in_time: Tensor  # batch × frames
+    present: Tensor  # batch × components
+
+    @classmethod
+    def of_dfnc(cls, dfnc: Tensor, in_time: Tensor, present: Tensor) -> Self:
+        pairs = present[:, None, :, None] & present[:, None, None]
+        means = masked_mean(dfnc, in_time[..., None, None], 1), masked_mean(dfnc, pairs, (2, 3))
+        return cls(*means, in_time, present)
+
+    @classmethod
+    def of(cls, batch: Batch, anatomy: Anatomy, window: int) -> Self:
+        """The same means of `dynamic_connectivity`, which it does not form, since that is most of a step."""
+        with torch.autocast(batch.signal.device.type, enabled=False):
+            frames, in_time, present = _frames(batch, anatomy, window)
+            series = (frames * in_time[..., None, None]).transpose(1, 2).flatten(2)
+            cells = series @ series.mT / in_time.sum(1)[:, None, None]
+            overall = masked_mean(frames, present[:, None, :, None], 2)
+            return cls(cells, overall.square().sum(2), in_time, present)

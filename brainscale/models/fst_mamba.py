@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from brainscale.config.model import FSTMambaConfig
+from brainscale.models.anatomy import ConnectivityMeans
 from brainscale.models.inputs import Average, Batch
 from brainscale.models.mamba import SelectiveSSM
 from brainscale.models.rope import rope, sinusoids, sym_rope
@@ -193,12 +194,11 @@ class FSTMamba(nn.Module):
             self.embed_extra = nn.Linear(extra_channels, widths[0], bias=False)
             nn.init.zeros_(self.embed_extra.weight)
 
-    def standardise(self, average: Average, connectivity: Callable[[Batch], tuple[Tensor, ...]]) -> None:
-        """Fits each cell's centre and spread. `connectivity` gives the first arguments of `forward`."""
+    def standardise(self, average: Average, connectivity: Callable[[Batch], ConnectivityMeans]) -> None:
+        """Fits each cell's centre and spread."""
 
         def moments(batch: Batch) -> Tensor:
-            dfnc, in_time, present = (each[0] for each in connectivity(batch))
-            cells = masked_mean(dfnc, in_time[:, None, None], 0)
+            cells, _, _, present = (each[0] for each in connectivity(batch))
             return torch.stack([torch.ones_like(cells), cells, cells.square()]) * present.outer(present)
 
         found = average(moments)
@@ -207,20 +207,14 @@ class FSTMamba(nn.Module):
         self.spread.copy_((square - mean.square()).clamp(min=_LEAST_SPREAD**2).sqrt())
 
     def forward(
-        self,
-        dfnc: Tensor,
-        in_time: Tensor,
-        present: Tensor,
-        extra: Tensor | None = None,
-        noise: Noise = NO_NOISE,
+        self, dfnc: ConnectivityMeans, extra: Tensor | None = None, noise: Noise = NO_NOISE
     ) -> Tensor:
-        """After the batch axis, dfnc is frames × N × N, in_time frames, present N, and extra N × channels."""
+        """`extra` is batch × components × channels."""
+        cells, frames, in_time, present = dfnc
         pairs = present[:, :, None] & present[:, None]
-        cells = masked_mean(dfnc, in_time[..., None, None], 1)
         if self.connections:
             cells = noise((cells - self.centre) / self.spread, "cells", _CELL_NOISE)
-        cells = self.embed(cells[..., None])
-        frames = self.embed(masked_mean(dfnc, pairs[:, None], (2, 3))[..., None])
+        cells, frames = self.embed(cells[..., None]), self.embed(frames[..., None])
         if extra is not None:
             ends = self.embed_extra(extra)
             beside = ends[:, :, None] + ends[:, None]

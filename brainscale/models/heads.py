@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from brainscale.models.anatomy import Anatomy, dynamic_connectivity
+from brainscale.models.anatomy import Anatomy, ConnectivityMeans, dynamic_connectivity
 from brainscale.models.architecture import Architecture, InputSpec
 from brainscale.models.context import ContextScan
 from brainscale.models.encoder import Encoding, SampleRows, encoder_class
@@ -190,17 +190,17 @@ class FSTMambaHead(Head):
         if fst.preset != "paper" or fst.connections:
             zeroed(self.output)
 
-    def connectivity(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    def connectivity(self, batch: Batch) -> ConnectivityMeans:
         batch.require_shape(self.spec)
-        return dynamic_connectivity(batch, self.anatomy, self.window)
+        return ConnectivityMeans.of(batch, self.anatomy, self.window)
 
     def prepare(self, average: Average, rows: SampleRows) -> None:
         if self.fst.connections:
             self.fst.standardise(average, self.connectivity)
 
-    def _brain(self, units: Tensor, batch: Batch, connectivity: tuple[Tensor, ...]) -> Tensor:
+    def _brain(self, units: Tensor, batch: Batch, connectivity: ConnectivityMeans) -> Tensor:
         extra = self.anatomy.components(units[:, None], batch.present)[0][:, 0] if self.encoder else None
-        return self.fst(*connectivity, extra, Noise(batch, float(self.training)))
+        return self.fst(connectivity, extra, Noise(batch, float(self.training)))
 
     def read(self, features: Features, batch: Batch) -> Tensor:
         return self.output(self._brain(features.units, batch, self.connectivity(batch)))
@@ -210,11 +210,14 @@ class FSTMambaHead(Head):
         return self._brain(units, batch, self.connectivity(batch)), units
 
     def attribute(self, batch: Batch, integrate: Integrate) -> list[Contribution]:
+        batch.require_shape(self.spec)
         with torch.no_grad():
-            (dfnc, *masks), units = self.connectivity(batch), self.extract_features(batch).units
+            dfnc, *masks = dynamic_connectivity(batch, self.anatomy, self.window)
+            units = self.extract_features(batch).units
 
         def outputs(dfnc: Tensor, units: Tensor) -> Tensor:
-            return self.in_target_scale(self.output(self._brain(units, batch, (dfnc, *masks))), batch)
+            means = ConnectivityMeans.of_dfnc(dfnc, *masks)
+            return self.in_target_scale(self.output(self._brain(units, batch, means)), batch)
 
         cells, own = integrate(outputs, (dfnc, units))
         return [Contribution(cells[0].sum(0), self.anatomy.component), Contribution(own[0].sum(1))]

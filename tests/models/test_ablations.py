@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from brainscale.config.model import FSTMambaConfig
+from brainscale.models.anatomy import ConnectivityMeans
 from brainscale.models.fst_mamba import ComponentMerging, FSTMamba, Masks, Stage, connectivity_orders
 from brainscale.models.mamba import Mamba
 from brainscale.models.rope import rope, sinusoids, sym_rope
@@ -164,9 +165,9 @@ def test_table_5_position_codes(switch):
 def test_each_switch_of_fst_mamba_changes_the_output_of_the_same_weights(switch):
     whole, ablated = randomised(FSTMamba(fst_config())), FSTMamba(fst_config(**switch)).double()
     assert not ablated.load_state_dict(whole.state_dict(), strict=False).missing_keys
-    given = (
+    given = ConnectivityMeans.of_dfnc(
         torch.randn(1, 4, 8, 8).double(),
         torch.ones(1, 4, dtype=torch.bool),
         torch.ones(1, 8, dtype=torch.bool),
     )
-    assert not torch.allclose(ablated(*given), whole(*given))
+    assert not torch.allclose(ablated(given), whole(given))

@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from brainscale.config.model import FSTMambaConfig
-from brainscale.models.anatomy import dynamic_connectivity
+from brainscale.models.anatomy import ConnectivityMeans, dynamic_connectivity
 from brainscale.models.fst_mamba import FSTMamba, connectivity_orders
 from brainscale.models.rope import rope, sym_rope
 from tests.support.models import UNITS, anatomy, batch, randomised, sample
@@ -88,7 +88,7 @@ def test_the_whole_model_equals_the_literal_one(size, missing, frames):
     fst = randomised(FSTMamba(CONFIG, 3))
     dfnc, extra = torch.randn(1, 5, size, size).double(), torch.randn(1, size, 3).double()
     present = torch.tensor([[i not in missing for i in range(size)]])
-    ours = fst(dfnc, torch.arange(5)[None] < frames, present, extra)[0]
+    ours = fst(ConnectivityMeans.of_dfnc(dfnc, torch.arange(5)[None] < frames, present), extra)[0]
     expected = literal(fst, dfnc[0, :frames], present[0], extra[0])
     assert_close(ours, expected)
     upstream = torch.randn_like(ours)
@@ -133,10 +133,17 @@ def test_a_sample_shorter_than_the_window_has_one_frame():
         assert in_time[0].sum() == 1
 
 
+def test_the_means_of_dfnc_need_no_dfnc():
+    samples = [sample(0, 9, windows=2), sample(1, 7, windows=2, missing=[3]), sample(2, 3, windows=2)]
+    given = batch(samples), anatomy(), 4
+    assert_close(ConnectivityMeans.of(*given), ConnectivityMeans.of_dfnc(*dynamic_connectivity(*given)))
+
+
 def test_the_encoders_channels_start_at_zero():
     fst, dfnc = FSTMamba(CONFIG, 3), torch.randn(1, 4, 8, 8)
     masks = torch.ones(1, 4, dtype=torch.bool), torch.ones(1, 8, dtype=torch.bool)
-    assert torch.equal(fst(dfnc, *masks, torch.randn(1, 8, 3)), fst(dfnc, *masks))
+    means = ConnectivityMeans.of_dfnc(dfnc, *masks)
+    assert torch.equal(fst(means, torch.randn(1, 8, 3)), fst(means))
 
 
 def test_the_defaults_are_the_papers():
