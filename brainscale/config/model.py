@@ -106,6 +106,7 @@ class BrainMambaConfig(ModelConfig):
     keeps_last_epoch: ClassVar[bool] = True
     head_keys: ClassVar[set[str]] = ModelConfig.head_keys | {
         "feature_noise",
+        "crop",
         "unit_lr",
         "spatial_filters",
         "region_graph",
@@ -130,6 +131,9 @@ class BrainMambaConfig(ModelConfig):
     """Reads log spectra and slow waves in place of raw values. Unset, true for EEG and MEG."""
     feature_noise: NonNegativeFloat = 1.0
     """The strength of the noise on what a head's layers read in training. 0 adds none."""
+    crop: float | None = Field(default=None, gt=0, le=1)
+    """With `spectra`, the share of each window that a head trains on in a step. Unset, a third of windows
+    over 16 s. Set 1 if the label lies in a brief event, or in when something happens."""
     spatial_filters: bool = True
     """Gives a head [filters of the whitened units](models.md#heads), in trials of fMRI."""
     region_graph: bool = True

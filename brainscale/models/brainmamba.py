@@ -60,6 +60,7 @@ _FMRI_PATCH, _SENSOR_PATCH, _SPECTRAL_PATCH, _SHORTEST_STEP, _TYPICAL_STEP = 4.5
 # without, and on resting sources. More on the sources would hide how fast they fluctuate.
 _BAND_EDGE_NOISE, _EDGE_NOISE, _RESTING_NOISE = 1.5, 0.8, 1.0
 _PROTOTYPES = 256
+_EPOCH_CROP = 1 / 3
 # The time points that pretraining works on at once, for fMRI and for EEG and MEG.
 _FMRI_SPAN, _SENSOR_SPAN = 64, 512
 _SHORT_WINDOW, _STEPS_OF_ONE_CROP, _FEWEST_EPOCHS, _FEWEST_STEPS = 16, 10, 2, 200
@@ -70,6 +71,13 @@ _EPOCHS_OF_ONE_SAMPLE, _FEW_SAMPLES, _ANOMALY_SAMPLES = 50, 256, 1500
 
 def span_of(modality: str) -> int:
     return _FMRI_SPAN if modality == "fmri" else _SENSOR_SPAN
+
+
+def crop_share(config: BrainMambaConfig, shape: Shape) -> float:
+    """Gives the share of a window that a head trains on. A new stretch at each step acts as a new sample."""
+    if config.spectra is False or not shape.rate:
+        return 1.0
+    return config.crop or (_EPOCH_CROP if shape.is_long_epoch else 1.0)
 
 
 def _batch_size(samples: int) -> int:
@@ -143,6 +151,7 @@ class SeriesEncoder(nn.Module):
         assert config.patch
         self.patch, self.is_resting, width = config.patch, is_resting, config.width
         self.lr_factor = lr_factor(width)
+        self.has_clock = True  # a head that trains on stretches turns it off
         self.embed = (
             SensorTokens(config)
             if config.spectra
@@ -181,7 +190,7 @@ class SeriesEncoder(nn.Module):
             clock = clock + (torch.arange(len(counts), device=steps.device) % windows * counts)[:, None]
         fastest, slowest = (math.log10(2 * math.pi / each) for each in (_SHORTEST_PERIOD, _LONGEST_PERIOD))
         speeds = torch.logspace(fastest, slowest, _TIME_WAVES, device=steps.device, dtype=sources.dtype)
-        angles = clock[..., None] * speeds
+        angles = clock[..., None] * (speeds * self.has_clock)
         shift, gain = self.embed_time(torch.cat([angles.sin(), angles.cos()], -1)).chunk(2, -1)
 
         tokens = tokens + self.embed_hidden(1 - seen) + shift
@@ -407,6 +416,7 @@ class BrainMamba(Encoder):
     def head_defaults(
         cls, config: BrainMambaConfig, head: Finetune, kind: TargetKind, amount: Amount
     ) -> dict[str, Any]:
+        assert amount.shape
         samples = max(amount.samples, 1)
         if kind == "units":
             return {"epochs": math.ceil(_ANOMALY_SAMPLES / samples), "lr": 0.01, "batch_size": 16}
@@ -417,9 +427,11 @@ class BrainMamba(Encoder):
         if head.model == "fst-mamba":  # whose steps cost several times as much
             return values | {"epochs": math.ceil(epochs / 2)}
         # Spatial filters soon separate a few trials, and cross-entropy would then teach them no more.
-        loss = {"loss": "squared"} if kind == "classes" and amount.are_fmri_trials else {}
+        loss = {"loss": "squared"} if kind == "classes" and amount.shape.is_fmri_trial else {}
         if amount.time_points < _SHORT_WINDOW * samples or samples < _FEW_SAMPLES:  # such epochs are cheap
             epochs *= 2
+        if head.mode != "frozen":
+            epochs /= crop_share(config, amount.shape)
         return values | loss | {"epochs": math.ceil(epochs), "mode": "full"}
 
     def number_of(self, units: UnitSet | None) -> int:

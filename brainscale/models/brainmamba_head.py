@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from brainscale.models.architecture import Architecture, InputSpec
-from brainscale.models.brainmamba import BrainMamba, in_patches, lr_factor
+from brainscale.models.brainmamba import BrainMamba, crop_share, in_patches, lr_factor
 from brainscale.models.encoder import Encoding, SampleRows
 from brainscale.models.heads import BrainHead, zeroed
 from brainscale.models.inputs import Average, Batch
@@ -33,8 +33,6 @@ _SAMPLES_FOR_DETAIL = 400
 _SAMPLES_OF_A_SOURCE = 20
 # A head's units step at its whole rate with this many units or samples for each source, within these bounds.
 _MANY_FOR_A_SOURCE, _SLOWEST_UNITS, _FASTEST_UNITS = 125, 0.1, 4.0
-# Only trials up to this many seconds have peaks. In longer windows, those mostly told people apart.
-_LONGEST_TRIAL = 16
 # The first length of a spatial filter, and its multiple of the head's rate.
 _FILTER_LENGTH, _FILTER_RATE = 0.05, 30.0
 # So that a step changes the filters' outputs equally on any number of units, their gain is 1 for this many.
@@ -116,6 +114,9 @@ class BrainMambaHead(BrainHead):
         self.filters: SpatialFilters | None = None
         self.regions: RegionGraph | None = None
         self.peaks: SpectralPeaks | None = None
+        self.crop = 1.0 if self.is_frozen else crop_share(self.encoder.config, spec.shape)
+        if self.crop < 1 and self.encoder.series_view:  # a stretch has lost its place in the window
+            self.encoder.series_view.has_clock = False
         if not self.is_frozen:
             width += self._add_part()
         self.output = zeroed(nn.Linear(width, architecture.outputs))
@@ -123,12 +124,11 @@ class BrainMambaHead(BrainHead):
     def _add_part(self) -> int:
         """Adds the part that suits the windows, and counts the values that it gives the output layer."""
         encoder, config, shape, units = self.encoder, self.encoder.config, self.spec.shape, self.spec.units
-        seconds = shape.longest / shape.rate if shape.rate else math.inf
         if shape.is_fmri_trial:
             if config.spatial_filters and encoder.series_view:
                 self.filters = SpatialFilters(len(units), config.width, encoder.series_view.patch)
-        elif shape.at_events and seconds <= _LONGEST_TRIAL:
-            self.peaks = SpectralPeaks(config, seconds) if encoder.spectrogram else None
+        elif shape.at_events and shape.rate and not shape.is_long_epoch:  # else peaks tell people apart
+            self.peaks = SpectralPeaks(config, shape.longest / shape.rate) if encoder.spectrogram else None
         elif config.region_graph and encoder.graph_view and shape.has_connectivity and len(units) > 1:
             self.regions = RegionGraph(self.spec, config)
         return sum(part.width for part in (self.peaks, self.regions) if part)
@@ -191,6 +191,8 @@ class BrainMambaHead(BrainHead):
         shape = self.spec.shape
         if shape.is_resting and shape.longest > _RESTING_CROP:
             batch = batch.cropped(_RESTING_CROP)
+        elif self.crop < 1:
+            batch = batch.cropped(math.ceil(self.crop * shape.longest))
         signal = self._augmented(batch)
         if self.encoder.spectrogram:  # this noise does not fade with many samples
             gains = Noise(batch, self.encoder.config.feature_noise * self.noise.of_people)

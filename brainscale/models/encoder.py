@@ -38,7 +38,7 @@ class Amount:
     time_points: int  # of all samples together
     modality: str
     units: int = 0  # of the largest set, in pretraining
-    are_fmri_trials: bool = False  # of a head's samples
+    shape: Shape | None = None  # of a head's samples
 
 
 class Encoding(NamedTuple):

@@ -27,7 +27,9 @@ from brainscale.models.sequences import NO_NOISE, Noise, masked_mean, scan_in_or
 # A correlation that varies less than this between samples is not magnified further.
 _LEAST_SPREAD = 0.02
 # The training noise on a standardised cell, and the length of all the cells' tokens together.
-_CELL_NOISE, _READOUT_GAIN = 1.0, 4.0
+_CELL_NOISE, _READOUT_GAIN = 0.5, 4.0
+# The scans start small and step slowly. Else they scramble the cells faster than the readout can follow.
+_FIRST_SCALE, _SCAN_RATE = 0.1, 0.1
 
 
 class Masks(NamedTuple):
@@ -189,6 +191,11 @@ class FSTMamba(nn.Module):
             self.register_buffer("centre", torch.zeros(components, components))
             self.register_buffer("spread", torch.ones(components, components))
             self.width *= ((components + -components % self.multiple) >> len(self.merges)) ** 2
+            self.lr_factor = _SCAN_RATE
+            with torch.no_grad():
+                for module in self.stages.modules():
+                    if isinstance(module, MultiScanMamba):
+                        module.out_proj.weight.mul_(_FIRST_SCALE)
         if extra_channels:
             # At zero, training starts from the paper's model.
             self.embed_extra = nn.Linear(extra_channels, widths[0], bias=False)

@@ -194,14 +194,14 @@ def with_defaults(job: Job, data: Cohorts, pretraining: Cohorts) -> Job:
             values,
             objective.read_options(job.pretrain.options, "pretrain.options"),
         )
-    are_trials = bool(job.finetune) and shape_of(data, np.arange(len(data))).is_fmri_trial
+    shape = shape_of(data, np.arange(len(data))) if job.finetune else None
     for name, head in job.finetune.items():
         if head.is_external:
             external_class(head.model, f"finetune.{name}.model")
         task = read_task(name, job.head(name), data.samples, data.participant_columns)
         lengths = data.samples.length[task.target.is_labelled]
         counts = round(head.labels * len(lengths)), round(head.labels * lengths.sum())
-        amount = Amount(*counts, data.modality, are_fmri_trials=are_trials)
+        amount = Amount(*counts, data.modality, shape=shape)
         sections["finetune"][name] = _completed(
             head, head_defaults(model_of(job, name), task, amount), task.options
         )

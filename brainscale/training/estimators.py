@@ -339,10 +339,10 @@ class _HeadEstimator(ArrayEstimator):
             raise InputError("head: another library's model trains in a job. Remove model.")
         model = start.architecture.config if start else job.model
         task = task_class(self._task)("head", job.head("head"), target)
-        counts, are_trials = (len(arrays), int(arrays.lengths.sum())), arrays.spec.shape.is_fmri_trial
-        defaults = head_defaults(
-            model, task, Amount(*counts, arrays.units.modality, are_fmri_trials=are_trials)
+        amount = Amount(
+            len(arrays), int(arrays.lengths.sum()), arrays.units.modality, shape=arrays.spec.shape
         )
+        defaults = head_defaults(model, task, amount)
         unset = {key: value for key, value in defaults.items() if head.get(key) is None}
         return job.model, task.head.model_copy(update=unset)
 

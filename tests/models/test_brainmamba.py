@@ -273,6 +273,6 @@ def test_steps_on_a_part_of_the_units_are_more_by_default():
     ],
 )
 def test_only_trials_of_fmri_get_the_squared_loss(shape, loss):
-    amount = Amount(100, 100 * shape.longest, "fmri", are_fmri_trials=shape.is_fmri_trial)
+    amount = Amount(100, 100 * shape.longest, "fmri", shape=shape)
     found = BrainMamba.head_defaults(BrainMambaConfig(), Finetune(target="y"), "classes", amount)
     assert found.get("loss") == loss
