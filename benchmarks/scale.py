@@ -19,7 +19,7 @@ from brainscale.evaluation.intervals import Trials
 from brainscale.runtime import storage
 from brainscale.training.run_folder import read_metrics
 
-PRESETS, STEPS, SEEDS = ["small", "medium", "base"], 2000, (0, 1)
+PRESETS, STEPS, SEEDS = ["small", "medium", "base"], 1000, (0, 1)
 # The first sets the model's rate.
 SETS = ["anaesthesia", "eeg-motor", "eeg-arithmetic", "ssvep"]
 
@@ -32,6 +32,7 @@ def held_out_loss(preset, device):
             "output": output,
             "model.preset": preset,
             "pretrain.steps": STEPS,
+            "pretrain.validate_every": STEPS // 4,
             "compute.launcher": "direct",
             "compute.device": device,
         }

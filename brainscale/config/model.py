@@ -91,6 +91,10 @@ class ModelConfig(_WithPresets):
         """The keys that do not shape the encoder."""
         return self.head_keys | self.objective_keys
 
+    def with_head_of(self, other: "ModelConfig") -> Self:
+        """Keeps the encoder's settings, and takes those that concern only a head from `other`."""
+        return self.model_copy(update=other.model_dump(include=self.head_keys))
+
 
 class BrainMambaConfig(ModelConfig):
     """The default encoder, `sources`, which takes any units and rates. The defaults are `small`."""

@@ -300,8 +300,8 @@ def _describe_units(
     own = own.add(error @ (probes / power) / (count + 4), alpha=3).add(code, alpha=0.3)
     if context is not None:
         own = own.add(context[:, None], alpha=0.1)
-    if nodes is not None:
-        own = torch.cat([own, row_products(loadings, nodes)], 2)
+    if nodes is not None:  # which hold the sources' means, and so grow with a loud window
+        own = torch.cat([own, row_products(loadings, nodes / amplitude.clamp(min=1))], 2)
     return own, error
 
 

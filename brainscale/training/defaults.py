@@ -203,6 +203,6 @@ def with_defaults(job: Job, data: Cohorts, pretraining: Cohorts) -> Job:
         counts = round(head.labels * len(lengths)), round(head.labels * lengths.sum())
         amount = Amount(*counts, data.modality, shape=shape)
         sections["finetune"][name] = _completed(
-            head, head_defaults(model_of(job, name), task, amount), task.options
+            head, head_defaults(model_of(job, name).with_head_of(job.model), task, amount), task.options
         )
     return job.model_copy(update=sections)

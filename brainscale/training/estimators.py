@@ -337,7 +337,7 @@ class _HeadEstimator(ArrayEstimator):
         )
         if job.finetune["head"].is_external:
             raise InputError("head: another library's model trains in a job. Remove model.")
-        model = start.architecture.config if start else job.model
+        model = start.architecture.config.with_head_of(job.model) if start else job.model
         task = task_class(self._task)("head", job.head("head"), target)
         amount = Amount(
             len(arrays), int(arrays.lengths.sum()), arrays.units.modality, shape=arrays.spec.shape

@@ -49,6 +49,15 @@ def test_changing_hidden_values_changes_no_prediction(windows, rate, time):
     assert not torch.allclose(net.predict(given, hidden), net.predict(seen, hidden))
 
 
+@pytest.mark.parametrize("rate", [None, 16])
+def test_a_loud_windows_prediction_grows_no_faster_than_the_window(rate):
+    net, given = model(rate=rate), batch([sample(0, 20), sample(1, 20)], seconds=1 / (rate or 0.5))
+    hidden = torch.arange(UNITS)[:, None] % 3 == 0
+    drifted = given.signal + torch.linspace(-2, 2, UNITS)[:, None]
+    usual, loud = (net.predict(replace(given, signal=gain * drifted), hidden) / gain for gain in (1, 1e4))
+    assert loud.norm() < 3 * usual.norm()
+
+
 @pytest.mark.parametrize("kind", ["pretrained", "brainmamba", "unit-anomaly"])
 @pytest.mark.parametrize("training", [False, True])
 def test_a_samples_result_does_not_depend_on_its_company(kind, training):
@@ -276,3 +285,21 @@ def test_only_trials_of_fmri_get_the_squared_loss(shape, loss):
     amount = Amount(100, 100 * shape.longest, "fmri", shape=shape)
     found = BrainMamba.head_defaults(BrainMambaConfig(), Finetune(target="y"), "classes", amount)
     assert found.get("loss") == loss
+
+
+@pytest.mark.parametrize(
+    ("seconds", "changes", "trained"),
+    [(30, {}, 10), (30, {"crop": 1}, 30), (30, {"spectra": False}, 30), (8, {}, 8), (8, {"crop": 0.5}, 4)],
+)
+def test_a_head_trains_on_stretches_of_long_eeg_for_more_epochs_and_without_a_clock(
+    seconds, changes, trained
+):
+    shape = Shape(1, 16 * seconds, 16 * seconds, 16, 1 / 16, at_events=True)
+    config = sized(models.config("sources", **changes), shape)
+    net = build_model(Architecture("brainmamba", shape, config, "full", outputs=2), [unit_set()]).network
+    given = batch([sample(0, shape.longest)], (0,), 1 / 16)
+    assert net._for_training(given).signal.shape[-1] == 16 * trained
+    assert net.encoder.series_view.has_clock == (trained == seconds)
+    amount = Amount(625, 625 * shape.longest, "eeg", shape=shape)
+    epochs = BrainMamba.head_defaults(config, Finetune(target="y"), "classes", amount)["epochs"]
+    assert epochs == 10 * seconds / trained
