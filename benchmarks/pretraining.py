@@ -31,16 +31,13 @@ RECIPES = {
 SEEDS = (0, 1, 2)
 
 
-def networks_test(data, start, pretrained, train, test, seed, device):
-    """Trains the network alone, from the model at `start` or from random weights of its sizes."""
-    sizes = brainscale.load_model(start).config.model_dump(include={"time_step", "patch"})
+def networks_test(data, train, test, sizes=None, **parameters):
+    """Trains the network alone. `sizes` are keys of a model from scratch, and `parameters` the estimator's."""
     network = (brainscale.Classifier if data.target.classes else brainscale.Regressor)(
-        start if pretrained else None,
         units=data.units,
         repetition_time=data.repetition_time,
-        model={"linear_path": False} | ({} if pretrained else sizes),
-        random_state=seed,
-        device=device,
+        model={"linear_path": False} | (sizes or {}),
+        **parameters,
     ).fit(data.rows(train), data.labels[train], data.groups[train])
     rows, classes = data.rows(test), data.target.classes
     outputs = network.predict_proba(rows) if classes else network.predict(rows)[:, None]
@@ -57,11 +54,12 @@ def main(recipe, labels, device="cpu"):
     for fold in np.unique(data.folds):
         test = np.flatnonzero(data.folds == fold)
         start = f"runs/results/{recipe}/fold-{fold}/pretrain/model"
+        sizes = brainscale.load_model(start).config.model_dump(include={"time_step", "patch"})
         for seed in SEEDS:  # each draws its own labels
             chosen = np.random.default_rng([seed, fold]).permutation(np.unique(owners[data.folds != fold]))
             train = np.flatnonzero(np.isin(owners, chosen[:count]))
-            for pretrained in (True, False):
-                tested = networks_test(data, start, pretrained, train, test, seed, device)
+            for pretrained, origin in {True: {"init": start}, False: {"sizes": sizes}}.items():
+                tested = networks_test(data, train, test, random_state=seed, device=device, **origin)
                 networks[pretrained].add(seed, str(fold), tested)
     ours, theirs = (networks[each].scores()["test"][metric] for each in (True, False))
     low, high = networks[True].minus(networks[False])[metric]

@@ -2,8 +2,8 @@
 
 Usage: python -m benchmarks.scale [DEVICE]
 
-Every preset takes the same steps, without the people of any fold 0. Its network alone is then fine-tuned on
-each set, and tested on those people. `benchmarks.results` must have built the stores. The command resumes.
+Every preset takes the same steps, without the people of any fold 0. Its network alone then gets each
+of `HEADS`, and is tested on those people. `benchmarks.results` must have built the stores. The command resumes.
 """
 
 import subprocess
@@ -19,9 +19,11 @@ from brainscale.evaluation.intervals import Trials
 from brainscale.runtime import storage
 from brainscale.training.run_folder import read_metrics
 
-PRESETS, STEPS, SEEDS = ["small", "medium", "base"], 1000, (0, 1)
+PRESETS, STEPS = ["small", "medium", "base"], 1000
 # The first sets the model's rate.
 SETS = ["anaesthesia", "eeg-motor", "eeg-arithmetic", "ssvep"]
+# A frozen encoder shows what pretraining alone has learnt.
+HEADS = [("eeg-motor", "frozen"), ("eeg-arithmetic", "frozen"), ("ssvep", "frozen"), ("eeg-motor", "full")]
 
 
 def held_out_loss(preset, device):
@@ -41,24 +43,24 @@ def held_out_loss(preset, device):
     return read_metrics(f"{output}/pretrain")[-1]["validation_loss"]
 
 
-def score(preset, recipe, device):
-    if not storage.exists(url := f"runs/scale/{preset}/{recipe}.json"):
+def score(preset, recipe, mode, device):
+    if not storage.exists(url := f"runs/scale/{preset}/{recipe}-{mode}.json"):
         data, start, trials = cohort(recipe), f"runs/scale/{preset}/pretrain/model", Trials()
         train, test = np.flatnonzero(data.folds != 0), np.flatnonzero(data.folds == 0)
-        for seed in SEEDS:
-            trials.add(seed, "0", networks_test(data, start, True, train, test, seed, device))
+        trials.add(0, "0", networks_test(data, train, test, init=start, mode=mode, device=device))
         storage.write_json(url, trials.scores()["test"])
     return storage.read_json(url)[RECIPES[recipe][-1]]
 
 
 def main(device="cpu"):
     found = {"held-out loss": [held_out_loss(preset, device) for preset in PRESETS]}
-    for recipe in SETS:
-        found[f"{recipe}, {RECIPES[recipe][-1]}"] = [score(preset, recipe, device) for preset in PRESETS]
+    for recipe, mode in HEADS:
+        scores = [score(preset, recipe, mode, device) for preset in PRESETS]
+        found[f"{recipe}, {mode}\n{RECIPES[recipe][-1]}"] = scores
     figure = Figure(figsize=(11, 2.6), layout="constrained")
     print(f"| | {' | '.join(PRESETS)} |\n" + "|---" * 4 + "|")
     for axes, (name, values) in zip(figure.subplots(1, len(found)), found.items(), strict=True):
-        print(f"| {name} | {' | '.join(f'{value:.3f}' for value in values)} |")
+        print(f"| {', '.join(name.splitlines())} | {' | '.join(f'{value:.3f}' for value in values)} |")
         axes.plot(PRESETS, values, "o-")
         axes.set_title(name, fontsize="medium")
     figure.savefig("docs/scale.png", dpi=100)
