@@ -136,8 +136,8 @@ class BrainMambaConfig(ModelConfig):
     feature_noise: NonNegativeFloat = 1.0
     """The strength of the noise on what a head's layers read in training. 0 adds none."""
     crop: float | None = Field(default=None, gt=0, le=1)
-    """With `spectra`, the share of each window that a head trains on in a step. Unset, a third of windows
-    over 16 s. Set 1 if the label lies in a brief event, or in when something happens."""
+    """With `spectra`, the share of each window that a head trains on in a step. Unset, half of a window
+    that lasts over 16 s, and else all."""
     spatial_filters: bool = True
     """Gives a head [filters of the whitened units](models.md#heads), in trials of fMRI."""
     region_graph: bool = True

@@ -60,7 +60,7 @@ _FMRI_PATCH, _SENSOR_PATCH, _SPECTRAL_PATCH, _SHORTEST_STEP, _TYPICAL_STEP = 4.5
 # without, and on resting sources. More on the sources would hide how fast they fluctuate.
 _BAND_EDGE_NOISE, _EDGE_NOISE, _RESTING_NOISE = 1.5, 0.8, 1.0
 _PROTOTYPES = 256
-_EPOCH_CROP = 1 / 3
+_EPOCH_CROP = 0.5
 # The time points that pretraining works on at once, for fMRI and for EEG and MEG.
 _FMRI_SPAN, _SENSOR_SPAN = 64, 512
 _SHORT_WINDOW, _STEPS_OF_ONE_CROP, _FEWEST_EPOCHS, _FEWEST_STEPS = 16, 10, 2, 200
@@ -118,6 +118,7 @@ class Patches(NamedTuple):
     seen: Tensor  # rows × patches × time steps: the share of the units that are visible
     steps: Tensor  # rows: the time steps before the padding
     real: Tensor  # rows × patches: False in the padding
+    skipped: Tensor | None  # rows: as in `Series`, but in patches
 
 
 def in_patches(sources: Tensor, series: Series, patch: int) -> Patches:
@@ -130,7 +131,8 @@ def in_patches(sources: Tensor, series: Series, patch: int) -> Patches:
         * inside[:, None]
         for each in (sources, series.visible.mean(1, keepdim=True))
     )
-    return Patches(sources, seen.view(-1, count, patch), steps, inside[:, ::patch])
+    skipped = None if series.skipped is None else resampled_lengths(series.skipped, series.ratio) / patch
+    return Patches(sources, seen.view(-1, count, patch), steps, inside[:, ::patch], skipped)
 
 
 # A head's change to the tokens, before they are scanned.
@@ -151,7 +153,6 @@ class SeriesEncoder(nn.Module):
         assert config.patch
         self.patch, self.is_resting, width = config.patch, is_resting, config.width
         self.lr_factor = lr_factor(width)
-        self.has_clock = True  # a head that trains on stretches turns it off
         self.embed = (
             SensorTokens(config)
             if config.spectra
@@ -171,7 +172,7 @@ class SeriesEncoder(nn.Module):
     def forward(
         self, patches: Patches, spectrogram: Tensor | None, windows: int, noise: Noise, blend: Blend | None
     ) -> SeriesView:
-        sources, seen, steps, real = patches
+        sources, seen, steps, real, skipped = patches
         if self.is_resting:  # or a head would learn each training recording's course by heart
             spread = (sources.detach().square().mean(1).sum(1) / steps).sqrt()[:, None, None]
             sources = noise(sources.mT, "sources", _RESTING_NOISE * spread).mT
@@ -184,13 +185,13 @@ class SeriesEncoder(nn.Module):
             tokens = blend(tokens)
 
         index, counts = torch.arange(real.shape[1], device=steps.device), real.sum(1)
-        # A sample's later windows continue its clock.
-        clock = index[None]
+        # A stretch keeps its place on the clock, and a sample's later windows continue it.
+        clock = index[None] if skipped is None else index + skipped[:, None]
         if windows > 1:
             clock = clock + (torch.arange(len(counts), device=steps.device) % windows * counts)[:, None]
         fastest, slowest = (math.log10(2 * math.pi / each) for each in (_SHORTEST_PERIOD, _LONGEST_PERIOD))
         speeds = torch.logspace(fastest, slowest, _TIME_WAVES, device=steps.device, dtype=sources.dtype)
-        angles = clock[..., None] * (speeds * self.has_clock)
+        angles = clock[..., None] * speeds
         shift, gain = self.embed_time(torch.cat([angles.sin(), angles.cos()], -1)).chunk(2, -1)
 
         tokens = tokens + self.embed_hidden(1 - seen) + shift
@@ -430,8 +431,7 @@ class BrainMamba(Encoder):
         loss = {"loss": "squared"} if kind == "classes" and amount.shape.is_fmri_trial else {}
         if amount.time_points < _SHORT_WINDOW * samples or samples < _FEW_SAMPLES:  # such epochs are cheap
             epochs *= 2
-        if head.mode != "frozen":
-            epochs /= crop_share(config, amount.shape)
+        epochs /= crop_share(config, amount.shape)
         return values | loss | {"epochs": math.ceil(epochs), "mode": "full"}
 
     def number_of(self, units: UnitSet | None) -> int:

@@ -114,9 +114,6 @@ class BrainMambaHead(BrainHead):
         self.filters: SpatialFilters | None = None
         self.regions: RegionGraph | None = None
         self.peaks: SpectralPeaks | None = None
-        self.crop = 1.0 if self.is_frozen else crop_share(self.encoder.config, spec.shape)
-        if self.crop < 1 and self.encoder.series_view:  # a stretch has lost its place in the window
-            self.encoder.series_view.has_clock = False
         if not self.is_frozen:
             width += self._add_part()
         self.output = zeroed(nn.Linear(width, architecture.outputs))
@@ -187,22 +184,30 @@ class BrainMambaHead(BrainHead):
         gain = _MIXING_GAIN * (2 * gain - 1)[:, None, None, None]
         return (batch.signal + gain * other) / (1 + gain.square()).sqrt()
 
-    def _for_training(self, batch: Batch) -> Batch:
-        shape = self.spec.shape
+    def _stretch(self, batch: Batch, time: int) -> tuple[Batch, Tensor]:
+        """Crops the windows, and counts the time points that are left out before each."""
+        spare = (batch.lengths - time).clamp(min=0)
+        # A stretch that would cross an end stops there. Else the first and last moments would seldom be read.
+        starts = (batch.uniform("crop") * batch.lengths - time / 2).long().clamp(min=0).minimum(spare)
+        windows = torch.arange(batch.signal.shape[1], device=starts.device)
+        return batch.cropped(time, starts), (starts[:, None] + spare[:, None] * windows).flatten()
+
+    def _for_training(self, batch: Batch) -> Series:
+        shape, skipped = self.spec.shape, None
         if shape.is_resting and shape.longest > _RESTING_CROP:
             batch = batch.cropped(_RESTING_CROP)
-        elif self.crop < 1:
-            batch = batch.cropped(math.ceil(self.crop * shape.longest))
+        elif (share := crop_share(self.encoder.config, shape)) < 1:
+            batch, skipped = self._stretch(batch, math.ceil(share * shape.longest))
         signal = self._augmented(batch)
         if self.encoder.spectrogram:  # this noise does not fade with many samples
             gains = Noise(batch, self.encoder.config.feature_noise * self.noise.of_people)
             signal = signal * gains(signal.new_zeros(len(signal), 1, 1, 1), "gain", _GAIN_NOISE).exp()
-        return replace(batch, signal=signal)
+        return replace(self.encoder.series(replace(batch, signal=signal)), skipped=skipped)
 
     def encode(self, batch: Batch, *others: Tensor) -> Encoding:
         trains = self.encoder.training
         noise = replace(self.noise, batch=batch) if trains else NO_NOISE
-        series = self.encoder.series(self._for_training(batch) if trains else batch)
+        series = self._for_training(batch) if trains else self.encoder.series(batch)
         blend = partial(self.filters, series) if self.filters else None
         # In training, a missing unit is just one more that has been dropped out.
         analysis = self.encoder.analyse(series, batch.signal.shape[1], not trains, noise, blend)
