@@ -32,7 +32,7 @@ SEEDS = (0, 1, 2)
 
 
 def networks_test(data, train, test, sizes=None, **parameters):
-    """Trains the network alone. `sizes` are keys of a model from scratch, and `parameters` the estimator's."""
+    """Trains the network alone. `sizes` are for a model from scratch, and the rest for the estimator."""
     network = (brainscale.Classifier if data.target.classes else brainscale.Regressor)(
         units=data.units,
         repetition_time=data.repetition_time,

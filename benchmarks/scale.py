@@ -2,8 +2,8 @@
 
 Usage: python -m benchmarks.scale [DEVICE]
 
-Every preset takes the same steps, without the people of any fold 0. Its network alone then gets each
-of `HEADS`, and is tested on those people. `benchmarks.results` must have built the stores. The command resumes.
+Every preset takes the same steps, without the people of any fold 0. Its network alone then gets each of
+`HEADS`, and is tested on those people. `benchmarks.results` must have built the stores. The command resumes.
 """
 
 import subprocess
