@@ -26,7 +26,8 @@ SETS = ["anaesthesia", "eeg-motor", "eeg-arithmetic", "ssvep"]
 HEADS = [("eeg-motor", "frozen"), ("eeg-arithmetic", "frozen"), ("ssvep", "frozen"), ("eeg-motor", "full")]
 
 
-def held_out_loss(preset, device):
+def pretrained(preset, device):
+    """Gives the last line of the pretraining's metrics."""
     output = f"runs/scale/{preset}"
     if not storage.exists(f"{output}/pretrain/model/config.json"):
         settings = {
@@ -40,7 +41,7 @@ def held_out_loss(preset, device):
         }
         overrides = (f"{key}={value}" for key, value in settings.items())
         subprocess.run([*COMMAND, "pretrain", "jobs/mixed-eeg.yaml", *overrides], check=True)
-    return read_metrics(f"{output}/pretrain")[-1]["validation_loss"]
+    return read_metrics(f"{output}/pretrain")[-1]
 
 
 def score(preset, recipe, mode, device):
@@ -53,11 +54,12 @@ def score(preset, recipe, mode, device):
 
 
 def main(device="cpu"):
-    found = {"held-out loss": [held_out_loss(preset, device) for preset in PRESETS]}
+    lines = [pretrained(preset, device) for preset in PRESETS]
+    found = {f"held-out {key}": [line[f"validation_{key}"] for line in lines] for key in ("loss", "skill")}
     for recipe, mode in HEADS:
         scores = [score(preset, recipe, mode, device) for preset in PRESETS]
         found[f"{recipe}, {mode}\n{RECIPES[recipe][-1]}"] = scores
-    figure = Figure(figsize=(11, 2.6), layout="constrained")
+    figure = Figure(figsize=(12, 2.6), layout="constrained")
     print(f"| | {' | '.join(PRESETS)} |\n" + "|---" * 4 + "|")
     for axes, (name, values) in zip(figure.subplots(1, len(found)), found.items(), strict=True):
         print(f"| {', '.join(name.splitlines())} | {' | '.join(f'{value:.3f}' for value in values)} |")
