@@ -91,10 +91,6 @@ class ModelConfig(_WithPresets):
         """The keys that do not shape the encoder."""
         return self.head_keys | self.objective_keys
 
-    def with_head_of(self, other: "ModelConfig") -> Self:
-        """Keeps the encoder's settings, and takes those that concern only a head from `other`."""
-        return self.model_copy(update=other.model_dump(include=self.head_keys))
-
 
 class BrainMambaConfig(ModelConfig):
     """The default encoder, `sources`, which takes any units and rates. The defaults are `small`."""
@@ -110,7 +106,6 @@ class BrainMambaConfig(ModelConfig):
     keeps_last_epoch: ClassVar[bool] = True
     head_keys: ClassVar[set[str]] = ModelConfig.head_keys | {
         "feature_noise",
-        "crop",
         "unit_lr",
         "spatial_filters",
         "region_graph",
@@ -135,9 +130,6 @@ class BrainMambaConfig(ModelConfig):
     """Reads log spectra and slow waves in place of raw values. Unset, true for EEG and MEG."""
     feature_noise: NonNegativeFloat = 1.0
     """The strength of the noise on what a head's layers read in training. 0 adds none."""
-    crop: float | None = Field(default=None, gt=0, le=1)
-    """With `spectra`, the share of each window that a head trains on in a step. Unset, half of a window
-    that lasts over 16 s, and else all."""
     spatial_filters: bool = True
     """Gives a head [filters of the whitened units](models.md#heads), in trials of fMRI."""
     region_graph: bool = True

@@ -13,7 +13,6 @@ _FEWEST_POINTS = 16
 _FEWEST_TO_WHITEN = 4
 # In seconds. A longer window of fMRI says more by its covariance than by its course.
 _LONGEST_BLOCK = 30
-_LONGEST_TRIAL = 16  # of EEG or MEG, in seconds
 NETWORK = "network"
 
 
@@ -46,11 +45,6 @@ class Shape:
         seconds = self.longest * (self.repetition_time or math.inf)
         is_short = not self.has_connectivity or (self.at_events and seconds <= _LONGEST_BLOCK)
         return is_short and not self.rate and self.longest >= _FEWEST_TO_WHITEN
-
-    @property
-    def is_long_epoch(self) -> bool:
-        """EEG or MEG that lasts longer than a trial says most by its rhythms, whenever they occur."""
-        return self.rate is not None and self.longest / self.rate > _LONGEST_TRIAL
 
     @property
     def has_means(self) -> bool:

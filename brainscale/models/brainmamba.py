@@ -60,7 +60,6 @@ _FMRI_PATCH, _SENSOR_PATCH, _SPECTRAL_PATCH, _SHORTEST_STEP, _TYPICAL_STEP = 4.5
 # without, and on resting sources. More on the sources would hide how fast they fluctuate.
 _BAND_EDGE_NOISE, _EDGE_NOISE, _RESTING_NOISE = 1.5, 0.8, 1.0
 _PROTOTYPES = 256
-_EPOCH_CROP = 0.5
 # The time points that pretraining works on at once, for fMRI and for EEG and MEG.
 _FMRI_SPAN, _SENSOR_SPAN = 64, 512
 _SHORT_WINDOW, _STEPS_OF_ONE_CROP, _FEWEST_EPOCHS, _FEWEST_STEPS = 16, 10, 2, 200
@@ -71,13 +70,6 @@ _EPOCHS_OF_ONE_SAMPLE, _FEW_SAMPLES, _ANOMALY_SAMPLES = 50, 256, 1500
 
 def span_of(modality: str) -> int:
     return _FMRI_SPAN if modality == "fmri" else _SENSOR_SPAN
-
-
-def crop_share(config: BrainMambaConfig, shape: Shape) -> float:
-    """Gives the share of a window that a head trains on. A new stretch at each step acts as a new sample."""
-    if config.spectra is False or not shape.rate:
-        return 1.0
-    return config.crop or (_EPOCH_CROP if shape.is_long_epoch else 1.0)
 
 
 def _batch_size(samples: int) -> int:
@@ -118,7 +110,6 @@ class Patches(NamedTuple):
     seen: Tensor  # rows × patches × time steps: the share of the units that are visible
     steps: Tensor  # rows: the time steps before the padding
     real: Tensor  # rows × patches: False in the padding
-    skipped: Tensor | None  # rows: as in `Series`, but in patches
 
 
 def in_patches(sources: Tensor, series: Series, patch: int) -> Patches:
@@ -131,8 +122,7 @@ def in_patches(sources: Tensor, series: Series, patch: int) -> Patches:
         * inside[:, None]
         for each in (sources, series.visible.mean(1, keepdim=True))
     )
-    skipped = None if series.skipped is None else resampled_lengths(series.skipped, series.ratio) / patch
-    return Patches(sources, seen.view(-1, count, patch), steps, inside[:, ::patch], skipped)
+    return Patches(sources, seen.view(-1, count, patch), steps, inside[:, ::patch])
 
 
 # A head's change to the tokens, before they are scanned.
@@ -172,7 +162,7 @@ class SeriesEncoder(nn.Module):
     def forward(
         self, patches: Patches, spectrogram: Tensor | None, windows: int, noise: Noise, blend: Blend | None
     ) -> SeriesView:
-        sources, seen, steps, real, skipped = patches
+        sources, seen, steps, real = patches
         if self.is_resting:  # or a head would learn each training recording's course by heart
             spread = (sources.detach().square().mean(1).sum(1) / steps).sqrt()[:, None, None]
             sources = noise(sources.mT, "sources", _RESTING_NOISE * spread).mT
@@ -185,8 +175,8 @@ class SeriesEncoder(nn.Module):
             tokens = blend(tokens)
 
         index, counts = torch.arange(real.shape[1], device=steps.device), real.sum(1)
-        # A stretch keeps its place on the clock, and a sample's later windows continue it.
-        clock = index[None] if skipped is None else index + skipped[:, None]
+        # A sample's later windows continue its clock.
+        clock = index[None]
         if windows > 1:
             clock = clock + (torch.arange(len(counts), device=steps.device) % windows * counts)[:, None]
         fastest, slowest = (math.log10(2 * math.pi / each) for each in (_SHORTEST_PERIOD, _LONGEST_PERIOD))
@@ -417,7 +407,6 @@ class BrainMamba(Encoder):
     def head_defaults(
         cls, config: BrainMambaConfig, head: Finetune, kind: TargetKind, amount: Amount
     ) -> dict[str, Any]:
-        assert amount.shape
         samples = max(amount.samples, 1)
         if kind == "units":
             return {"epochs": math.ceil(_ANOMALY_SAMPLES / samples), "lr": 0.01, "batch_size": 16}
@@ -428,10 +417,9 @@ class BrainMamba(Encoder):
         if head.model == "fst-mamba":  # whose steps cost several times as much
             return values | {"epochs": math.ceil(epochs / 2)}
         # Spatial filters soon separate a few trials, and cross-entropy would then teach them no more.
-        loss = {"loss": "squared"} if kind == "classes" and amount.shape.is_fmri_trial else {}
+        loss = {"loss": "squared"} if kind == "classes" and amount.are_fmri_trials else {}
         if amount.time_points < _SHORT_WINDOW * samples or samples < _FEW_SAMPLES:  # such epochs are cheap
             epochs *= 2
-        epochs /= crop_share(config, amount.shape)
         return values | loss | {"epochs": math.ceil(epochs), "mode": "full"}
 
     def number_of(self, units: UnitSet | None) -> int:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from brainscale.models.architecture import Architecture, InputSpec
-from brainscale.models.brainmamba import BrainMamba, crop_share, in_patches, lr_factor
+from brainscale.models.brainmamba import BrainMamba, in_patches, lr_factor
 from brainscale.models.encoder import Encoding, SampleRows
 from brainscale.models.heads import BrainHead, zeroed
 from brainscale.models.inputs import Average, Batch
@@ -33,6 +33,8 @@ _SAMPLES_FOR_DETAIL = 400
 _SAMPLES_OF_A_SOURCE = 20
 # A head's units step at its whole rate with this many units or samples for each source, within these bounds.
 _MANY_FOR_A_SOURCE, _SLOWEST_UNITS, _FASTEST_UNITS = 125, 0.1, 4.0
+# Only trials up to this many seconds have peaks. In longer windows, those mostly told people apart.
+_LONGEST_TRIAL = 16
 # The first length of a spatial filter, and its multiple of the head's rate.
 _FILTER_LENGTH, _FILTER_RATE = 0.05, 30.0
 # So that a step changes the filters' outputs equally on any number of units, their gain is 1 for this many.
@@ -121,11 +123,12 @@ class BrainMambaHead(BrainHead):
     def _add_part(self) -> int:
         """Adds the part that suits the windows, and counts the values that it gives the output layer."""
         encoder, config, shape, units = self.encoder, self.encoder.config, self.spec.shape, self.spec.units
+        seconds = shape.longest / shape.rate if shape.rate else math.inf
         if shape.is_fmri_trial:
             if config.spatial_filters and encoder.series_view:
                 self.filters = SpatialFilters(len(units), config.width, encoder.series_view.patch)
-        elif shape.at_events and shape.rate and not shape.is_long_epoch:  # else peaks tell people apart
-            self.peaks = SpectralPeaks(config, shape.longest / shape.rate) if encoder.spectrogram else None
+        elif shape.at_events and seconds <= _LONGEST_TRIAL:
+            self.peaks = SpectralPeaks(config, seconds) if encoder.spectrogram else None
         elif config.region_graph and encoder.graph_view and shape.has_connectivity and len(units) > 1:
             self.regions = RegionGraph(self.spec, config)
         return sum(part.width for part in (self.peaks, self.regions) if part)
@@ -184,30 +187,20 @@ class BrainMambaHead(BrainHead):
         gain = _MIXING_GAIN * (2 * gain - 1)[:, None, None, None]
         return (batch.signal + gain * other) / (1 + gain.square()).sqrt()
 
-    def _stretch(self, batch: Batch, time: int) -> tuple[Batch, Tensor]:
-        """Crops the windows, and counts the time points that are left out before each."""
-        spare = (batch.lengths - time).clamp(min=0)
-        # A stretch that would cross an end stops there. Else the first and last moments would seldom be read.
-        starts = (batch.uniform("crop") * batch.lengths - time / 2).long().clamp(min=0).minimum(spare)
-        windows = torch.arange(batch.signal.shape[1], device=starts.device)
-        return batch.cropped(time, starts), (starts[:, None] + spare[:, None] * windows).flatten()
-
-    def _for_training(self, batch: Batch) -> Series:
-        shape, skipped = self.spec.shape, None
+    def _for_training(self, batch: Batch) -> Batch:
+        shape = self.spec.shape
         if shape.is_resting and shape.longest > _RESTING_CROP:
             batch = batch.cropped(_RESTING_CROP)
-        elif (share := crop_share(self.encoder.config, shape)) < 1:
-            batch, skipped = self._stretch(batch, math.ceil(share * shape.longest))
         signal = self._augmented(batch)
         if self.encoder.spectrogram:  # this noise does not fade with many samples
             gains = Noise(batch, self.encoder.config.feature_noise * self.noise.of_people)
             signal = signal * gains(signal.new_zeros(len(signal), 1, 1, 1), "gain", _GAIN_NOISE).exp()
-        return replace(self.encoder.series(replace(batch, signal=signal)), skipped=skipped)
+        return replace(batch, signal=signal)
 
     def encode(self, batch: Batch, *others: Tensor) -> Encoding:
         trains = self.encoder.training
         noise = replace(self.noise, batch=batch) if trains else NO_NOISE
-        series = self._for_training(batch) if trains else self.encoder.series(batch)
+        series = self.encoder.series(self._for_training(batch) if trains else batch)
         blend = partial(self.filters, series) if self.filters else None
         # In training, a missing unit is just one more that has been dropped out.
         analysis = self.encoder.analyse(series, batch.signal.shape[1], not trains, noise, blend)

@@ -38,7 +38,7 @@ class Amount:
     time_points: int  # of all samples together
     modality: str
     units: int = 0  # of the largest set, in pretraining
-    shape: Shape | None = None  # of a head's samples
+    are_fmri_trials: bool = False  # of a head's samples
 
 
 class Encoding(NamedTuple):

@@ -295,19 +295,15 @@ class Batch:
         no_edges = self.neighbours.new_empty(*signal.shape[:3], 0)
         return replace(self, signal=signal, neighbours=no_edges, present=present, part=patches)
 
-    def cropped(self, time: int, starts: Tensor | None = None) -> Self:
-        """Gives a stretch of `time` time points of each sample, from `starts` or else from random places.
-
-        A shorter sample is padded.
-        """
+    def cropped(self, time: int) -> Self:
+        """Gives a random stretch of `time` time points of each sample. A shorter sample is padded."""
         missing = time - self.signal.shape[-1]
         if missing >= 0:
             return (
                 replace(self, signal=torch.nn.functional.pad(self.signal, (0, missing))) if missing else self
             )
         lengths = self.lengths.clamp(max=time)
-        if starts is None:
-            starts = (self.uniform("crop").double() * (self.lengths - lengths + 1)).long()
+        starts = (self.uniform("crop").double() * (self.lengths - lengths + 1)).long()
         rows = torch.arange(len(starts), device=starts.device)
         return replace(self, signal=self.signal.unfold(-1, time, 1)[rows, :, :, starts], lengths=lengths)
 

@@ -385,10 +385,10 @@ class Masked(Objective):
         assert isinstance(embed, SensorTokens)
         with torch.no_grad(), torch.autocast(scored.device.type, enabled=False):
             hidden = replace(whole, visible=scored.to(whole.values.dtype))
-            units, shares, *_ = in_patches(whole.values, hidden, spectrogram.patch)
+            units, shares, _, _ = in_patches(whole.values, hidden, spectrogram.patch)
             power = masked_mean(spectrogram(units).square().sum(-1), batch.present[..., None, None], 1)
             sources = estimate_sources(whole.values, whole.visible, analysis.weights, refine=False)
-            sources, _, steps, real, _ = in_patches(sources, whole, spectrogram.patch)
+            sources, _, steps, real = in_patches(sources, whole, spectrogram.patch)
             waves = embed.slow_waves(sources, steps).mT.reshape(*real.shape, -1)
             waves = waves * (masked_mean(waves.square().mean(2), real, 1)[:, None, None] + 1e-6).rsqrt()
         spectra, slow = self.guess(analysis.series.tokens).split([power.shape[2], waves.shape[2]], 2)

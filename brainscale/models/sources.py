@@ -51,7 +51,6 @@ class Series:
     scale: Tensor  # what the signal was divided by
     traced_ratio: Tensor | None = None  # in an export, where `ratio` has only its bounds
     part: np.ndarray | None = None  # as in `Batch`
-    skipped: Tensor | None = None  # rows: the sample's earlier time points that a crop has left out
 
 
 def step_ratio(time_step: float | None, seconds: np.ndarray, typical: float | None) -> np.ndarray:

@@ -194,15 +194,15 @@ def with_defaults(job: Job, data: Cohorts, pretraining: Cohorts) -> Job:
             values,
             objective.read_options(job.pretrain.options, "pretrain.options"),
         )
-    shape = shape_of(data, np.arange(len(data))) if job.finetune else None
+    are_trials = bool(job.finetune) and shape_of(data, np.arange(len(data))).is_fmri_trial
     for name, head in job.finetune.items():
         if head.is_external:
             external_class(head.model, f"finetune.{name}.model")
         task = read_task(name, job.head(name), data.samples, data.participant_columns)
         lengths = data.samples.length[task.target.is_labelled]
         counts = round(head.labels * len(lengths)), round(head.labels * lengths.sum())
-        amount = Amount(*counts, data.modality, shape=shape)
+        amount = Amount(*counts, data.modality, are_fmri_trials=are_trials)
         sections["finetune"][name] = _completed(
-            head, head_defaults(model_of(job, name).with_head_of(job.model), task, amount), task.options
+            head, head_defaults(model_of(job, name), task, amount), task.options
         )
     return job.model_copy(update=sections)

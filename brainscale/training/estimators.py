@@ -337,12 +337,12 @@ class _HeadEstimator(ArrayEstimator):
         )
         if job.finetune["head"].is_external:
             raise InputError("head: another library's model trains in a job. Remove model.")
-        model = start.architecture.config.with_head_of(job.model) if start else job.model
+        model = start.architecture.config if start else job.model
         task = task_class(self._task)("head", job.head("head"), target)
-        amount = Amount(
-            len(arrays), int(arrays.lengths.sum()), arrays.units.modality, shape=arrays.spec.shape
+        counts, are_trials = (len(arrays), int(arrays.lengths.sum())), arrays.spec.shape.is_fmri_trial
+        defaults = head_defaults(
+            model, task, Amount(*counts, arrays.units.modality, are_fmri_trials=are_trials)
         )
-        defaults = head_defaults(model, task, amount)
         unset = {key: value for key, value in defaults.items() if head.get(key) is None}
         return job.model, task.head.model_copy(update=unset)
 

@@ -189,7 +189,8 @@ def head_config(own: ModelConfig, start: Config | None, shape: Shape) -> ModelCo
     """The encoder's settings are those of the model that a head starts from, and its own are the job's."""
     if start is None:
         return sized(own, shape)
-    return read_model(start["architecture"]["config"]).with_head_of(own)
+    theirs = read_model(start["architecture"]["config"])
+    return theirs.model_copy(update=own.model_dump(include=theirs.head_keys))
 
 
 def inherited_settings(job: Job, plan: StagePlan) -> dict[str, dict[str, Any]]:

@@ -282,27 +282,6 @@ def test_steps_on_a_part_of_the_units_are_more_by_default():
     ],
 )
 def test_only_trials_of_fmri_get_the_squared_loss(shape, loss):
-    amount = Amount(100, 100 * shape.longest, "fmri", shape=shape)
+    amount = Amount(100, 100 * shape.longest, "fmri", are_fmri_trials=shape.is_fmri_trial)
     found = BrainMamba.head_defaults(BrainMambaConfig(), Finetune(target="y"), "classes", amount)
     assert found.get("loss") == loss
-
-
-@pytest.mark.parametrize(
-    ("seconds", "changes", "trained"),
-    [(30, {}, 15), (30, {"crop": 1}, 30), (30, {"spectra": False}, 30), (8, {}, 8), (8, {"crop": 0.25}, 2)],
-)
-def test_a_head_trains_on_stretches_of_long_eeg_for_more_epochs(seconds, changes, trained):
-    shape = Shape(2, 16 * seconds, 16 * seconds, 16, 1 / 16, at_events=True)
-    config = sized(models.config("sources", dropout=0, feature_noise=0, **changes), shape)
-    net = build_model(Architecture("brainmamba", shape, config, "full", outputs=2), [unit_set()]).network
-    given = batch([sample(0, shape.longest, 2)] * 64, tuple(range(64)), 1 / 16)
-    moments = torch.arange(2.0 * shape.longest).view(2, 1, -1).expand_as(given.signal)
-    series = net._for_training(replace(given, signal=moments))
-    assert series.values.shape[-1] == 16 * trained
-    assert (series.values.min(), series.values.max()) == (0, moments.max())  # the ends are read too
-    if trained < seconds:
-        clock = series.skipped + torch.tensor([0, 16 * trained]).repeat(64)
-        assert series.values[:, 0, 0].tolist() == clock.tolist()
-    amount = Amount(625, 625 * shape.longest, "eeg", shape=shape)
-    head = Finetune(target="y", mode="frozen")  # as a job passes on one whose mode is unset
-    assert BrainMamba.head_defaults(config, head, "classes", amount)["epochs"] == 10 * seconds / trained
