@@ -358,12 +358,14 @@ def mixing_weights(
 ) -> np.ndarray:
     """From predictors × samples × outputs. With little evidence, they stay near `prior`.
 
-    `convex` makes them add up to 1.
+    `convex` makes them add up to 1. It is for numbers, where a mixture can cancel each group's offset by
+    chance, so a group then counts only once.
     """
     predictions, labels = _comparable(predictions, labels)
     if len(predictions) == 1 or len(np.unique(labels.values)) < 2:
         return prior
-    unit, strength = _unit(predictions, labels), _WEIGHT_PRIOR / effective_sample_size(labels.groups)
+    evidence = len(np.unique(labels.groups)) if convex else effective_sample_size(labels.groups)
+    unit, strength = _unit(predictions, labels), _WEIGHT_PRIOR / evidence
 
     def loss(weights: np.ndarray) -> float:
         fit = labels.losses(np.tensordot(weights, predictions, 1)).sum() / unit

@@ -80,6 +80,9 @@ class MultiScanMamba(nn.Module):
             SelectiveSSM(width, config.state, expand=config.expand) for _ in range(orders)
         )
         self.out_proj = nn.Linear(config.expand * width, width, bias=False)
+        if config.connections:
+            with torch.no_grad():
+                self.out_proj.weight.mul_(_FIRST_SCALE)
 
     def forward(self, tokens: Tensor, orders: list[Tensor]) -> Tensor:
         xz = self.in_proj(self.norm(tokens))
@@ -192,10 +195,6 @@ class FSTMamba(nn.Module):
             self.register_buffer("spread", torch.ones(components, components))
             self.width *= ((components + -components % self.multiple) >> len(self.merges)) ** 2
             self.lr_factor = _SCAN_RATE
-            with torch.no_grad():
-                for module in self.stages.modules():
-                    if isinstance(module, MultiScanMamba):
-                        module.out_proj.weight.mul_(_FIRST_SCALE)
         if extra_channels:
             # At zero, training starts from the paper's model.
             self.embed_extra = nn.Linear(extra_channels, widths[0], bias=False)

@@ -33,7 +33,7 @@ from brainscale.inference.transfer import load_pretrained
 from brainscale.models.architecture import NETWORK
 from brainscale.models.building import build_model
 from brainscale.models.classical import FINE_BLOCKS
-from brainscale.models.encoder import Encoder, Transfer
+from brainscale.models.encoder import Transfer
 from brainscale.models.ensemble import Ensemble, LinearModel, ProbeFeatures
 from brainscale.models.heads import Head
 from brainscale.models.inputs import Features
@@ -51,8 +51,9 @@ _PROBE_VALUES = 2**25
 _MOST_TRAINED_OUTPUTS = 2048
 # Where the two read the same, choosing between them only adds noise.
 _ODDS = {"linear": 4.0, "probe": 1.0}
-# Only the validation groups speak for the network, so they must speak clearly.
-_NETWORK_ODDS = 0.25
+# Only the validation groups speak for the network, so they must speak clearly. That holds most for classes,
+# since an overfitted network's logits spoil a sum, while its numbers are averaged.
+_NETWORK_ODDS_FOR_CLASSES, _NETWORK_ODDS_FOR_NUMBERS = 0.25, 1.25
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,8 @@ def _weights(network: _Answers, linear: dict[str, _Answers], labels: Labels) -> 
     shared, outputs = _side_by_side(*linear.values())
     chances = chances_to_be_best(outputs, labels[shared], np.array([_ODDS[name] for name in linear]))
     shared, outputs = _side_by_side(_Answers(shared, _added(chances, outputs)), network)
-    prior = chances_to_be_best(outputs, labels[shared], np.array([sum(_ODDS.values()), _NETWORK_ODDS]))
+    odds = _NETWORK_ODDS_FOR_CLASSES if labels.classes else _NETWORK_ODDS_FOR_NUMBERS
+    prior = chances_to_be_best(outputs, labels[shared], np.array([sum(_ODDS.values()), odds]))
     # Logits need a scale. Numbers have theirs, and a few validation groups would pass on their own bias.
     together, own = mixing_weights(outputs, labels[shared], prior, convex=not labels.classes)
     return {NETWORK: float(own)} | dict(zip(linear, (together * chances).tolist(), strict=True))
@@ -268,42 +270,35 @@ def fit_head(
     `model` and `transfer` come from `initial_head`. `start` loads the model that it was given once more, for
     the refit. `groups` has each sample's group.
     """
-    passes = trainer.passes(plan.data)
-    placed(model, passes.ranks.device).eval()
-    with _trained(trainer, plan, model, transfer, cache, model.probe) as fitted:
+    with _trained(trainer, plan, model, transfer, cache) as fitted:
         if fitted and fitted.confounds.size:
             _deconfound_network(plan, fitted)
         if fitted and len(model.members) > 1:
-            _fit_linear_members(plan, fitted, passes, groups, cache)
+            _fit_linear_members(plan, fitted, trainer.passes(plan.data), groups, cache)
         if not (fitted and plan.refits):
             yield fitted
             return
     del fitted  # or the first network would stay beside the second
-    _, plan = plan.trainings
-    anew, transfer = initial_head(trainer, plan, start())
-    model.network = placed(anew.network, passes.ranks.device).eval()
-    del anew
-    with _trained(trainer, plan, model, transfer, cache, None) as fitted:
-        yield fitted
+    plan = plan.trainings[-1]
+    alone, transfer = initial_head(trainer, plan, start())
+    model.network = alone.network
+    with _trained(trainer, plan, alone, transfer, cache) as fitted:
+        yield fitted and replace(fitted, model=model)
 
 
 @contextmanager
 def _trained(
-    trainer: HeadTrainer,
-    plan: StagePlan,
-    model: Ensemble,
-    transfer: Transfer,
-    cache: FeatureCache,
-    probe: LinearModel | None,
+    trainer: HeadTrainer, plan: StagePlan, model: Ensemble, transfer: Transfer, cache: FeatureCache
 ) -> Iterator[Fitted | None]:
-    """Trains the network. A `probe` first takes its copy of the encoder."""
+    """Trains the network. The probe first takes its copy of the encoder."""
     assert plan.task is not None
     network, passes, train = model.network, trainer.passes(plan.data), plan.parts["train"]
+    placed(model, passes.ranks.device).eval()
     average = passes.average(train)
     if network.encoder and not transfer.fitted:
         network.encoder.fit(network.spec, average)
-    if probe:
-        cast(ProbeFeatures, probe.features).fit(cast(Encoder, network.encoder), average)
+    if network.encoder and model.probe:
+        cast(ProbeFeatures, model.probe.features).fit(network.encoder, average)
     network.prepare(average, partial(passes.sample_rows, train, batch_size(network.spec), 0))
     features = _frozen_features(trainer, plan, network, transfer, cache)
 

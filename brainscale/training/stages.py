@@ -114,12 +114,13 @@ class StagePlan:
 
     @property
     def trainings(self) -> list["StagePlan"]:
-        """This one and, where a head refits, the same on the validation samples too."""
+        """This one and, where a head refits, its network alone on the validation samples too."""
         if not self.refits:
             return [self]
         train, validation = self.parts["train"], self.parts["validation"]
         parts = self.parts | {"train": np.union1d(train, validation), "validation": validation[:0]}
-        return [self, replace(self, name=f"{self.name}/{REFIT}", parts=parts, refits=False)]
+        name, alone = f"{self.name}/{REFIT}", replace(self.architecture, members={NETWORK: 1.0})
+        return [self, replace(self, name=name, architecture=alone, parts=parts, refits=False)]
 
     @property
     def run_length(self) -> int:
@@ -293,8 +294,9 @@ def plan_head(
     architecture = replace(architecture, confounds=fit_confounds(read_confounds(task, data.samples), fitted))
     must_validate = must_validate or bool(architecture.confounds)
     plan = head_plan(stage, task, architecture, data, labelled, groups_of(job, data), seeds, must_validate)
-    if control == "no_scans":
-        plan = replace(plan, architecture=replace(plan.architecture, scans=False, members={NETWORK: 1.0}))
+    if control == "no_scans":  # it has no members to weigh, so it needs only the head's last training
+        alone = replace(plan.architecture, scans=False, members={NETWORK: 1.0})
+        plan = replace(plan.trainings[-1], name=stage, architecture=alone)
     if architecture.context > 1:
         # Where a split cuts through a recording, no context reaches across it.
         sides = sum(side * np.isin(np.arange(len(data)), parts[name]) for side, name in enumerate(parts, 1))

@@ -175,3 +175,14 @@ def test_a_member_that_is_far_worse_gets_little_weight_from_two_validation_group
         _Answers(indices, (labels.values + error * rng.standard_normal(200))[:, None]) for error in errors
     )
     assert least <= _weights(network, {"linear": linear}, labels)["network"] <= most
+
+
+def test_two_groups_whose_offsets_happen_to_cancel_give_a_worse_member_little_weight():
+    rng, indices = np.random.default_rng(0), np.arange(600)
+    labels = Labels(10 * rng.standard_normal(600), 0, indices % 2, False)
+    offsets = np.array([5.0, -5.0])[labels.groups]
+    network, linear = (
+        _Answers(indices, (labels.values + gain * offsets + error * rng.standard_normal(600))[:, None])
+        for gain, error in ((1, 4), (-1.5, 10))
+    )
+    assert _weights(network, {"linear": linear}, labels)["network"] > 0.8
