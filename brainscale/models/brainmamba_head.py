@@ -19,8 +19,9 @@ from brainscale.models.sources import Series, row_products
 from brainscale.models.spectra import SpectralPeaks
 from brainscale.models.whitening import EvokedResponse
 
-# A sample that is mixed in is up to this many times as strong as the one that it is added to.
-_MIXING_GAIN = 2.5
+# So many samples are mixed in, each up to this many times as strong as the one that they are added to. The sum
+# of several is close to Gaussian noise, while one alone would look like a second class.
+_MIXED, _MIXING_GAIN = 4, 1.1
 _MIXING_VALUES, _FEWEST_TO_MIX = 2**23, 8
 # Long fMRI that starts at no event trains on a stretch of this many time points, which is new at each step.
 _RESTING_CROP = 96
@@ -98,7 +99,7 @@ class BrainMambaHead(BrainHead):
     trials of EEG or MEG  `SpectralPeaks`
     other long windows    `RegionGraph`
 
-    A window that is too short for any of these has its class in a pattern, and gets another sample mixed in
+    A window that is too short for any of these has its class in a pattern, and gets other samples mixed in
     as noise. The network then learns to look past what people share, as a discriminant does by whitening. A
     long window loses some units in training, and what is read of it gets noise.
     """
@@ -169,7 +170,7 @@ class BrainMambaHead(BrainHead):
 
     @property
     def dropout(self) -> float:
-        """A sample that is mixed in is noise enough, and whitening would magnify a dropped unit."""
+        """Samples that are mixed in are noise enough, and whitening would magnify a dropped unit."""
         return 0.0 if len(self.to_mix) or self.filters else self.config.dropout
 
     def forget_samples(self) -> None:
@@ -181,11 +182,11 @@ class BrainMambaHead(BrainHead):
                 return batch.signal
             kept = batch.uniform("units", 1, batch.signal.shape[2], 1) >= self.dropout
             return batch.signal * kept / (1 - self.dropout)
-        which, gain = batch.uniform("background", 2).unbind(1)
-        chosen = self.to_mix[(which.double() * len(self.to_mix)).long()]
-        other = F.pad(chosen, (0, batch.signal.shape[-1] - chosen.shape[-1]))
-        gain = _MIXING_GAIN * (2 * gain - 1)[:, None, None, None]
-        return (batch.signal + gain * other) / (1 + gain.square()).sqrt()
+        which, gains = batch.uniform("background", 2, _MIXED).unbind(1)
+        gains = _MIXING_GAIN * (2 * gains - 1)[..., None, None, None]
+        others = (gains * self.to_mix[(which.double() * len(self.to_mix)).long()]).sum(1)
+        others = F.pad(others, (0, batch.signal.shape[-1] - others.shape[-1]))
+        return (batch.signal + others) / (1 + gains.square().sum(1)).sqrt()
 
     def _for_training(self, batch: Batch) -> Batch:
         shape = self.spec.shape
