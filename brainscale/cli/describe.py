@@ -29,7 +29,13 @@ from brainscale.report.summaries import counts, label_counts
 from brainscale.report.text import answer_of, score_lines
 from brainscale.runtime import storage
 from brainscale.training.record import begun_stages, read_staleness
-from brainscale.training.run_folder import CheckpointFolder, check_header, fold_folders, read_metrics
+from brainscale.training.run_folder import (
+    CheckpointFolder,
+    check_header,
+    fold_folders,
+    read_metrics,
+    training_urls,
+)
 
 # What `inspect` says of a model: what it takes, what it was trained on, and how it scored.
 
@@ -209,8 +215,8 @@ def _verify_model(url: str, config: Config, verify: bool, problems: list[str]) -
 def _run(url: str, verify: bool, problems: list[str]) -> Iterator[str]:
     yield from (f"stale: {fact}" for fact in read_staleness(url))
     for run in [url, *fold_folders(url)]:
-        for stage in begun_stages(run):
-            folder = CheckpointFolder(storage.join(run, stage))
+        urls = [each for stage in begun_stages(run) for each in training_urls(storage.join(run, stage))]
+        for folder in map(CheckpointFolder, urls):
             last = "".join(
                 f" step {line['step']}, loss {line['loss']:.4f}"
                 for line in read_metrics(folder.stage_url)[-1:]

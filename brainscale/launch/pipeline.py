@@ -197,7 +197,7 @@ def _recorded_runs(plan: JobPlan, sources: list[PinnedSource], data: Cohorts, he
 
 def _join_metrics(runs: list[Run]) -> None:
     for run in runs:
-        for url in map(run.url, stage_names(run.job)):
+        for url in (url for name in stage_names(run.job) for url in run_folder.training_urls(run.url(name))):
             if storage.names(storage.join(url, "metrics")):
                 run.lease.check()
                 run_folder.join_segments(url)

@@ -12,13 +12,13 @@ from brainscale.runtime.storage import lease
 from brainscale.training.record import read_record, read_staleness
 from brainscale.training.run_folder import (
     PRETRAIN,
-    REFIT,
     CheckpointFolder,
     control_stages,
     fold_folders,
     is_finished,
     possible_stages,
     read_metrics,
+    training_urls,
 )
 
 _RECENT_STEPS = 20
@@ -83,8 +83,9 @@ def _is_over(output: str) -> bool:
 def _stages(output: str) -> Iterator[str]:
     for run in [output, *fold_folders(output)]:
         for stage in possible_stages(run):
-            name = storage.join(run, stage).removeprefix(f"{output}/")
-            yield from [name] if is_finished(storage.join(run, stage)) else [name, f"{name}/{REFIT}"]
+            url = storage.join(run, stage)
+            for each in [url] if is_finished(url) else training_urls(url):
+                yield each.removeprefix(f"{output}/")
 
 
 def describe_progress(output: str) -> Iterator[str]:

@@ -19,8 +19,8 @@ from brainscale.models.sources import Series, row_products
 from brainscale.models.spectra import SpectralPeaks
 from brainscale.models.whitening import EvokedResponse
 
-# So many samples are mixed in, each up to this many times as strong as the one that they are added to. The sum
-# of several is close to Gaussian noise, while one alone would look like a second class.
+# So many samples are mixed in, each up to this many times as strong as the one that they are added to. The
+# sum of several is close to Gaussian noise, while one alone would look like a second class.
 _MIXED, _MIXING_GAIN = 4, 1.1
 _MIXING_VALUES, _FEWEST_TO_MIX = 2**23, 8
 # Long fMRI that starts at no event trains on a stretch of this many time points, which is new at each step.

@@ -52,6 +52,12 @@ def possible_stages(output: str) -> list[str]:
     return stages
 
 
+def training_urls(stage_url: str) -> list[str]:
+    """Where a stage has metrics and checkpoints: its own folder, and that of a refit that has begun."""
+    refit = storage.join(stage_url, REFIT)
+    return [stage_url, refit] if storage.names(refit) else [stage_url]
+
+
 def head_of(stage: str) -> tuple[str, str | None]:
     """The head's name in a stage `finetune/NAME` or one below it, and the control if the stage is one."""
     path, _, control = stage.removeprefix("finetune/").partition("/controls/")

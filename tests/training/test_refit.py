@@ -1,10 +1,13 @@
 """A head's network trains a second time, on the validation groups too."""
 
+import shutil
+
 import numpy as np
 import pytest
 
 import brainscale
-from brainscale.errors import UserError
+from brainscale.cli.describe import describe
+from brainscale.errors import DamagedError, UserError
 from brainscale.runtime import storage
 from tests.support.cohorts import build, series_cohort, small_job
 from tests.support.commands import assert_same_run, history, invoke, run, weights
@@ -42,6 +45,21 @@ def test_the_refit_replaces_the_network_and_keeps_the_weights_that_unseen_groups
     assert changed == {"network"}
     once, twice = (brainscale.load_model(each / "finetune/head/model") for each in (tmp_path, finished))
     assert once.weights == twice.weights
+
+
+def test_a_finished_refit_has_all_its_metrics_in_one_file(finished):
+    folder = finished / "finetune/head/refit"
+    lines = (folder / "metrics.jsonl").read_text().splitlines()
+    assert len(lines) == len(history(finished, "finetune/head/refit")) > 0
+    assert not (folder / "metrics").exists()
+
+
+def test_inspect_verifies_the_checkpoints_of_the_refit(finished, tmp_path):
+    run_folder = shutil.copytree(finished, tmp_path / "run")
+    assert any(line.startswith("finetune/head/refit: step") for line in describe(str(run_folder), True))
+    max(run_folder.glob("finetune/head/refit/checkpoints/*/rank-*")).write_bytes(b"")
+    with pytest.raises(DamagedError):
+        list(describe(str(run_folder), True))
 
 
 def test_a_run_that_stops_in_the_refit_resumes_exactly(store, finished, tmp_path, capsys):
