@@ -171,13 +171,3 @@ def test_a_predictor_gets_weight_only_from_evidence(classes):
 
     assert weights(useless, 2000)[1] < 0.05 and weights(other, 2000)[1] > 0.6
     assert weights(other, 6)[1] < weights(other, 2000)[1]
-
-
-def test_two_validation_groups_do_not_rescale_a_regression():
-    rng = np.random.default_rng(0)
-    said = rng.standard_normal(400)
-    # These two people happen to respond half as strongly as the network has learnt that people do.
-    labels = Labels(0.5 * said + 0.1 * rng.standard_normal(400), 0, np.arange(400) % 2, True)
-    outputs = np.stack([2 * rng.standard_normal(400), said])[..., None]
-    linear, network = mixing_weights(outputs, labels, np.array([1.0, 0.0]), convex=True)
-    assert linear + network == pytest.approx(1) and network > 0.8

@@ -49,8 +49,12 @@ def test_each_control_differs_in_one_thing(small_store, tmp_path):
     stages = [f"finetune/head/controls/{name}" for name in ("random_encoder", "no_scans")]
     own = architecture("finetune/head")
     assert [architecture(stage) for stage in stages] == [own, own | {"scans": False, "members": ["network"]}]
-    for stage in stages:
-        assert [line["lr"] for line in history(tmp_path, stage)] == [line["lr"] for line in before]
+
+    def rates(stage):
+        return [line["lr"] for line in history(tmp_path, stage)]
+
+    assert rates(stages[0]) == rates("finetune/head")
+    assert rates(f"{stages[0]}/refit") == rates(stages[1]) == rates("finetune/head/refit") != []
 
     head, random, no_scans = (weights(tmp_path, stage) for stage in ["finetune/head", *stages])
     learnt = "network.encoder.series_view.embed.weight"

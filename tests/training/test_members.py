@@ -186,3 +186,13 @@ def test_two_groups_whose_offsets_happen_to_cancel_give_a_worse_member_little_we
         for gain, error in ((1, 4), (-1.5, 10))
     )
     assert _weights(network, {"linear": linear}, labels)["network"] > 0.8
+
+
+def test_two_validation_groups_do_not_rescale_a_regression():
+    rng, indices = np.random.default_rng(0), np.arange(400)
+    said = rng.standard_normal(400)
+    # These two people happen to respond half as strongly as the network has learnt that people do.
+    labels = Labels(0.5 * said + 0.1 * rng.standard_normal(400), 0, indices % 2, True)
+    linear = _Answers(indices, 2 * rng.standard_normal((400, 1)))
+    weights = _weights(_Answers(indices, said[:, None]), {"linear": linear}, labels)
+    assert sum(weights.values()) == pytest.approx(1) and weights["network"] > 0.8

@@ -79,10 +79,3 @@ def test_a_head_that_needs_its_validation_groups_does_not_refit(store, tmp_path,
         run(job(store, tmp_path, head=HEAD | keys | {"refit": True}))
     run(job(store, tmp_path, head=HEAD | keys))
     assert history(tmp_path, "finetune/head") and not history(tmp_path, "finetune/head/refit")
-
-
-def test_the_control_without_scans_takes_the_steps_of_the_refit_and_no_others(store, finished, tmp_path):
-    run(job(store, tmp_path, head=HEAD | {"controls": True}))
-    control = "finetune/head/controls/no_scans"
-    assert len(history(tmp_path, control)) == len(history(finished, "finetune/head/refit"))
-    assert not history(tmp_path, f"{control}/refit")
